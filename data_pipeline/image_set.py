@@ -1,0 +1,84 @@
+"""What every source of images looks like to the rest of the project."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class ImageSet(ABC):
+    """Images by index. Picklable, and cheap to hand to loader workers."""
+
+    channels: int
+    labels: np.ndarray | None  # int64, an index into the class names for each image
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """The file's path, or whatever else lets a person find the image."""
+
+    @abstractmethod
+    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        """uint8 [channels, height, width]. Raises `UnreadableImage`.
+
+        `at_least` (height, width) allows decoding at a reduced size that is no smaller.
+        """
+
+    def subset(self, indices: np.ndarray) -> "ImageSet":
+        return Subset(self, indices)
+
+
+class Subset(ImageSet):
+    def __init__(self, whole: ImageSet, indices: np.ndarray) -> None:
+        self.whole, self.indices = whole, indices
+        self.channels = whole.channels
+        self.labels = None if whole.labels is None else whole.labels[indices]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.indices[index]))
+
+    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        return self.whole.read(int(self.indices[index]), at_least)
+
+
+class TensorImages(ImageSet):
+    """A small set held as one uint8 tensor, which can be augmented by the batch."""
+
+    def __init__(self, pixels: Tensor, labels: np.ndarray | None, names: np.ndarray) -> None:
+        self.pixels, self.labels, self.names = pixels, labels, names  # [images, channels, height, width]
+        self.channels = pixels.shape[1]
+
+    @classmethod
+    def numbered(cls, pixels: Tensor, labels: np.ndarray | None, source: str) -> "TensorImages":
+        return cls(pixels, labels, np.array([f"{source}[{index}]" for index in range(len(pixels))]))
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def name(self, index: int) -> str:
+        return str(self.names[index])
+
+    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        return self.pixels[index]
+
+    def subset(self, indices: np.ndarray) -> "TensorImages":
+        labels = None if self.labels is None else self.labels[indices]
+        return TensorImages(self.pixels[torch.from_numpy(indices)], labels, self.names[indices])
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A data set as found. `val` is None where the source has no held-out split of its own."""
+
+    train: ImageSet
+    val: ImageSet | None
+    class_names: tuple[str, ...]  # empty for unlabelled images
+    description: str  # "built-in sample", "cifar10", or the path
+    notes: list[str] = field(default_factory=list)  # what was ignored or assumed, to be shown once

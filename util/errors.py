@@ -1,0 +1,34 @@
+"""Errors that end a command with one message and no traceback.
+
+Any exception with an `exit_status` is treated this way, so that `models/` can raise one without importing this file.
+"""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad options or data. The message names the cause and the way out."""
+
+    exit_status = 2
+
+
+class RunError(RuntimeError):
+    """The run started and then failed."""
+
+    exit_status = 1
+
+
+class Interrupted(Exception):
+    """A signal stopped the run, after its checkpoint was saved."""
+
+    def __init__(self, message: str, exit_status: int = 130) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence to append to an error, or nothing when no known word is close."""
+    by_folded = {name.casefold(): name for name in known}
+    close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f' Did you mean "{prefix}{by_folded[close[0]]}"?' if close else ""
