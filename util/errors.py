@@ -24,7 +24,7 @@ class Interrupted(Exception):
 
     def __init__(self, message: str, exit_status: int = 130) -> None:
         super().__init__(message)
-        self.exit_status = exit_status
+        self.exit_status = exit_status  # 128 plus the signal's number, as a shell reports it
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:

@@ -1,0 +1,251 @@
+"""Eager PyTorch on CPUs and GPUs, with torch.distributed between processes. XLA's backend overrides parts of it."""
+
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from util.errors import RunError, UsageError
+
+# Long enough for the master to download a data set while the others wait. A rank that dies closes its sockets,
+# which ends the wait at once.
+PATIENCE = timedelta(hours=6)
+
+
+class EagerBackend:
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self._host_group: dist.ProcessGroup | None = None  # gloo beside NCCL, so that votes never wait for a GPU
+        self._owns_group = False
+
+    # Processes
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank() if _grouped() else 0
+
+    @property
+    def world_size(self) -> int:
+        return dist.get_world_size() if _grouped() else 1
+
+    @property
+    def local_rank(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", self.rank))
+
+    @property
+    def device_count(self) -> int:
+        return self.world_size
+
+    @property
+    def votes_are_cheap(self) -> bool:
+        """Whether the ranks can agree on something at every step without stalling their devices."""
+        return True
+
+    def start(self, device: str | None, dist_url: str = "env://") -> None:
+        self.device = self._choose_device(device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.backends.cudnn.benchmark = True
+        else:
+            _keep_freed_memory()
+        self._join_group("nccl" if self.device.type == "cuda" else "gloo", dist_url)
+
+    def stop(self) -> None:
+        if self._owns_group:
+            dist.destroy_process_group()
+        self._host_group, self._owns_group = None, False
+
+    def _choose_device(self, name: str | None) -> torch.device:
+        try:
+            device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        except RuntimeError:
+            raise UsageError(f'--device "{name}" is not a device: use cpu, cuda, cuda:N or mps') from None
+        if device.type == "xla":
+            raise UsageError("use --xla, not --device xla")
+        if device.type == "cuda":
+            index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+            if index >= torch.cuda.device_count():
+                raise UsageError(f"GPU {index} is needed, but {torch.cuda.device_count()} are here: use --device cpu")
+            return torch.device("cuda", index)
+        if device.type != "cpu" and not (device.type == "mps" and torch.backends.mps.is_available()):
+            raise UsageError(f"--device {name} is not available here: use --device cpu")
+        return device
+
+    def _join_group(self, kind: str, dist_url: str) -> None:
+        world_size = int(os.environ.get("WORLD_SIZE", 1))
+        if world_size == 1 or _grouped():
+            return
+        rank = int(os.environ["RANK"])
+        dist.init_process_group(kind, init_method=dist_url, rank=rank, world_size=world_size, timeout=PATIENCE)
+        self._owns_group = True
+        if kind != "gloo":
+            self._host_group = dist.new_group(backend="gloo", timeout=PATIENCE)
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            return f"{self.device_count} × {torch.cuda.get_device_name(self.device)}"
+        threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
+        return f"{self.device_count} × {self.device.type.upper()}{threads}"
+
+    # Collectives
+
+    def gather(self, name: str, value: Any) -> list[Any]:
+        """Every rank's `value` (plain objects and CPU tensors), in rank order."""
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def broadcast(self, name: str, value: Any) -> Any:
+        box = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box, src=0, group=self._host_group)
+        return box[0]
+
+    def reduce(self, name: str, values: Tensor, maximum: bool = False) -> Tensor:
+        """The sum, or maximum, of a CPU tensor over the ranks."""
+        if self.world_size == 1:
+            return values
+        on_host = self._host_group is not None or dist.get_backend() != "nccl"
+        values = values.clone() if on_host else values.cuda()
+        dist.all_reduce(values, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, group=self._host_group)
+        return values.cpu()
+
+    def sum_on_device(self, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @torch.no_grad()
+    def copy_from_master(self, tensors: Iterable[Tensor]) -> None:
+        if self.world_size > 1:
+            for tensor in tensors:
+                dense = tensor.detach().contiguous()
+                dist.broadcast(dense, src=0)
+                tensor.copy_(dense)
+
+    # Models
+
+    def shard(self, model: nn.Module, blocks: Sequence[nn.Module], fsdp: bool) -> None:
+        if not fsdp or self.world_size == 1:
+            return
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(self.device.type, (self.world_size,))
+        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]  # FSDP needs dense weights
+        for module in (*blocks, model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+    def replicate(self, module: nn.Module) -> nn.Module:
+        """`module`, made to average its gradients over the ranks during the backward pass."""
+        if self.world_size == 1 or is_sharded(module):
+            return module
+        return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+    def reduce_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        """Nothing is left to do here: DDP and FSDP reduce during the backward pass."""
+
+    def like(self, value: Tensor, parameter: Tensor) -> Tensor:
+        """A whole CPU tensor, placed, laid out and sharded as `parameter` is."""
+        if hasattr(parameter, "placements"):
+            from torch.distributed.tensor import distribute_tensor
+
+            sharded: Any = parameter
+            return distribute_tensor(value.to(self.device), sharded.device_mesh, sharded.placements)
+        return torch.empty_like(parameter, requires_grad=False).copy_(value)
+
+    # Steps
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
+
+    def has_bf16(self) -> bool:
+        if self.device.type == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        native = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+        return self.device.type == "cpu" and native is not None and native()
+
+    def autocast(self, device: torch.device, precision: str) -> AbstractContextManager[Any]:
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+        return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+    def send(self, batch: Any, device: torch.device) -> Any:
+        """A batch of nested tensors, on the device."""
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+    def fetch(self, nested: Any) -> Any:
+        """Whole CPU copies of nested tensors. Every rank must call it, because sharded tensors are gathered."""
+        return tree_map_only(Tensor, lambda tensor: whole(tensor.detach()).to("cpu", copy=True), nested)
+
+    def run_pending(self) -> None:
+        """Ends a graph, where the backend builds graphs."""
+
+    def when_computed(self, tensors: Sequence[Tensor], action: Callable[[Tensor], None]) -> None:
+        """Calls `action` with `tensors` stacked on the CPU, by the end of the next `run_pending`."""
+        action(torch.stack(list(tensors)).cpu())
+
+    # Diagnosis
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        signs = ("can't allocate memory", "RESOURCE_EXHAUSTED", "out of memory")
+        return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+    def explain_lost_peer(self, error: BaseException) -> RunError | None:
+        signs = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+        if self.world_size > 1 and isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
+            return RunError("another rank failed or was killed, so this one stops too. That rank reports the cause")
+        return None
+
+    def memory_bytes(self) -> int:
+        """The peak so far."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        if sys.platform == "win32":
+            return 0
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def compilations(self) -> int:
+        return 0
+
+    def fallbacks(self) -> list[str]:
+        return []
+
+    def debug_report(self) -> str:
+        return ""
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return any(hasattr(inner, "set_requires_gradient_sync") for inner in module.modules())
+
+
+def _grouped() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel when they are freed, so each step would fault its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # <malloc.h>
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)

@@ -1,0 +1,235 @@
+"""XLA: one replica for each device, or one SPMD process over all of them. The only file that imports torch_xla."""
+
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from util.backends.eager import EagerBackend
+from util.errors import UsageError
+
+
+def _has_tpu() -> bool:
+    """Judged by the local PCI devices alone: libtpu's own probe asks cloud metadata hosts."""
+    google, tpus = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+    return any(
+        (card / "vendor").read_text().strip() == google and (card / "device").read_text().strip() in tpus
+        for card in Path("/sys/bus/pci/devices").glob("*")
+    )
+
+
+os.environ.setdefault("PJRT_DEVICE", "TPU" if _has_tpu() else "CPU")  # torch_xla reads it on import
+try:
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+    import torch_xla.debug.metrics as metrics
+    import torch_xla.distributed.spmd as xs
+    import torch_xla.runtime as xr
+except ImportError as error:
+    raise UsageError(
+        f"--xla needs torch_xla ({error}). Install it with `pip install torch==2.9.0 torchvision==0.24.0 "
+        "torch_xla==2.9.0` (Linux only; on a TPU, `torch_xla[tpu]==2.9.0`), or run without --xla"
+    ) from None
+
+# Which axis of a weight tensor parallelism splits: attention and MLP widen by rows and narrow again by columns.
+_SPLIT_AXIS = {"attn.qkv.weight": 0, "mlp.fc1.weight": 0, "attn.proj.weight": 1, "mlp.fc2.weight": 1}
+
+
+def on_cpu() -> bool:
+    return os.environ["PJRT_DEVICE"] == "CPU"
+
+
+def launch(worker: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    """Calls `worker(index, *arguments)` once for each device."""
+    if on_cpu() and int(os.environ.get("CPU_NUM_DEVICES", 1)) > 1:
+        raise UsageError(
+            "CPU_NUM_DEVICES is above 1, and XLA replicas on several CPU devices hang at their first collective. "
+            "Add --spmd to use all of them from one process"
+        )
+    torch_xla.launch(worker, arguments, debug_single_process=on_cpu())
+
+
+class XlaBackend(EagerBackend):
+    """Replicas can be threads of one process, so rank and device are asked of the runtime and never stored.
+
+    XLA's CPU devices in different processes do not know of each other, and their collectives silently do nothing.
+    There the inherited gloo collectives serve.
+    """
+
+    def __init__(self) -> None:
+        self._host_group, self._owns_group = None, False
+        self._mesh: Any = None
+        self._partitions: dict[int, tuple[str | None, ...]] = {}
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch_xla.device()
+
+    @property
+    def _native(self) -> bool:
+        """Whether there are other replicas, and XLA's own collectives reach them."""
+        return not on_cpu() and xr.world_size() > 1
+
+    @property
+    def rank(self) -> int:
+        return xr.global_ordinal() if self._native else super().rank
+
+    @property
+    def world_size(self) -> int:
+        return xr.world_size() if self._native else super().world_size
+
+    @property
+    def local_rank(self) -> int:
+        return xr.local_ordinal() if self._native else super().local_rank
+
+    @property
+    def device_count(self) -> int:
+        return self.world_size if self._mesh is None else self._mesh.size()
+
+    @property
+    def votes_are_cheap(self) -> bool:
+        return not self._native
+
+    def start(self, device: str | None, dist_url: str = "env://") -> None:
+        if on_cpu():
+            self._join_group("gloo", dist_url)
+        metrics.clear_all()
+
+    def use_spmd(self, tensor_parallel: int) -> None:
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch_xla")
+        if not xr.is_spmd():
+            xr.use_spmd()
+        devices = xr.global_runtime_device_count()
+        if xr.process_count() > 1:
+            raise UsageError("--spmd runs on one host. On a TPU pod, leave it out to get one replica for each device")
+        if devices % tensor_parallel:
+            raise UsageError(f"--tensor_parallel {tensor_parallel} does not divide the {devices} devices")
+        self._mesh = xs.Mesh(np.arange(devices), (devices // tensor_parallel, tensor_parallel), ("data", "model"))
+
+    def describe(self) -> str:
+        kind = "XLA's CPU device (no TPU was found)" if on_cpu() else f"XLA {xr.device_type()}"
+        mesh = "" if self._mesh is None else ", SPMD mesh of {} data × {} model".format(*self._mesh.mesh_shape)
+        return f"{self.device_count} × {kind}{mesh}"
+
+    def gather(self, name: str, value: Any) -> list[Any]:
+        if not self._native:
+            return super().gather(name, value)
+        return [pickle.loads(payload) for payload in xm.rendezvous(name, pickle.dumps(value))]
+
+    def broadcast(self, name: str, value: Any) -> Any:
+        if not self._native:
+            return super().broadcast(name, value)
+        return self.gather(name, value if self.rank == 0 else None)[0]
+
+    def reduce(self, name: str, values: Tensor, maximum: bool = False) -> Tensor:
+        if not self._native:
+            return super().reduce(name, values, maximum)
+        stacked = xm.mesh_reduce(name, values, torch.stack)
+        return stacked.amax(0) if maximum else stacked.sum(0)
+
+    def sum_on_device(self, tensor: Tensor) -> Tensor:
+        if self._native:
+            return xm.all_reduce(xm.REDUCE_SUM, tensor.detach())
+        self.run_pending()
+        return super().sum_on_device(tensor.cpu()).to(tensor.device)
+
+    @torch.no_grad()
+    def copy_from_master(self, tensors: Iterable[Tensor]) -> None:
+        tensors = list(tensors)
+        if self._native and tensors:
+            xm.collective_broadcast(tensors)
+        elif self.world_size > 1:
+            for tensor, value in zip(tensors, self.broadcast("weights", self.fetch(tensors)), strict=True):
+                tensor.copy_(value)
+        self.run_pending()
+
+    def shard(self, model: nn.Module, blocks: Sequence[nn.Module], fsdp: bool) -> None:
+        if self._mesh is None:
+            return
+        data, tensor_parallel = self._mesh.mesh_shape
+        split = 0
+        for name, parameter in model.named_parameters():
+            axes: list[str | None] = [None] * parameter.ndim
+            axis = next((axis for suffix, axis in _SPLIT_AXIS.items() if name.endswith(suffix)), None)
+            if tensor_parallel > 1 and axis is not None:
+                axes[axis] = "model"
+                split += 1
+            free = [i for i, size in enumerate(parameter.shape) if axes[i] is None and size % data == 0]
+            if fsdp and parameter.ndim > 1 and free:
+                axes[free[0]] = "data"
+            if any(axes):
+                self._partitions[id(parameter)] = tuple(axes)
+                xs.mark_sharding(parameter, self._mesh, tuple(axes))
+        if tensor_parallel > 1 and not split:
+            raise UsageError("--tensor_parallel splits a ViT's attention and MLP layers, and this model has none")
+
+    def replicate(self, module: nn.Module) -> nn.Module:
+        return module
+
+    @torch.no_grad()
+    def reduce_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._native:
+            xm.reduce_gradients(optimizer)
+        elif self.world_size > 1:
+            gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+            flat = self.sum_on_device(torch.cat([gradient.flatten() for gradient in gradients])) / self.world_size
+            for gradient, part in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+                gradient.copy_(part.view_as(gradient))
+
+    def like(self, value: Tensor, parameter: Tensor) -> Tensor:
+        placed = value.to(parameter.device)
+        if id(parameter) in self._partitions:
+            xs.mark_sharding(placed, self._mesh, self._partitions[id(parameter)])
+        return placed
+
+    def seed(self, seed: int) -> None:
+        torch_xla.manual_seed(seed)
+
+    def has_bf16(self) -> bool:
+        return not on_cpu()
+
+    def send(self, batch: Any, device: torch.device) -> Any:
+        def place(tensor: Tensor) -> Tensor:
+            placed = tensor.to(device)
+            if self._mesh is not None and tensor.ndim and len(tensor) % self._mesh.mesh_shape[0] == 0:
+                xs.mark_sharding(placed, self._mesh, ("data",) + (None,) * (tensor.ndim - 1))
+            return placed
+
+        return tree_map_only(Tensor, place, batch)
+
+    def fetch(self, nested: Any) -> Any:
+        self.run_pending()  # one graph for all that is pending, not one for each tensor
+        leaves, layout = tree_flatten(nested)
+        on_device = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.device.type == "xla"]
+        copies = torch_xla._XLAC._xla_get_cpu_tensors([leaves[i] for i in on_device])
+        for index, copy in zip(on_device, copies, strict=True):
+            leaves[index] = copy
+        return super().fetch(tree_unflatten(leaves, layout))
+
+    def run_pending(self) -> None:
+        torch_xla.sync()
+
+    def when_computed(self, tensors: Sequence[Tensor], action: Callable[[Tensor], None]) -> None:
+        # Stacked on the host, so that a step which logs has the same graph as one which does not.
+        xm.add_step_closure(lambda: action(torch.stack([tensor.cpu() for tensor in tensors])))
+
+    def memory_bytes(self) -> int:
+        if on_cpu() or self._mesh is not None:
+            return super().memory_bytes()
+        return xm.get_memory_info(self.device)["peak_bytes_used"]
+
+    def compilations(self) -> int:
+        return (metrics.metric_data("CompileTime") or [0])[0]
+
+    def fallbacks(self) -> list[str]:
+        return sorted(name for name in metrics.counter_names() if name.startswith("aten::"))
+
+    def debug_report(self) -> str:
+        return metrics.metrics_report()

@@ -1,0 +1,120 @@
+"""From a command line to an options object: defaults, then `base:` files, then `--config`, then flags."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import yaml
+
+from util.config_files import SHIPPED, find_config, read_with_bases
+from util.errors import UsageError
+from util.options import Spec, plain_values, read_option, specs, spellings
+
+Options = TypeVar("Options")
+
+# Two ways to say one thing: giving either clears what an earlier layer said with the other.
+RIVALS = [("lr", "blr"), ("batch_size", "effective_batch_size")]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def parse_options(options_class: type[Options], argv: Sequence[object] | None, family: str | None = None) -> Options:
+    """`family` is a recipe's folder under `configs/`. Tools have none, and take no config file."""
+    words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
+    parsed, unknown = _parser(options_class, family).parse_known_args([_underscored(word) for word in words])
+    if unknown:
+        if unknown[0].startswith("--"):
+            read_option(options_class, unknown[0][2:].partition("=")[0], "")  # raises, with a suggestion
+        raise UsageError(f'unexpected argument "{unknown[0]}": options look like --name value')
+    given = vars(parsed)
+    config, print_config = given.pop("config", None), given.pop("print_config", False)
+    flags = dict(read_option(options_class, key, text) for key, text in given.items())
+
+    layers = _config_layers(options_class, config, family, flags) if family else []
+    values: dict[str, Any] = {}
+    for layer in (*layers, flags):
+        for pair in RIVALS:
+            if any(layer.get(name) is not None for name in pair):
+                values = {name: value for name, value in values.items() if name not in pair}
+        values |= layer
+    options = options_class(**values)
+    if print_config:
+        print(to_yaml(plain_values(options)), end="")
+        raise SystemExit(0)
+    return options
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    return "".join(
+        yaml.safe_dump({key: value}, default_flow_style=None if isinstance(value, list) else False, allow_unicode=True)
+        for key, value in values.items()
+    )
+
+
+def _config_layers(options_class: type, config: str | None, family: str, flags: dict[str, Any]) -> list[dict[str, Any]]:
+    if config:
+        return read_config(options_class, find_config(config, family=family))
+    if "dataset" in flags or "data_path" in flags:
+        return []
+    resume = flags.get("resume")
+    if resume and (saved := Path(resume).parent / "config.yaml").is_file() and Path(resume).is_file():
+        # A bare `--resume FILE` means "that run", on whatever devices the flags now name.
+        declared = specs(options_class)
+        return [
+            {name: value for name, value in layer.items() if not declared[name].declared.runtime}
+            for layer in read_config(options_class, saved)
+        ]
+    return read_config(options_class, SHIPPED / family / "quickstart.yaml")
+
+
+def read_config(options_class: type, path: Path) -> list[dict[str, Any]]:
+    """Typed values, one dict for each file of the `base:` chain."""
+    layers = []
+    for file, mapping in read_with_bases(path):
+        layer: dict[str, Any] = {}
+        for key, text in mapping.items():
+            if not all(isinstance(item, str) for item in (text if isinstance(text, list) else [text])):
+                raise UsageError(f'{file}: "{key}" holds nested values, but options are flat `key: value` lines')
+            name, value = read_option(options_class, key, text, file=str(file))
+            if name in layer:
+                raise UsageError(f'{file}: the key "{key}" is repeated: {name} is already set')
+            layer[name] = value
+        layers.append(layer)
+    return layers
+
+
+def _underscored(word: str) -> str:
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _parser(options_class: type, family: str | None) -> argparse.ArgumentParser:
+    parser = _Parser(description=options_class.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    if family:
+        parser.add_argument("--config", metavar="FILE", help=f"a YAML or JSON file, or a name from configs/{family}/")
+        parser.add_argument("--print_config", action="store_true", help="print the options as YAML, and stop")
+    for name, (spec, negated) in spellings(options_class).items():
+        if name == spec.name:
+            help = f"{spec.declared.help} (default: {spec.default})".replace("%", "%%")
+        elif name == f"no_{spec.name}":
+            help = argparse.SUPPRESS
+        else:
+            help = f"{'the opposite of' if negated else 'the same as'} --{spec.name}"
+        parser.add_argument(f"--{name}", help=help, **_shape(spec))
+    return parser
+
+
+def _shape(spec: Spec) -> dict[str, Any]:
+    if spec.kind is bool:
+        return {"nargs": "?", "const": "true", "metavar": "BOOL"}
+    if spec.is_sequence:
+        return {"nargs": "+", "metavar": "N"}
+    metavar = "{" + ",".join(spec.choices) + "}" if spec.choices else "TEXT" if spec.kind is str else "N"
+    return {"metavar": metavar} | ({"nargs": "?", "const": spec.declared.bare} if spec.declared.bare else {})

@@ -1,0 +1,166 @@
+"""Options are fields of frozen dataclasses. Each is declared once; flags and YAML keys come from the declaration."""
+
+import dataclasses
+import math
+import re
+import types
+import typing
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+from util.errors import UsageError, did_you_mean
+
+Text = str | list[str]  # a value as typed: scalars stay text until the option's type converts them
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    help: str
+    low: float | None = None
+    high: float | None = None
+    above: float | None = None
+    below: float | None = None
+    aliases: tuple[str, ...] = ()
+    opposite: str | None = None  # another name for "false", as `cls_token` is for `global_pool`
+    unset: str | None = None  # another spelling of "not given", as -1 is in the original programs
+    bare: str | None = None  # what the flag means with no value after it
+    runtime: bool = False  # says how or where a run executes, and does not change what it computes
+
+
+def option(default: Any, help: str, **details: Any) -> Any:
+    """A dataclass field that is also a flag and a config key. `details` are those of `Declaration`."""
+    return dataclasses.field(default=default, metadata={"declaration": Declaration(help, **details)})
+
+
+def redefault(owner: type, name: str, default: Any) -> Any:
+    """An inherited option with another default."""
+    return dataclasses.field(default=default, metadata={"declaration": specs(owner)[name].declared})
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An option's declaration together with its name and type."""
+
+    name: str
+    kind: Any  # without the `| None`
+    optional: bool
+    default: Any
+    declared: Declaration
+
+    @property
+    def is_sequence(self) -> bool:
+        return typing.get_origin(self.kind) is tuple
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+
+    def convert(self, text: Text) -> Any:
+        """Raises ValueError with the end of a sentence that begins with the option's name."""
+        if text in ([], [self.declared.unset], self.declared.unset) or _is_null(text, self.choices):
+            if self.optional:
+                return None
+            if self.is_sequence:
+                return ()
+            raise ValueError("needs a value")
+        if self.is_sequence:
+            parts = re.split(r"[\s,x×]+", (text if isinstance(text, str) else " ".join(text)).strip())
+            return tuple(self._scalar(typing.get_args(self.kind)[0], part) for part in parts)
+        if not isinstance(text, str):
+            raise ValueError(f"takes one value, not the list {text}")
+        return self._scalar(self.kind, text.strip())
+
+    def _scalar(self, kind: Any, text: str) -> Any:
+        if self.choices:
+            for choice in self.choices:
+                if choice.casefold() == text.casefold():
+                    return choice
+            raise ValueError(f'is one of {", ".join(self.choices)}, not "{text}".{did_you_mean(text, self.choices)}')
+        if kind is bool:
+            if text.casefold() not in _BOOLEANS:
+                raise ValueError(f'is true or false, not "{text}"')
+            return _BOOLEANS[text.casefold()]
+        return text if kind is str else self._in_range(_number(kind, text))
+
+    def _in_range(self, value: float) -> float:
+        limits = self.declared
+        if limits.low is not None and value < limits.low:
+            raise ValueError(f"must be at least {limits.low}, not {value}")
+        if limits.high is not None and value > limits.high:
+            raise ValueError(f"must be at most {limits.high}, not {value}")
+        if limits.above is not None and value <= limits.above:
+            raise ValueError(f"must be above {limits.above}, not {value}")
+        if limits.below is not None and value >= limits.below:
+            raise ValueError(f"must be below {limits.below}, not {value}")
+        return value
+
+
+def _is_null(text: Text, choices: tuple[str, ...]) -> bool:
+    word = text[0] if isinstance(text, list) and len(text) == 1 else text
+    return isinstance(word, str) and word.strip().casefold() in {"", "~", "null", "none"} - set(choices)
+
+
+def _number(kind: type, text: str) -> float:
+    try:
+        return kind(int(text))  # exact, however large
+    except (ValueError, OverflowError):
+        pass
+    try:
+        value = float(text)
+    except ValueError:
+        hint = " Write numbers with a decimal point and no commas." if "," in text else ""
+        raise ValueError(f'is a number, not "{text}".{hint}') from None
+    if not math.isfinite(value) or (kind is int and not value.is_integer()):
+        raise ValueError(f'is a {"whole" if kind is int else "finite"} number, not "{text}"')
+    return kind(value)
+
+
+@cache
+def specs(options_class: type) -> dict[str, Spec]:
+    hints = typing.get_type_hints(options_class)
+    found = {}
+    for field in dataclasses.fields(options_class):
+        kind = hints[field.name]
+        optional = typing.get_origin(kind) in (typing.Union, types.UnionType)
+        kind = typing.get_args(kind)[0] if optional else kind
+        found[field.name] = Spec(field.name, kind, optional, field.default, field.metadata["declaration"])
+    return found
+
+
+@cache
+def spellings(options_class: type) -> dict[str, tuple[Spec, bool]]:
+    """Every name that an option answers to, and whether that name negates it."""
+    names: dict[str, tuple[Spec, bool]] = {}
+    for spec in specs(options_class).values():
+        names |= dict.fromkeys((spec.name, *spec.declared.aliases), (spec, False))
+        if spec.kind is bool:
+            names |= dict.fromkeys(filter(None, (f"no_{spec.name}", spec.declared.opposite)), (spec, True))
+    return names
+
+
+def read_option(options_class: type, key: str, text: Text, *, file: str | None = None) -> tuple[str, Any]:
+    """The field that a flag (or a key of `file`) names, and its typed value."""
+    known = spellings(options_class)
+    name = key.strip().replace("-", "_")
+    if name not in known:
+        if file:
+            raise UsageError(f'{file}: unknown key "{key}".{did_you_mean(name, known)}')
+        raise UsageError(f"unknown flag --{key}.{did_you_mean(name, known, '--')}")
+    spec, negated = known[name]
+    try:
+        value = spec.convert(text)
+    except ValueError as error:
+        raise UsageError(f"{file}: {key} {error}" if file else f"--{key} {error}") from None
+    return spec.name, (not value if negated and value is not None else value)
+
+
+def plain_values(options: Any, *, runtime: bool = True) -> dict[str, Any]:
+    """Options as YAML and checkpoints hold them. `runtime=False` keeps only those that define the run."""
+    values = {
+        name: getattr(options, name)
+        for name, spec in specs(type(options)).items()
+        if runtime or not spec.declared.runtime
+    }
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
