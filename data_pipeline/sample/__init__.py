@@ -1,0 +1,1 @@
+"""The built-in sample of Fashion-MNIST, and the script that draws it."""

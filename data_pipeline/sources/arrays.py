@@ -1,0 +1,263 @@
+"""Images in NumPy arrays, with any number of channels."""
+
+import math
+import struct
+import zipfile
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.image_set import ImageSet, Splits, TensorImages
+from data_pipeline.sources.files import depth_warning
+from data_pipeline.sources.labels import (
+    LABEL_WORDS,
+    Part,
+    join,
+    number_classes,
+    some,
+    split_mentioned,
+    splits_to_use,
+    words,
+)
+from util.errors import UsageError
+
+IN_MEMORY_BYTES = 2**28  # as uint8 images; larger arrays stay on disk
+_CHUNK_VALUES = 2**24
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """Where an array is on disk. This is what gets pickled, not its content."""
+
+    file: Path
+    key: str  # its name in an .npz file
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: Literal["C", "F"] = "C"
+    offset: int | None = 0  # None if it is compressed
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.key}" if self.key else str(self.file)
+
+    def load(self) -> np.ndarray:
+        if self.dtype.hasobject:
+            raise UsageError(f"{self} holds pickled objects, which could run code. Save it as numbers or strings.")
+        try:
+            if self.offset is not None:
+                return np.memmap(self.file, self.dtype, "r", self.offset, self.shape, self.order)
+            with np.load(self.file, allow_pickle=False) as archive:
+                return archive[self.key]
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise UsageError(f"{self} is truncated or damaged ({error}). Save it again.") from error
+
+
+class ArrayImages(ImageSet):
+    """A memory-mapped array, whose `axes` are (image, channel, row, column), with `value_range` from black to white."""
+
+    def __init__(self, stored: StoredArray, axes: tuple[int, ...], value_range: tuple[int, int] = (0, 255)) -> None:
+        self.stored, self.axes, self.value_range, self.labels = stored, axes, value_range, None
+        self.shape = tuple(self._four_axes()[axis] for axis in axes)
+        self.channels = self.shape[1]
+
+    def _four_axes(self) -> tuple[int, ...]:
+        shape = self.stored.shape
+        return shape if len(shape) == 4 else (1, *shape)
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        return self.stored.load().reshape(self._four_axes()).transpose(self.axes)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "array"}
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def name(self, index: int) -> str:
+        return f"{self.stored}[{index}]"
+
+    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        return self._eight_bit(self.array[index])
+
+    def in_memory_if_small(self) -> ImageSet:
+        if math.prod(self.shape) > IN_MEMORY_BYTES:
+            return self
+        pixels = torch.cat([self._eight_bit(chunk) for chunk in _chunks(self.array)])
+        return TensorImages.numbered(pixels, self.labels, str(self.stored))
+
+    def _eight_bit(self, values: np.ndarray) -> Tensor:
+        if values.dtype != np.uint8 or self.value_range != (0, 255):
+            black, white = self.value_range
+            values = np.rint((values.astype(np.float32) - black) * (255 / (white - black))).clip(0, 255)
+        return torch.from_numpy(np.array(values, np.uint8, order="C"))
+
+
+def open_arrays(files: list[Path], where: Path, notes: list[str]) -> Splits:
+    """Arrays are told apart by their shapes and names, whether those are keys of an .npz file or names of files."""
+    by_split: dict[str | None, list[StoredArray]] = {}
+    stored = [array for file in files for array in _stored_arrays(file)]
+    for array in stored:
+        by_split.setdefault(split_mentioned(f"{array.file.relative_to(where)} {array.key}"), []).append(array)
+    pictures = {split: found for split, arrays in by_split.items() if (found := [a for a in arrays if _is_images(a)])}
+    if not pictures:
+        raise _no_images(stored, where)
+    splits = splits_to_use(pictures.keys(), where, notes)
+    for split in splits:
+        if len(pictures[split]) > 1:
+            raise UsageError(
+                f"{where} has several arrays of images: {some(pictures[split])}."
+                " Stack them into one, or name one for train and one for val."
+            )
+    sets = _image_sets([pictures[split][0] for split in splits], notes)
+    if len({images.channels for images in sets}) > 1:
+        raise UsageError(f"the splits differ in channels: {some(f'{s.stored} has {s.channels}' for s in sets)}")
+    name_lists = [array.load().astype(str).tolist() for array in stored if _is_class_names(array)]
+    parts = []
+    for split, images in zip(splits, sets, strict=True):
+        images.labels, classes = _labels(by_split[split], images, name_lists[0] if name_lists else None, notes)
+        parts.append(Part(images.in_memory_if_small(), classes, str(images.stored)))
+    return join(parts, where, notes)
+
+
+def array_images(files: list[Path]) -> list[ImageSet]:
+    stored = [array for file in files for array in _stored_arrays(file)]
+    if not any(map(_is_images, stored)):
+        raise _no_images(stored, files[0])
+    return [images.in_memory_if_small() for images in _image_sets([a for a in stored if _is_images(a)], [])]
+
+
+def with_label_file(file: Path) -> list[Path]:
+    """An .npy file, and its labels where they lie beside it: x_train.npy and y_train.npy, a.npy and a_labels.npy."""
+
+    def subject(path: Path) -> list[str]:
+        parts = path.stem.casefold().replace("-", "_").split("_")
+        return [part for part in parts if part not in (*LABEL_WORDS, "x", "images", "imgs", "data")]
+
+    beside = sorted(file.parent.glob("*.npy")) if file.suffix.lower() == ".npy" else []
+    labelled = (other for other in beside if other != file and set(words(other.stem)) & set(LABEL_WORDS))
+    return [file, *(other for other in labelled if subject(other) == subject(file))]
+
+
+def _stored_arrays(file: Path) -> list[StoredArray]:
+    """Reads headers only."""
+    try:
+        with file.open("rb") as stream:
+            if file.suffix.lower() == ".npy":
+                return [_header(stream, file, "", start=0)]
+            with zipfile.ZipFile(file) as archive:
+                arrays = []
+                for member in archive.infolist():
+                    # NumPy does not map an .npz file, but an uncompressed member is a plain .npy file inside it.
+                    stream.seek(member.header_offset + 26)
+                    start = member.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
+                    with archive.open(member) as content:
+                        array = _header(content, file, member.filename.removesuffix(".npy"), start)
+                    arrays.append(array if member.compress_type == zipfile.ZIP_STORED else replace(array, offset=None))
+                return arrays
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(f"{file} is truncated, or is not a NumPy file ({error})") from error
+
+
+def _header(stream: IO[bytes], file: Path, key: str, start: int) -> StoredArray:
+    npy = np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran, dtype = read(stream)
+    return StoredArray(file, key, shape, dtype, "F" if fortran else "C", start + stream.tell())
+
+
+def _is_images(array: StoredArray) -> bool:
+    return len(array.shape) in (3, 4) and array.dtype.kind in "buif" and 0 not in array.shape
+
+
+def _is_class_names(array: StoredArray) -> bool:
+    return words(array.key or array.file.stem) in (["class", "names"], ["label", "names"], ["classes"])
+
+
+def _no_images(stored: list[StoredArray], where: Path) -> UsageError:
+    found = some(f"{a} is {'pickled objects' if a.dtype.hasobject else a.dtype} of shape {a.shape}" for a in stored)
+    return UsageError(f"{where} has no numeric array of shape N×H×W, N×H×W×C or N×C×H×W: {found or 'it is empty'}")
+
+
+def _image_sets(arrays: list[StoredArray], notes: list[str]) -> list[ArrayImages]:
+    """Arrays of one type share a value range, so that a dark split is not scaled otherwise than a bright one."""
+    dtypes = dict.fromkeys(array.dtype for array in arrays)
+    ranges = {dtype: _value_range([a for a in arrays if a.dtype == dtype], notes) for dtype in dtypes}
+    return [ArrayImages(array, _axes(array, notes), ranges[array.dtype]) for array in arrays]
+
+
+def _axes(array: StoredArray, notes: list[str]) -> tuple[int, ...]:
+    channels_first, channels_last = (0, 1, 2, 3), (0, 3, 1, 2)
+    if len(array.shape) == 3:  # N×H×W, unless it is one colour image, H×W×C
+        return channels_last if array.shape[2] in (1, 3) else (1, 0, 2, 3)
+    _, first, middle, last = array.shape
+    if first == last and first > 1:
+        raise UsageError(f"{array} has shape {array.shape}, in which the channels could be the second or the last axis")
+    # The channels are the shorter end, unless both ends are long and the other two axes make a square.
+    by_square = min(first, last) > 4 and middle in (first, last)
+    is_last = first == middle if by_square else last < first
+    if (channels := last if is_last else first) not in (1, 3):
+        notes.append(f"{array} is read as {'N×H×W×C' if is_last else 'N×C×H×W'}, with {channels} channels")
+    return channels_last if is_last else channels_first
+
+
+def _chunks(array: np.ndarray) -> list[np.ndarray]:
+    step = max(_CHUNK_VALUES // array[0].size, 1)
+    return [array[start : start + step] for start in range(0, len(array), step)]
+
+
+def _value_range(arrays: list[StoredArray], notes: list[str]) -> tuple[int, int]:
+    """The values of black and white."""
+    dtype, where = arrays[0].dtype, some(arrays)
+    if dtype == np.uint8:
+        return 0, 255
+    extremes = np.array([(chunk.min(), chunk.max()) for array in arrays for chunk in _chunks(array.load())], float)
+    if not np.isfinite(extremes).all():
+        raise UsageError(f"{where} holds NaN or infinity. Replace them, for example with numpy.nan_to_num.")
+    low, high = extremes.min(), extremes.max()
+    if dtype.kind == "u" and dtype.itemsize == 2:
+        candidates = [(0, 65535)]
+    elif dtype.kind in "ui":
+        candidates = [(0, 1), (0, 255), (0, 65535)]
+    else:  # floats that reach only 2 or 10 are not dark bytes, but some other unit
+        candidates = [(0, 1), (-1, 1), *([(0, 255)] if high > 32 else [])]
+    for black, white in candidates:
+        slack = 0.01 * (white - black) if dtype.kind == "f" else 0  # resizing overshoots a little
+        if black - slack <= low and high <= white + slack:
+            notes.append(f"{where}: {dtype} values are read with {black} as black and {white} as white")
+            notes.extend(depth_warning(high, f"the images of {where}") if white == 65535 else [])
+            return black, white
+    raise UsageError(f"{where} has values from {low:g} to {high:g}. Rescale them to 0..1, or to uint8.")
+
+
+def _labels(
+    arrays: list[StoredArray], images: ArrayImages, names: list[str] | None, notes: list[str]
+) -> tuple[np.ndarray | None, tuple[str, ...]]:
+    others = [array for array in arrays if not _is_images(array) and not _is_class_names(array)]
+    found = [a for a in others if a.key == "arr_1" or set(words(a.key or a.file.stem)) & set(LABEL_WORDS)]
+    if len(found) > 1:
+        raise UsageError(f"there are several arrays of labels for {images.stored}: {some(found)}. Keep one of them.")
+    if not found:
+        if others:
+            notes.append(f'{images.stored} is read as unlabelled. If {some(others)} holds the labels, name it "labels"')
+        return None, ()
+    values = np.asarray(found[0].load())
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+        values = values.argmax(1)
+    if values.shape != (len(images),):
+        raise UsageError(f"{found[0]} has shape {values.shape}, not one label for each of {len(images):,} images")
+    if values.dtype.kind == "f" and not (values == np.round(values)).all():
+        raise UsageError(f"{found[0]} holds fractions or NaN. Labels are whole numbers or names.")
+    labels, classes = number_classes(values.astype(str if values.dtype.kind in "SUO" else np.int64).tolist())
+    if names is None or values.dtype.kind in "SUO":
+        return labels, classes
+    if not 0 <= int(classes[0]) <= int(classes[-1]) < len(names):
+        raise UsageError(f"{found[0]} has labels {classes[0]} to {classes[-1]}, but there are {len(names)} class names")
+    return labels, tuple(names[int(number)] for number in classes)
