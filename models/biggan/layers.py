@@ -39,7 +39,7 @@ class BatchNorm(BatchStatistics):
 
 
 class ConditionalBatchNorm(BatchStatistics):
-    """Gain and bias come from a vector of width `inputs` or, where `sn_eps` is None, from a table of that many classes."""
+    """Gain and bias come from a vector of width `inputs` or, without `sn_eps`, from tables of that many classes."""
 
     def __init__(self, width: int, inputs: int, eps: float, sn_eps: float | None) -> None:
         super().__init__(width, eps)
