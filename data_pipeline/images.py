@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from torch import Tensor
 
 MAX_PIXELS = 2**28  # 16,384 × 16,384; a 200-megapixel phone camera fits
@@ -17,7 +17,7 @@ SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
 )
 
-ImageFile = str | os.PathLike[str] | IO[bytes]
+PathOrStream = str | os.PathLike[str] | IO[bytes]
 
 # Pillow's own limit refuses photographs that people really take.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -25,7 +25,8 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 # The content decides the format, not the suffix. The list keeps out EPS, which Pillow would hand to Ghostscript.
 Image.init()
-_FORMATS = [f for f in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF") if f in Image.OPEN]
+_DECODERS: list[str] = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF"]
+_FORMATS = [name for name in _DECODERS if name in Image.OPEN]
 _TOO_LARGE = f"it is over the limit of {MAX_PIXELS:,} pixels; scale it down or cut it into tiles"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -45,7 +46,7 @@ class UnreadableImage(OSError):
 
 
 def read_image(
-    file: ImageFile, channels: int = 3, *, at_least: tuple[int, int] | None = None, ignore_exif: bool = False
+    file: PathOrStream, channels: int = 3, *, at_least: tuple[int, int] | None = None, ignore_exif: bool = False
 ) -> Tensor:
     """The first frame, upright, as uint8 [channels, height, width].
 
@@ -65,7 +66,7 @@ def read_image(
     return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(pixels).transpose(2, 0, 1)))
 
 
-def sixteen_bit_peak(file: ImageFile) -> int | None:
+def sixteen_bit_peak(file: PathOrStream) -> int | None:
     """The largest value in a 16-bit image. None for other images and for unreadable ones."""
     try:
         with _binary(file) as stream, _open(stream) as image:
@@ -78,11 +79,11 @@ def sixteen_bit_peak(file: ImageFile) -> int | None:
     return None
 
 
-def _binary(file: ImageFile) -> AbstractContextManager[IO[bytes]]:
+def _binary(file: PathOrStream) -> AbstractContextManager[IO[bytes]]:
     return Path(file).open("rb") if isinstance(file, str | os.PathLike) else nullcontext(file)
 
 
-def _open(stream: IO[bytes]) -> Image.Image:
+def _open(stream: IO[bytes]) -> ImageFile.ImageFile:
     """Reads the header alone, so that a refusal is quick."""
     try:
         image = Image.open(stream, formats=_FORMATS)

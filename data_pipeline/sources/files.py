@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from data_pipeline.image_set import ImageSet
-from data_pipeline.images import MODES, ImageFile, read_image, sixteen_bit_peak
+from data_pipeline.images import MODES, PathOrStream, read_image, sixteen_bit_peak
 from util.errors import UsageError
 
 PROBED_FILES = 16
@@ -53,7 +53,7 @@ class EncodedImages(ImageSet):
             )
 
     @abstractmethod
-    def file(self, index: int) -> ImageFile: ...
+    def file(self, index: int) -> PathOrStream: ...
 
     def __len__(self) -> int:
         return len(self.names)

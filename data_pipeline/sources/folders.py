@@ -21,6 +21,8 @@ def open_folders(root: Folder, reading: Reading, notes: list[str]) -> Splits:
         notes.append(f"ignored {root.loose:,} image(s) in {root.path} that are in no split's folder")
     if unused := [child.path for child in root.filled if not split_named(child.name)]:
         notes.append(f"ignored folders that are not a split: {some(unused)}")
+    if empty := [child.path for child in root.children if split_named(child.name) and not child.total]:
+        notes.append(f"ignored splits with no images: {some(empty)}")
     parts: list[Part] = []
     for split in splits_to_use(splits.keys(), root.path, notes):
         folder, *rivals = splits[split]
@@ -33,7 +35,7 @@ def open_folders(root: Folder, reading: Reading, notes: list[str]) -> Splits:
 
 def is_wrapper(folder: Folder) -> bool:
     """Whether the images are all in one subfolder, but for a few strays beside a data set."""
-    if len(folder.filled) != 1:
+    if len(folder.filled) != 1 or split_named(folder.filled[0].name) in ("val", "test"):
         return False
     return not folder.loose or (_only_strays(folder) and len(folder.filled[0].filled) > 1)
 

@@ -26,6 +26,8 @@ class _Sample:
 
 
 class ShardImages(EncodedImages):
+    classes: tuple[str, ...]
+
     def __init__(self, shards: list[Path], reading: Reading, *, labelled: bool) -> None:
         self.shards = shards
         places, labels, unlabelled = array("q"), [], None

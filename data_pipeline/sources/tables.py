@@ -42,8 +42,9 @@ class Table:
         self.delimiter, self.path_column, self.base = self._locate_paths()
         self.header: list[str] = []
         self.first_line = 0
-        for self.first_line, cells in self._lines(self.delimiter):
+        for line, cells in self._lines(self.delimiter):
             if _is_image(_cell(cells, self.path_column)):
+                self.first_line = line
                 break
             if _cell(cells, self.path_column) and not cells[0].startswith("sep="):
                 self.header = cells  # of several lines above the data, the earlier ones are titles
@@ -55,7 +56,7 @@ class Table:
                 path = _cell(cells, self.path_column).replace("\\", "/")
                 if not _exists(self.base, path):
                     raise UsageError(
-                        f'{self.file}, line {line}: there is no file "{path}" in {self.base}. Correct or delete the row.'
+                        f'{self.file}, line {line}: there is no file "{path}" in {self.base}. Fix or delete the row.'
                     )
                 yield line, path, cells
 

@@ -1,0 +1,182 @@
+"""Reads every image of a data set, to find what would spoil a run on it."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.images import UnreadableImage
+from data_pipeline.sources.labels import some
+
+REPORTED_LINES = 50  # of classes and of problems; `as_dict` has them all
+
+
+@dataclass
+class SplitSummary:
+    images: int
+    per_class: dict[str, int]
+    sizes: dict[str, int]  # by "height×width", the commonest first
+    mean: list[float]  # of each channel, over all pixels, from 0 to 1
+    std: list[float]
+
+
+@dataclass
+class Audit:
+    description: str
+    notes: list[str]
+    splits: dict[str, SplitSummary] = field(default_factory=dict)
+    unreadable: list[str] = field(default_factory=list)
+    # Each entry lists the copies of one picture.
+    in_both_splits: list[list[str]] = field(default_factory=list)
+    under_two_labels: list[list[str]] = field(default_factory=list)
+    repeated: list[list[str]] = field(default_factory=list)  # in one split and under one label, which does no harm
+
+    @property
+    def problems(self) -> list[str]:
+        return [
+            *self.unreadable,
+            *(f"the same picture is in both splits: {some(copies)}" for copies in self.in_both_splits),
+            *(f"the same picture has different labels: {some(copies)}" for copies in self.under_two_labels),
+        ]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "problems": self.problems}
+
+    def report(self) -> str:
+        lines = [self.description, *(f"  {note}" for note in self.notes)]
+        for name, split in self.splits.items():
+            lines += [
+                f"\n{name}: {split.images:,} images, {len(split.mean)} channel(s)",
+                f"  height×width  {some(f'{size} ({count:,})' for size, count in split.sizes.items())}",
+                f"  mean          {' '.join(f'{value:.4f}' for value in split.mean)}",
+                f"  std           {' '.join(f'{value:.4f}' for value in split.std)}",
+            ]
+        lines += ["", *self._class_table(), ""]
+        if self.repeated:
+            lines.append(f"{len(self.repeated):,} picture(s) repeat within a split, such as {some(self.repeated[0])}")
+        problems = self.problems
+        lines += [f"{len(problems):,} problem(s):" if problems else "No problems found.", *_shortened(problems)]
+        return "\n".join(lines)
+
+    def _class_table(self) -> list[str]:
+        if not (classes := self.splits["train"].per_class):
+            return ["No labels."]
+        heading = f"{len(classes):,} classes"
+        width = max(len(heading), *map(len, classes))
+        rows = [
+            name.ljust(width) + "".join(f"{split.per_class.get(name, 0):>10,}" for split in self.splits.values())
+            for name in classes
+        ]
+        return [heading.ljust(width + 2) + "".join(f"{name:>10}" for name in self.splits), *_shortened(rows)]
+
+
+def audit(splits: Splits) -> Audit:
+    """Pictures count as the same when their decoded pixels are, whatever their files' names and formats."""
+    result, sets = Audit(splits.description, list(splits.notes)), _by_name(splits)
+    first_copy: dict[bytes, tuple[str, int]] = {}
+    copies: dict[bytes, list[tuple[str, int]]] = {}
+    for split, images in sets.items():
+        sizes: Counter[str] = Counter()
+        histograms = np.zeros((images.channels, 256), np.int64)
+        for index in range(len(images)):
+            try:
+                pixels = images.read(index).numpy()
+            except UnreadableImage as error:
+                result.unreadable.append(str(error))
+                continue
+            size = f"{pixels.shape[1]}×{pixels.shape[2]}"
+            sizes[size] += 1
+            histograms += [np.bincount(channel.ravel(), minlength=256) for channel in pixels]
+            digest = hashlib.blake2b(size.encode() + pixels.tobytes(), digest_size=16).digest()
+            if (first := first_copy.setdefault(digest, (split, index))) != (split, index):
+                copies.setdefault(digest, [first]).append((split, index))
+        result.splits[split] = _summary(images, splits.class_names, sizes, histograms)
+
+    for places in copies.values():
+        labels = [_label(sets[split], index, splits.class_names) for split, index in places]
+        names = [
+            sets[split].name(index) + (f" ({label})" if label else "")
+            for (split, index), label in zip(places, labels, strict=True)
+        ]
+        leaked, mislabelled = len({split for split, _ in places}) > 1, len(set(labels)) > 1
+        if leaked:
+            result.in_both_splits.append(names)
+        if mislabelled:
+            result.under_two_labels.append(names)
+        if not leaked and not mislabelled:
+            result.repeated.append(names)
+    return result
+
+
+def contact_sheet(splits: Splits, columns: int = 8, max_rows: int = 24, side: int = 96) -> Image.Image:
+    """A captioned row for each class, with training images on the left and held-out ones on the right.
+
+    Two channels, or more than three, are shown as their mean. An unreadable file is a red square.
+    """
+    sets, caption, cell = _by_name(splits), 16, side + 2
+    rows = min(len(splits.class_names) or min(-(-len(splits.train) // columns), columns), max_rows)
+    panel = columns * cell + caption
+    sheet = Image.new("RGB", (len(sets) * panel - caption, rows * (cell + caption)), "white")
+    draw = ImageDraw.Draw(sheet)
+    for number, (split, images) in enumerate(sets.items()):
+        for row, (title, indices) in enumerate(_sheet_rows(images, splits.class_names, rows, columns)):
+            left, top = number * panel, row * (cell + caption)
+            draw.text((left + 2, top + 2), f"{split}: {title}" if title else split, fill="black")
+            for column, index in enumerate(indices.tolist()):
+                sheet.paste(_thumbnail(images, index, side), (left + column * cell, top + caption))
+    return sheet
+
+
+def _by_name(splits: Splits) -> dict[str, ImageSet]:
+    return {"train": splits.train} if splits.val is None else {"train": splits.train, "val": splits.val}
+
+
+def _label(images: ImageSet, index: int, class_names: tuple[str, ...]) -> str:
+    return "" if images.labels is None else class_names[images.labels[index]]
+
+
+def _summary(images: ImageSet, classes: tuple[str, ...], sizes: Counter[str], histograms: np.ndarray) -> SplitSummary:
+    counts = [] if images.labels is None else np.bincount(images.labels, minlength=len(classes)).tolist()
+    levels = np.arange(256) / 255
+    shares = histograms / histograms.sum(1, keepdims=True).clip(min=1)  # [channels, levels]
+    mean = shares @ levels
+    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    per_class = dict(zip(classes, counts, strict=False))
+    return SplitSummary(len(images), per_class, dict(sizes.most_common()), mean.tolist(), std.tolist())
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    rest = [f"and {len(lines) - REPORTED_LINES:,} more"] if len(lines) > REPORTED_LINES else []
+    return [f"  {line}" for line in lines[:REPORTED_LINES] + rest]
+
+
+def _sheet_rows(
+    images: ImageSet, classes: tuple[str, ...], rows: int, columns: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    if images.labels is None:
+        shown = _spread(np.arange(len(images)), rows * columns)
+        yield from (("", shown[start : start + columns]) for start in range(0, len(shown), columns))
+    else:
+        for label in _spread(np.arange(len(classes)), rows):
+            yield classes[label], _spread(np.flatnonzero(images.labels == label), columns)
+
+
+def _spread(values: np.ndarray, count: int) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(int)]
+
+
+def _thumbnail(images: ImageSet, index: int, side: int) -> Image.Image:
+    try:
+        pixels = images.read(index, at_least=(side, side)).numpy()
+    except UnreadableImage:
+        return Image.new("RGB", (side, side), "red")
+    picture = Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels.mean(0).astype(np.uint8))
+    scale = side / max(picture.size)
+    size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
+    picture = picture.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)
+    return ImageOps.pad(picture.convert("RGB"), (side, side), color="white")
