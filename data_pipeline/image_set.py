@@ -82,3 +82,9 @@ class Splits:
     class_names: tuple[str, ...]  # empty for unlabelled images
     description: str  # "built-in sample", "cifar10", or the path
     notes: list[str] = field(default_factory=list)  # what was ignored or assumed, to be shown once
+
+    @property
+    def held_out(self) -> ImageSet:
+        """`val`, once a run has made sure that there is one."""
+        assert self.val is not None
+        return self.val

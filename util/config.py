@@ -14,8 +14,8 @@ from util.options import Spec, plain_values, read_option, specs, spellings
 
 Options = TypeVar("Options")
 
-# Two ways to say one thing: giving either clears what an earlier layer said with the other.
-RIVALS = [("lr", "blr"), ("batch_size", "effective_batch_size")]
+# Two ways to say one thing: giving the key clears what an earlier layer said with the other.
+CLEARS = {"blr": "lr", "batch_size": "effective_batch_size", "effective_batch_size": "batch_size"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,10 +38,8 @@ def parse_options(options_class: type[Options], argv: Sequence[object] | None, f
     layers = _config_layers(options_class, config, family, flags) if family else []
     values: dict[str, Any] = {}
     for layer in (*layers, flags):
-        for pair in RIVALS:
-            if any(layer.get(name) is not None for name in pair):
-                values = {name: value for name, value in values.items() if name not in pair}
-        values |= layer
+        cleared = {CLEARS[name] for name in layer.keys() & CLEARS if layer[name] is not None}
+        values |= dict.fromkeys(cleared & specs(options_class).keys()) | layer
     options = options_class(**values)
     if print_config:
         print(to_yaml(plain_values(options)), end="")

@@ -5,26 +5,33 @@ import os
 import pickle
 import re
 import signal
-import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import torch
+
 from util import misc
 from util.errors import RunError, UsageError
+from util.files import replacing
 from util.options import option
+from util.signals import ListenOnArrival, handling_stop_signals
 
 Result = TypeVar("Result")
 Options = TypeVar("Options", bound="DeviceOptions")
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+MEETING_PLACE = "VISION_RECIPES_MEETING_PLACE"
 GRACE_SECONDS = 20  # for the other ranks to notice a failure and finish writing, before they are killed
+
+
+class LostPeer(RunError):
+    """This rank failed only because another one did."""
 
 
 @dataclass(frozen=True)
@@ -65,60 +72,81 @@ def launch(job: Callable[[Options], Result], options: Options) -> Result:
         raise UsageError("--nproc starts processes itself: leave it out under torchrun or srun")
     if options.spmd and (launched or options.nproc > 1):
         raise UsageError("--spmd is one process over all devices: start it without torchrun or --nproc")
-    if options.nproc == 1 and (options.spmd or not options.xla):
-        return _run_here(job, options)
-    with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder:
-        outcomes = Path(folder)
-        if options.nproc > 1:
-            _run_processes(job, options, outcomes)
-        else:
-            from util.backends import xla
-
-            with _forwarding_signals():
-                xla.launch(_xla_replica, (job, options, outcomes))
-        return pickle.loads(min(outcomes.glob("result-*")).read_bytes())
+    if options.nproc > 1 or (options.xla and not options.spmd):
+        with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder:
+            outcomes = Path(folder)
+            (_start_processes if options.nproc > 1 else _start_xla_replicas)(job, options, outcomes)
+            if errors := sorted(outcomes.glob("error-*")):
+                raise pickle.loads(errors[0].read_bytes())
+            return pickle.loads(min(outcomes.glob("result-*")).read_bytes())
+    return _run_here(job, options)
 
 
-def _run_here(job: Callable[[Options], Result], options: Options, meet_at: str | None = None) -> Result:
+def _run_here(job: Callable[[Options], Result], options: Options) -> Result:
     was_xla, misc.XLA_CFG["is_xla"] = misc.XLA_CFG["is_xla"], options.xla
-    on_shared_thread = threading.current_thread() is not threading.main_thread()
     try:
         backend: Any = misc.backend()
         if options.spmd:
             backend.use_spmd(options.tensor_parallel)
-        backend.start(options.device, meet_at or options.dist_url)
+        backend.start(options.device, os.environ.get(MEETING_PLACE, options.dist_url))
         try:
             result = job(options)
             misc.barrier("finished")
         except Exception as error:
-            if lost_peer := backend.explain_lost_peer(error):
-                raise lost_peer from None
+            if backend.lost_a_peer(error):
+                raise LostPeer("another rank failed or was killed, so this one stops too") from None
             raise
         finally:
             backend.stop()
         return result
     finally:
-        if not on_shared_thread:  # replicas that are threads share the switch, and may not all have finished
+        if threading.current_thread() is threading.main_thread():  # replicas that are threads share the switch
             misc.XLA_CFG["is_xla"] = was_xla
 
 
-def _xla_replica(index: int, job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
-    (outcomes / f"result-{index:05}").write_bytes(pickle.dumps(_run_here(job, options)))
+def _worker(index: int, job: Callable[[Options], object], options: Options, outcomes: Path, _: object = None) -> None:
+    """One rank, which leaves its result or its error in `outcomes` for the process that started it."""
+    try:
+        name, outcome = f"result-{index:05}", _run_here(job, options)
+    except Exception as error:
+        name, outcome = f"error-{isinstance(error, LostPeer):d}-{time.time_ns()}", error  # causes sort first
+        if not hasattr(error, "exit_status"):
+            traceback.print_exc()
+            outcome = RunError(f"rank {os.environ.get('RANK', index)} failed: {error!r}")
+    with replacing(outcomes / name) as partial:
+        partial.write_bytes(pickle.dumps(outcome))
+
+
+def _start_xla_replicas(job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
+    from util.backends import xla
+
+    arguments = (job, options, outcomes, ListenOnArrival())
+    if xla.on_cpu() or "TORCHELASTIC_RUN_ID" in os.environ:  # the one replica is this process
+        xla.launch(_worker, arguments)
+        return
+    strangers = set(multiprocessing.active_children())
+    with ThreadPoolExecutor(1) as pool:
+        launching = pool.submit(xla.launch, _worker, arguments)
+        _supervise(lambda: set(multiprocessing.active_children()) - strangers, launching.done, outcomes)
+    if not any(outcomes.glob("error-*")):
+        launching.result()
+
+
+def _start_processes(job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
+    context = multiprocessing.get_context("spawn")
+    ranks = [context.Process(target=_local_rank, args=(rank, job, options, outcomes)) for rank in range(options.nproc)]
+    for process in ranks:
+        process.start()
+    _supervise(lambda: ranks, lambda: not any(process.is_alive() for process in ranks), outcomes)
 
 
 def _local_rank(rank: int, job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(options.nproc))
+    os.environ[MEETING_PLACE] = (outcomes / "meeting").as_uri()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, usable_cores() // options.nproc))
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    try:
-        result = _run_here(job, options, meet_at=(outcomes / "meeting").as_uri())
-    except Exception as error:
-        if not hasattr(error, "exit_status"):
-            traceback.print_exc()
-            error = RunError(f"rank {rank} failed: {error!r}")
-        order = "later" if str(error).startswith("another rank") else "first"
-        (outcomes / f"error-{order}-{time.time_ns()}").write_bytes(pickle.dumps(error))
-        sys.exit(1)
-    (outcomes / f"result-{rank:05}").write_bytes(pickle.dumps(result))
+    _worker(rank, job, options, outcomes)
 
 
 def _die_with_parent() -> None:
@@ -128,69 +156,37 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def _run_processes(job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
-    context = multiprocessing.get_context("spawn")
-    ranks = [context.Process(target=_local_rank, args=(rank, job, options, outcomes)) for rank in range(options.nproc)]
-    with _environment(OMP_NUM_THREADS=str(max(1, usable_cores() // options.nproc))):
+def _supervise(current: Callable[[], Iterable[BaseProcess]], finished: Callable[[], bool], outcomes: Path) -> None:
+    """Waits for the ranks, passes stop signals on, and ends them all if one fails or dies."""
+    ranks: dict[BaseProcess, None] = {}
+
+    def pass_on(number: int, frame: object) -> None:
         for process in ranks:
-            process.start()
-    with _forwarding_signals():
-        while (alive := [p for p in ranks if p.is_alive()]) and not any(p.exitcode for p in ranks):
-            wait([process.sentinel for process in alive])
-    killed = [(rank, -code) for rank, process in enumerate(ranks) if (code := process.exitcode or 0) < 0]
+            process.terminate()
+
+    with handling_stop_signals(pass_on):
+        while True:
+            ranks |= dict.fromkeys(current())
+            if finished() or any(process.exitcode for process in ranks) or any(outcomes.glob("error-*")):
+                break
+            time.sleep(0.1)
+    deaths = [(rank, process.exitcode) for rank, process in enumerate(ranks) if process.exitcode]
     deadline = time.monotonic() + GRACE_SECONDS
+    while not finished() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    deaths += [(rank, process.exitcode) for rank, process in enumerate(ranks) if process.exitcode]
     for process in ranks:
-        process.join(max(0, deadline - time.monotonic()))
         process.kill()
-    if killed:
-        rank, number = killed[0]
-        hint = ", as happens when memory runs out" if number == signal.SIGKILL else ""
-        raise RunError(f"rank {rank} was killed by {signal.Signals(number).name}{hint}")
-    if errors := sorted(outcomes.glob("error-*")):
-        raise pickle.loads(errors[0].read_bytes())
-    if not any(outcomes.glob("result-*")):
-        raise RunError(f"the ranks ended with the exit statuses {[process.exitcode for process in ranks]}")
+    if deaths and not any(outcomes.glob("error-0-*")):
+        rank, status = deaths[0]
+        if status > 0:
+            raise RunError(f"rank {rank} ended with exit status {status}")
+        name = signal.Signals(-status).name
+        raise RunError(f"rank {rank} was killed by {name}" + ", as when memory runs out" * (name == "SIGKILL"))
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@contextmanager
-def _environment(**defaults: str) -> Iterator[None]:
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
-
-
-@contextmanager
-def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # only the main thread may set handlers
-        yield
-        return
-    before = {number: signal.signal(number, handler) for number in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
-
-
-def _forwarding_signals() -> Any:
-    """Lets the ranks save and stop by themselves. Until there are any, a signal ends this process."""
-
-    def forward(number: int, frame: object) -> None:
-        children = multiprocessing.active_children()
-        if not children:
-            raise KeyboardInterrupt
-        for child in children:
-            child.terminate()
-
-    return handling_stop_signals(forward)
 
 
 def _adopt_scheduler_ranks(options: DeviceOptions) -> None:

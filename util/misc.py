@@ -200,7 +200,9 @@ class SmoothedValue:
     def __str__(self) -> str:
         if not self.window:
             return "-"
-        return self.fmt.format(**{name: getattr(self, name) for name in ("value", "median", "avg", "max", "global_avg")})
+        return self.fmt.format(
+            **{name: getattr(self, name) for name in ("value", "median", "avg", "max", "global_avg")}
+        )
 
 
 class MetricLogger:

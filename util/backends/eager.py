@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
-from util.errors import RunError, UsageError
+from util.errors import UsageError
 
 # Long enough for the master to download a data set while the others wait. A rank that dies closes its sockets,
 # which ends the wait at once.
@@ -152,6 +153,10 @@ class EagerBackend:
             return module
         return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
 
+    def recomputed(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`function(x)`, whose activations are computed again in the backward pass and not kept."""
+        return checkpoint(function, x, use_reentrant=False)
+
     def reduce_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         """Nothing is left to do here: DDP and FSDP reduce during the backward pass."""
 
@@ -204,11 +209,9 @@ class EagerBackend:
         signs = ("can't allocate memory", "RESOURCE_EXHAUSTED", "out of memory")
         return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
-    def explain_lost_peer(self, error: BaseException) -> RunError | None:
+    def lost_a_peer(self, error: BaseException) -> bool:
         signs = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
-        if self.world_size > 1 and isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
-            return RunError("another rank failed or was killed, so this one stops too. That rank reports the cause")
-        return None
+        return self.world_size > 1 and isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
     def memory_bytes(self) -> int:
         """The peak so far."""

@@ -173,6 +173,11 @@ class XlaBackend(EagerBackend):
     def replicate(self, module: nn.Module) -> nn.Module:
         return module
 
+    def recomputed(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        from torch_xla.utils.checkpoint import checkpoint  # its barrier keeps XLA from merging the two passes
+
+        return checkpoint(function, x)
+
     @torch.no_grad()
     def reduce_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         if self._native:

@@ -1,0 +1,78 @@
+"""timm's RandAugment and colour jitter, seeded for each sample and applied to any number of channels."""
+
+import random
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from PIL import Image, ImageEnhance
+from torch import Tensor
+
+from data_pipeline.draws import Draws
+from data_pipeline.views import Size, View
+from util.errors import UsageError
+
+_GLOBAL_GENERATORS = threading.Lock()  # timm draws from Python's and NumPy's, and XLA replicas can be threads
+
+
+@dataclass(frozen=True)
+class ColourView(View):
+    """`crop`, and then the policy if there is one, or else the jitter, as in timm."""
+
+    crop: View
+    policy: str | None
+    jitter: float | None
+    mean: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        self._transform(0)  # a bad policy fails now, not in a worker
+
+    def source_size(self, draws: Draws) -> Size | None:
+        return self.crop.source_size(draws)
+
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        pixels = self.crop(images, draws).permute(0, 2, 3, 1).numpy()
+        with _GLOBAL_GENERATORS:
+            before = random.getstate(), np.random.get_state()
+            seeds = draws.bits("colour")[:, 0] % 2**32
+            augmented = [self._augment(image, int(seed)) for image, seed in zip(pixels, seeds, strict=True)]
+            random.setstate(before[0])
+            np.random.set_state(before[1])
+        return torch.from_numpy(np.stack(augmented)).permute(0, 3, 1, 2)
+
+    def _augment(self, image: np.ndarray, seed: int) -> np.ndarray:
+        # Other channel counts pass as grey planes under one seed, so that all of them move together.
+        planes = [image] if image.shape[2] == 3 else list(np.moveaxis(image, 2, 0))
+        results = []
+        for channel, plane in enumerate(planes):
+            random.seed(seed)
+            np.random.seed(seed)
+            results.append(np.asarray(self._transform(channel)(Image.fromarray(np.ascontiguousarray(plane)))))
+        return np.dstack(results)
+
+    def _transform(self, channel: int) -> Callable[[Image.Image], Image.Image]:
+        if not self.policy:
+            return self._jittered
+        fill = tuple(round(255 * value) for value in self.mean)
+        return _policy(self.policy, min(self.size), fill if len(fill) == 3 else fill[channel])
+
+    def _jittered(self, image: Image.Image) -> Image.Image:
+        strength = self.jitter or 0
+        for kind in random.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
+            image = kind(image).enhance(random.uniform(max(0, 1 - strength), 1 + strength))
+        return image
+
+
+@cache
+def _policy(name: str, side: int, fill: int | tuple[int, ...]) -> Callable[[Image.Image], Image.Image]:
+    from timm.data import auto_augment
+
+    settings = {"translate_const": int(side * 0.45), "img_mean": fill, "interpolation": Image.Resampling.BICUBIC}
+    makers = {"rand": auto_augment.rand_augment_transform, "augmix": auto_augment.augment_and_mix_transform}
+    try:
+        return makers.get(name.split("-")[0], auto_augment.auto_augment_transform)(name, settings)
+    except (AssertionError, ValueError, KeyError):
+        raise UsageError(f'--aa "{name}" is not one of timm\'s policies, such as rand-m9-mstd0.5-inc1') from None

@@ -1,0 +1,201 @@
+"""Batches for training and evaluation. All of them have one shape, and all ranks get the same number of them."""
+
+import math
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from data_pipeline.colour import ColourView
+from data_pipeline.draws import Draws
+from data_pipeline.image_set import ImageSet, TensorImages
+from data_pipeline.images import UnreadableImage
+from data_pipeline.options import ReadingOptions
+from data_pipeline.views import View
+from util import misc
+from util.errors import UsageError
+from util.launch import usable_cores
+from util.signals import STOP_SIGNALS
+
+# What a recipe's step takes, made from uint8 images, their labels (zeros where there are none) and their randomness.
+Collate = Callable[[Tensor, Tensor, Draws], Any]
+
+
+def images_and_labels(images: Tensor, labels: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    return images, labels
+
+
+@dataclass(frozen=True)
+class _Batches(Dataset):
+    """Indexed by a whole batch's `Draws`, so that a set held in memory is augmented in one go."""
+
+    images: ImageSet
+    view: View | None
+    collate: Collate
+    substitute: bool  # the next readable image for an unreadable one; otherwise a blank
+
+    def __getitem__(self, draws: Draws) -> tuple[Any, dict[int, str]]:
+        unreadable: dict[int, str] = {}
+        if isinstance(self.images, TensorImages):
+            pixels, shown = self.images.pixels[torch.from_numpy(draws.indices)], draws.indices
+            pixels = self.view(pixels, draws) if self.view else pixels
+        else:
+            singles = [self._one(replace(draws, indices=index[None]), unreadable) for index in draws.indices]
+            pixels, shown = torch.cat([image for image, _ in singles]), np.array([index for _, index in singles])
+        labels = np.zeros_like(shown) if self.images.labels is None else self.images.labels[shown]
+        return self.collate(pixels.contiguous(), torch.from_numpy(labels).long(), draws), unreadable
+
+    def _one(self, draws: Draws, unreadable: dict[int, str]) -> tuple[Tensor, int]:
+        assert self.view is not None
+        wanted, count = int(draws.indices[0]), len(self.images)
+        for attempt in range(min(count, 100) if self.substitute else 1):
+            index = (wanted + attempt) % count
+            try:
+                return self.view(self.images.read(index, self.view.source_size(draws))[None], draws), index
+            except UnreadableImage as error:
+                unreadable[index] = str(error)
+        return torch.zeros(1, self.images.channels, *self.view.size, dtype=torch.uint8), wanted
+
+
+def _load(batches: _Batches, keys: list[Draws], options: ReadingOptions) -> Iterator[tuple[Any, dict[int, str]]]:
+    device = misc.backend().device
+    workers = options.num_workers
+    if workers is None:
+        is_cheap = isinstance(batches.images, TensorImages) and not isinstance(batches.view, ColourView)
+        # On a CPU, workers would only take cores from the model.
+        shares_cores = device.type == "cpu" or (device.type == "xla" and not misc.backend().has_bf16())
+        workers = 0 if is_cheap or shares_cores else min(10, usable_cores() // max(1, torch.cuda.device_count()))
+    loader = DataLoader(
+        batches,
+        batch_size=None,
+        sampler=keys,
+        collate_fn=_unchanged,
+        num_workers=min(workers, len(keys), usable_cores()),
+        pin_memory=options.pin_mem and device.type == "cuda",
+        worker_init_fn=_leave_signals_to_the_parent,
+        generator=torch.Generator(),  # or each epoch would draw a seed from the global stream
+    )
+    iterator = iter(loader)
+    try:
+        yield from iterator
+    finally:
+        getattr(iterator, "_shutdown_workers", lambda: None)()  # they ignore the signal that would end them at exit
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _leave_signals_to_the_parent(worker: int) -> None:
+    """Ctrl-C and Slurm signal every process, and the parent needs its workers until it has saved."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def check_unreadable(errors: list[str], total: int, allowed_share: float) -> None:
+    count = len(errors)
+    if count > math.ceil(allowed_share * total) or count >= total:
+        raise UsageError(
+            f"{count} of {total} training images cannot be read, which is more than --max_unreadable "
+            f"{allowed_share}. One of them: {errors[0]}. `check-data` lists them all"
+        )
+
+
+class TrainLoader:
+    """An epoch is a new permutation of all images, topped up from its own start to a whole number of steps.
+
+    A step then holds the same images however it is split over ranks and accumulation, and none is left out.
+    """
+
+    def __init__(
+        self,
+        images: ImageSet,
+        view: View | None,
+        collate: Collate,
+        options: ReadingOptions,
+        *,
+        batch_size: int,
+        batches_per_step: int = 1,
+        seed: int = 0,
+        max_unreadable: float = 0.0,
+    ) -> None:
+        self.images, self.options, self.seed, self.max_unreadable = images, options, seed, max_unreadable
+        self.batch_size, self.batches_per_step = batch_size, batches_per_step
+        self.images_per_step = batch_size * batches_per_step * misc.get_world_size()
+        self.steps_per_epoch = math.ceil(len(images) / self.images_per_step)
+        self.unreadable: dict[int, str] = {}
+        self._batches = _Batches(images, view, collate, substitute=True)
+        self._epoch = self._first_step = 0
+
+        indices: Any = range(len(images))
+        self.sampler: DistributedSampler = DistributedSampler(
+            indices, misc.get_world_size(), misc.get_rank(), seed=misc.derive_seed(seed, "order") >> 1
+        )
+        self.sampler.total_size = self.steps_per_epoch * self.images_per_step
+        self.sampler.num_samples = self.sampler.total_size // misc.get_world_size()
+
+    def set_epoch(self, epoch: int, first_step: int = 0) -> None:
+        self._epoch, self._first_step = epoch, first_step
+        self.sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch * self.batches_per_step
+
+    def __iter__(self) -> Iterator[Any]:
+        order = np.fromiter(self.sampler, dtype=np.int64).reshape(-1, self.batch_size)
+        keys = [Draws(self.seed, self._epoch, row) for row in order[self._first_step * self.batches_per_step :]]
+        for batch, unreadable in _load(self._batches, keys, self.options):
+            for index in unreadable.keys() - self.unreadable.keys():
+                print(f"warning: {unreadable[index]}. Another image takes its place", file=sys.stderr, flush=True)
+            self._note(unreadable)
+            yield batch
+
+    def pool_unreadable(self) -> None:
+        """Holds what all ranks have found against the limit."""
+        if not isinstance(self.images, TensorImages):
+            for found in misc.all_gather(self.unreadable):
+                self._note(found)
+
+    def _note(self, unreadable: dict[int, str]) -> None:
+        if unreadable:
+            self.unreadable |= unreadable
+            check_unreadable(list(self.unreadable.values()), len(self.images), self.max_unreadable)
+
+
+class EvalLoader:
+    """Yields `(batch, indices)`. An index of -1 marks a row that is padding, or whose file cannot be read."""
+
+    def __init__(
+        self,
+        images: ImageSet,
+        view: View | None,
+        options: ReadingOptions,
+        *,
+        batch_size: int,
+        collate: Collate = images_and_labels,
+    ) -> None:
+        self.images, self.options = images, options
+        self.unreadable: dict[int, str] = {}
+        self.reported = False  # whether the user has been told of the unreadable files
+        self._batches = _Batches(images, view, collate, substitute=False)
+        ranks, devices = misc.get_world_size(), misc.backend().device_count // misc.get_world_size()
+        batch_size = min(batch_size, math.ceil(len(images) / ranks / devices) * devices)
+        slots = np.arange(math.ceil(len(images) / (ranks * batch_size)) * ranks * batch_size)
+        self._slots = slots.reshape(-1, ranks, batch_size)[:, misc.get_rank()]
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __iter__(self) -> Iterator[tuple[Any, Tensor]]:
+        # Seed and epoch are fixed, so held-out masks are the same in every epoch and every run.
+        keys = [Draws(0, 0, slots % len(self.images)) for slots in self._slots]
+        for slots, (batch, unreadable) in zip(self._slots, _load(self._batches, keys, self.options), strict=True):
+            self.unreadable |= unreadable
+            counts = (slots < len(self.images)) & ~np.isin(slots, list(unreadable))
+            yield batch, torch.from_numpy(np.where(counts, slots, -1))

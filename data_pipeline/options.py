@@ -1,0 +1,28 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from util.options import option
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    """How image files are read, by recipes and tools alike."""
+
+    ignore_exif: bool = option(False, "leave photographs as stored, not turned upright, as the original programs did")
+    num_workers: int | None = option(None, "loader processes; unset: as many as help", low=0, runtime=True)
+    pin_mem: bool = option(True, "pin batches, for faster copies to a GPU", runtime=True)
+
+
+@dataclass(frozen=True)
+class DataOptions(ReadingOptions):
+    dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10"] = option(
+        "auto", "a set to download into --data_path; auto is whatever is there, or else the built-in sample"
+    )
+    data_path: str | None = option(None, "a folder, CSV file, array or folder of tar shards", aliases=("data_root",))
+    mirror: str | None = option(None, "download from this URL of a folder, and from nowhere else", runtime=True)
+    in_chans: int | None = option(None, "channels; unset: the checkpoint's, or else the data's", low=1)
+    val_share: float = option(0.1, "the share held out from data that has no val split", above=0, below=1)
+    hold_out: bool = option(False, "evaluate on --val_share of the training images, to choose settings fairly")
+    split_seed: int = option(0, "chooses the held-out images, apart from --seed so that runs share them")
+    train_images: int | None = option(None, "train on this many images, class-balanced and chosen by --seed", low=1)
+    max_unreadable: float = option(0.05, "the share of files that may be unreadable", low=0, high=1, runtime=True)

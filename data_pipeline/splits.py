@@ -1,0 +1,119 @@
+"""From the data options to the training and held-out images that a run uses, the same on every rank."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from data_pipeline.image_set import ImageSet, Splits, TensorImages
+from data_pipeline.images import UnreadableImage
+from data_pipeline.loaders import check_unreadable
+from data_pipeline.options import DataOptions
+from data_pipeline.sources import balanced_indices, download, hold_out, open_source
+from util import misc
+from util.errors import UsageError, did_you_mean
+
+DEFAULT_DOWNLOADS = "data"
+SMALL_SIDE, SMALL_BYTES = 64, 2 << 30  # a set within both is decoded once and held in memory
+
+
+def open_splits(options: DataOptions, seed: int, *, channels: int | None = None, labelled: bool = False) -> Splits:
+    """`channels` is the model's count, where the model is already known."""
+    splits = find_splits(options, options.in_chans or channels, labelled)
+    for note in splits.notes:
+        misc.warn(note)
+    if labelled and (splits.train.labels is None or len(splits.class_names) < 2):
+        found = f'only "{splits.class_names[0]}"' if splits.class_names else "no labels"
+        raise UsageError(f"a classifier needs two classes or more, and {splits.description} has {found}")
+    train, val = splits.train, splits.val
+    if val is None or options.hold_out:
+        if len(train) < 2:
+            raise UsageError(f"{splits.description} holds {len(train)} image, which is too few to train on")
+        train, val = hold_out(train, options.val_share, options.split_seed)
+        misc.say(f"held out: {len(val):,} of the training images (--val_share {options.val_share})")
+    if labelled and val.labels is None:
+        raise UsageError(f"the held-out images of {splits.description} have no labels: put them in class folders")
+    if options.train_images:
+        labels = np.zeros(len(train), dtype=np.int64) if train.labels is None else train.labels
+        train = train.subset(balanced_indices(labels, options.train_images, seed))
+
+    train, unreadable = _in_memory(train)
+    check_unreadable(unreadable, len(train) + len(unreadable), options.max_unreadable)
+    for message in unreadable:
+        misc.warn(f"{message}. Training leaves it out")
+    held, unreadable = _in_memory(val)
+    return replace(splits, train=train, val=val if unreadable else held)  # evaluation reports what it leaves out
+
+
+def find_splits(options: DataOptions, channels: int | None, labelled: bool = True) -> Splits:
+    if options.mirror and options.dataset == "auto":
+        raise UsageError("--mirror needs a --dataset to download")
+    path = options.data_path or (None if options.dataset == "auto" else DEFAULT_DOWNLOADS)
+
+    def find() -> Splits:
+        return open_source(
+            options.dataset, path, channels=channels, ignore_exif=options.ignore_exif, unlabelled=not labelled
+        )
+
+    if path is None:
+        return find()
+    if options.dataset == "auto":
+        return misc.on_master(find)  # listing a large tree is slow, and slower with every rank at it
+    with misc.master_first():  # one download for each host: the others then find the files
+        download(options.dataset, path, options.mirror)
+    return find()
+
+
+def _in_memory(images: ImageSet) -> tuple[ImageSet, list[str]]:
+    """Small images of one size as one tensor, and the errors of those left out. Other sets stay as they are."""
+    if isinstance(images, TensorImages):
+        return images, []
+    pixels, kept, unreadable = None, [], []
+    for index in range(len(images)):
+        try:
+            image = images.read(index)
+        except UnreadableImage as error:
+            unreadable.append(str(error))
+            continue
+        if pixels is None:
+            if max(image.shape[1:]) > SMALL_SIDE or len(images) * image.numel() > SMALL_BYTES:
+                return images, []
+            pixels = torch.empty(len(images), *image.shape, dtype=torch.uint8)
+        if image.shape != pixels.shape[1:]:
+            return images, []
+        pixels[len(kept)] = image
+        kept.append(index)
+    if pixels is None:
+        raise UsageError(f"none of the {len(images)} images can be read. The first: {unreadable[0]}")
+    labels = None if images.labels is None else images.labels[kept]
+    return TensorImages(pixels[: len(kept)], labels, np.array([images.name(index) for index in kept])), unreadable
+
+
+def native_size(images: ImageSet) -> tuple[int, int] | None:
+    """The size of a set of small images that all have one size."""
+    if isinstance(images, TensorImages) and max(images.pixels.shape[2:]) <= SMALL_SIDE:
+        return images.pixels.shape[2], images.pixels.shape[3]
+    return None
+
+
+def at_most(images: ImageSet, count: int) -> ImageSet:
+    """A fixed sample, in file order. The first `count` of a folder would all be of its first classes."""
+    if len(images) <= count:
+        return images
+    return images.subset(np.sort(np.random.default_rng(0).permutation(len(images))[:count]))
+
+
+def require_same_classes(found: Sequence[str], expected: Sequence[str], source: str) -> None:
+    if tuple(found) == tuple(expected):
+        return
+    extra, missing = [name for name in found if name not in expected], [name for name in expected if name not in found]
+    if extra:
+        difference = f"the data has {_quoted(extra)}, which it lacks.{did_you_mean(extra[0], missing)}"
+    else:
+        difference = f"the data lacks {_quoted(missing)}" if missing else "they are in another order"
+    raise UsageError(f"the classes are not those of {source}: {difference}")
+
+
+def _quoted(names: list[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names[:10]) + (f" and {len(names) - 10} more" if names[10:] else "")

@@ -1,0 +1,144 @@
+"""Views turn stored images into uint8 images of the model's size: one at a time, or a whole batch at once."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from data_pipeline.draws import Draws
+from util.errors import UsageError
+
+Size = tuple[int, int]
+MAX_ASPECT = 4 / 3
+CROP_ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class View(ABC):
+    size: Size
+
+    @abstractmethod
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        """uint8 [batch, channels, height, width] to uint8 [batch, channels, *size]."""
+
+    def source_size(self, draws: Draws) -> Size | None:
+        """How small a single image may be decoded, without losing detail that this view would show."""
+        return None
+
+
+@dataclass(frozen=True)
+class CentreView(View):
+    """Resizes until the image covers `size / crop_pct`, and crops the centre: the pixels that torchvision gives."""
+
+    crop_pct: float = 1.0
+    interpolation: str = "bicubic"
+
+    def __call__(self, images: Tensor, draws: Draws | None = None) -> Tensor:
+        height, width = images.shape[2:]
+        least_height, least_width = (int(side / self.crop_pct) for side in self.size)
+        if least_height * width >= least_width * height:
+            resized = least_height, int(least_height * width / height)
+        else:
+            resized = int(least_width * height / width), least_width
+        if resized != (height, width):
+            kernel = Image.Resampling[self.interpolation.upper()]
+            planes = [Image.fromarray(plane).resize(resized[::-1], kernel) for plane in images.flatten(0, 1).numpy()]
+            images = torch.from_numpy(np.stack(planes)).unflatten(0, images.shape[:2])
+        top, left = (round((have - want) / 2) for have, want in zip(resized, self.size, strict=True))
+        return images[:, :, top : top + self.size[0], left : left + self.size[1]]
+
+
+@dataclass(frozen=True)
+class ResizedCropView(View):
+    """A random share of the area, in about the output's shape, resized bicubically and mirrored half of the time."""
+
+    min_area: float = 0.2
+    max_area: float = 1.0
+    byol: bool = False  # one draw, clamped to the image, in place of drawing until the box fits
+    flip: bool = True
+
+    def __post_init__(self) -> None:
+        if self.min_area > self.max_area:
+            raise UsageError(f"--min_crop {self.min_area} is above --max_crop {self.max_area}")
+
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        top, left, height, width = self.boxes(images.shape[2], images.shape[3], draws)
+        mirrored = (draws.uniform("flip")[:, 0] < 0.5) & self.flip
+        if len(images) == 1 and images[0, 0].numel() > 128 * 128:
+            crop = images[:, :, top : top + height, left : left + width]
+            crop = F.interpolate(crop, self.size, mode="bicubic", antialias=True)
+            return crop.flip(3) if mirrored else crop
+        # Resizing is linear and separable, so a batch of different crops is two batched matrix products.
+        rows = bicubic_weights(top, height, images.shape[2], self.size[0])
+        columns = bicubic_weights(left, width, images.shape[3], self.size[1])
+        columns = torch.where(mirrored[:, None, None], columns.flip(1), columns)
+        wide = (images.flatten(1, 2).float() @ columns.mT).clamp_(0, 255).unflatten(1, images.shape[1:3])
+        return (rows[:, None] @ wide).round_().clamp_(0, 255).byte()
+
+    def boxes(self, height: int, width: int, draws: Draws) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Top, left, height and width of each sample's crop."""
+        shape = self.size[1] / self.size[0]
+        areas = height * width * self._area_shares(draws)  # [samples, attempts]
+        aspects = shape * MAX_ASPECT ** (2 * draws.uniform("aspect", CROP_ATTEMPTS) - 1)
+        heights, widths = (areas / aspects).sqrt().round().clamp(min=1), (areas * aspects).sqrt().round().clamp(min=1)
+        corner = draws.uniform("corner", 2)
+        if self.byol:
+            tall, wide = heights[:, 0].clamp(max=height), widths[:, 0].clamp(max=width)
+        else:
+            fits = (heights <= height) & (widths <= width)
+            first, found = fits.byte().argmax(dim=1, keepdim=True), fits.any(dim=1)
+            # Where no attempt fits: the largest centred box of an allowed shape.
+            tall = torch.where(found, heights.gather(1, first)[:, 0], min(height, round(width / shape * MAX_ASPECT)))
+            wide = torch.where(found, widths.gather(1, first)[:, 0], min(width, round(height * shape * MAX_ASPECT)))
+            corner = torch.where(found[:, None], corner, 0.5 - 1e-9)
+        top, left = corner[:, 0] * (height - tall + 1), corner[:, 1] * (width - wide + 1)
+        return top.long(), left.long(), tall.long(), wide.long()
+
+    def source_size(self, draws: Draws) -> Size:
+        # Enough for the attempt that zooms most, since which one fits depends on the size of the file.
+        zoom = math.sqrt(MAX_ASPECT / self._area_shares(draws)[0, : 1 if self.byol else None].min())
+        return math.ceil(self.size[0] * zoom), math.ceil(self.size[1] * zoom)
+
+    def _area_shares(self, draws: Draws) -> Tensor:
+        return self.min_area + (self.max_area - self.min_area) * draws.uniform("area", CROP_ATTEMPTS)
+
+
+def bicubic_weights(start: Tensor, length: Tensor, source: int, output: int) -> Tensor:
+    """[samples, output, source]: cuts out `length` pixels from `start` and resizes them as Pillow does."""
+    start, scale = start.float()[:, None, None], (length / output).float()[:, None, None]
+    centres = start + (torch.arange(output)[:, None] + 0.5) * scale
+    pixels = torch.arange(source) + 0.5
+    distance = ((pixels - centres) / scale.clamp(min=1)).abs_().clamp_(max=2)  # a wider kernel when shrinking
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
+    weights = torch.where(distance < 1, near, far) * ((pixels > start) & (pixels < start + length[:, None, None]))
+    return weights / weights.sum(dim=2, keepdim=True)
+
+
+@dataclass(frozen=True)
+class ShiftView(View):
+    """CIFAR's augmentation: pad, crop back to size at a random place, and mirror."""
+
+    shift: int = 4
+    padding: str = "zeros"  # or "reflect"
+    flip: str = "random"  # "alternating" mirrors each image in every second epoch; "none" never does
+
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        images = CentreView(self.size)(images)
+        if self.shift:
+            padded = F.pad(images, (self.shift,) * 4, mode="constant" if self.padding == "zeros" else self.padding)
+            windows = padded.unfold(2, self.size[0], 1).unfold(3, self.size[1], 1)  # a view of every possible crop
+            top, left = (draws.uniform("shift", 2) * (2 * self.shift + 1)).long().unbind(1)
+            images = windows[torch.arange(len(images)), :, top, left]
+        if self.flip == "none":
+            return images
+        if self.flip == "alternating":
+            mirrored = (replace(draws, epoch=0).uniform("flip")[:, 0] < 0.5) ^ bool(draws.epoch % 2)
+        else:
+            mirrored = draws.uniform("flip")[:, 0] < 0.5
+        return torch.where(mirrored[:, None, None, None], images.flip(3), images)

@@ -1,0 +1,124 @@
+"""One epoch and one evaluation of a classifier: fine-tuned, probed, or trained from scratch."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from data_pipeline.image_set import ImageSet
+from data_pipeline.loaders import EvalLoader, TrainLoader
+from data_pipeline.mixing import Mixer, MixingOptions
+from data_pipeline.views import View
+from evaluation.classification import METRICS, judge, summarise
+from evaluation.inference import collect, normalised_for
+from evaluation.plots import plot_confusion
+from evaluation.probes import labels_of
+from training.averaging import WeightAverage
+from training.loop import train_epoch
+from training.lr_find import find_learning_rate
+from training.phase import Phase
+from training.run import Run
+from training.schedules import warmup_then_decay
+
+
+def classification_phase(model: Any, optimizer: torch.optim.Optimizer, args: Any, ema: WeightAverage | None) -> Phase:
+    bare = getattr(model, "module", model)
+    mixer = Mixer(args if isinstance(args, MixingOptions) else MixingOptions(smoothing=0.0), bare.config.input_size)
+
+    def prepare(batch: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+        images, labels, *plan = batch
+        return mixer.apply(normalised_for(bare, images), labels, plan[0] if plan else {}, bare.config.nb_classes)
+
+    def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
+        images, targets = batch
+        return -(targets * model(images).float().log_softmax(dim=1)).sum(dim=1).mean()
+
+    return Phase(
+        model,
+        optimizer,
+        loss,
+        warmup_then_decay(args),
+        prepare=prepare,
+        accum_iter=args.accum_iter,
+        clip_grad=getattr(args, "clip_grad", None),
+        after_update=ema.update if ema else None,
+    )
+
+
+def train_one_epoch(
+    model: nn.Module,
+    data_loader: Iterable[Any],
+    optimizer: torch.optim.Optimizer,
+    device: torch.device | str,
+    epoch: int,
+    loss_scaler: Any,
+    log_writer: Any = None,
+    args: Any = None,
+    ema: WeightAverage | None = None,
+) -> dict[str, float]:
+    """As `engine_pretrain.train_one_epoch`, on batches of `(imgs, labels)` or of what a `Mixer` collates."""
+    phase = classification_phase(model, optimizer, args, ema)
+    return train_epoch([phase], data_loader, device, epoch, loss_scaler, log_writer, args)
+
+
+class Evaluation:
+    """The model's figures. The average's begin with `ema_`, and those with mirror images averaged in end in `_flips`."""
+
+    def __init__(
+        self,
+        model: Any,
+        images: ImageSet,
+        view: View | None,
+        run: Run,
+        args: Any,
+        ema: WeightAverage | None = None,
+        left_out: Sequence[str] = (),
+    ) -> None:
+        self.run, self.args, self.class_names = run, args, model.card.class_names
+        self.loader = EvalLoader(images, view, args, batch_size=args.batch_size)
+        self.left_out = list(left_out)  # before the loader, as when features were cached
+        models = {"": model} | ({"ema_": ema.average} if ema else {})
+        flips = {"": False} | ({"_flips": True} if args.flip_eval else {})
+        self.variants = {(start, end): (models[start], flips[end]) for start in models for end in flips}
+        self.metrics = [f"{start}{name}{end}" for start, end in self.variants for name in METRICS]
+
+    def __call__(self) -> dict[str, Any]:
+        figures, confusion = self._score(*self.variants["", ""])
+        self.run.picture("confusion", lambda: plot_confusion(confusion, self.class_names))
+        for (start, end), variant in list(self.variants.items())[1:]:
+            more, _ = self._score(*variant)
+            figures |= {f"{start}{name}{end}": more[name] for name in METRICS}
+        return figures
+
+    def _score(self, model: Any, flips: bool) -> tuple[dict[str, Any], Tensor]:
+        images = self.loader.images
+
+        def logits(batch: tuple[Tensor, Tensor]) -> Tensor:
+            imgs = normalised_for(model, batch[0])
+            return (model(imgs) + model(imgs.flip(3))) / 2 if flips else model(imgs)
+
+        outputs = collect(
+            model, self.loader, logits, self.args.precision, lambda rows, which: judge(rows, labels_of(images, which))
+        )
+        figures, confusion = summarise(outputs.values, labels_of(images, outputs.indices), self.class_names)
+        return figures | {"left_out": self.left_out + outputs.left_out}, confusion
+
+
+def fit(
+    run: Run,
+    model: nn.Module,
+    loader: TrainLoader,
+    optimizer: torch.optim.Optimizer,
+    evaluation: Evaluation,
+    args: Any,
+    ema: WeightAverage | None = None,
+) -> dict[str, Any]:
+    """Trains, or does what `--eval` or `--lr_find` ask for in its place."""
+    if args.eval:
+        return run.evaluate_only(evaluation)
+    if args.lr_find:
+        return find_learning_rate(run, classification_phase(model, optimizer, args, None), loader, args)
+    for epoch in run.epochs(loader, evaluation):
+        run.end_epoch(train_one_epoch(model, loader, optimizer, run.device, epoch, run.scaler, run, args, ema))
+    return run.finish()

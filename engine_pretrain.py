@@ -1,0 +1,128 @@
+"""One epoch and one evaluation of a masked autoencoder."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from data_pipeline.draws import Draws
+from data_pipeline.image_set import Splits, TensorImages
+from data_pipeline.loaders import EvalLoader
+from data_pipeline.masks import WithMasks
+from data_pipeline.splits import at_most
+from evaluation.inference import centre_view, collect, features_of, normalised_for
+from evaluation.pictures import reconstruct, reconstruction_sheet
+from evaluation.probes import labels_of, ridge_accuracy
+from models import MaskedAutoencoder
+from models.patches import patchify
+from training.loop import train_epoch
+from training.phase import Phase
+from training.run import Run
+from training.schedules import warmup_then_decay
+from util import misc
+from util.errors import UsageError
+
+PICTURED = 12
+MEAN_IMAGE_FROM = {True: 60_000, False: 1_000}  # training images, by whether they are already in memory
+
+
+def train_one_epoch(
+    model: nn.Module,
+    data_loader: Iterable[Any],
+    optimizer: torch.optim.Optimizer,
+    device: torch.device | str,
+    epoch: int,
+    loss_scaler: Any,
+    log_writer: Any = None,
+    args: Any = None,
+) -> dict[str, float]:
+    """Trains on batches of `(imgs, ids_keep, ids_restore)`, and returns the epoch's mean `loss` and `lr`.
+
+    `imgs` are normalised floats, or uint8. `loss_scaler` is a `torch.amp.GradScaler` or None. `args` needs `lr`,
+    `min_lr`, `warmup_epochs`, `epochs` and `accum_iter`, and may have `clip_grad`, `precision` and `compile`.
+    `misc.XLA_CFG["is_xla"]` selects the backend.
+    """
+    bare = getattr(model, "module", model)
+
+    def loss(batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        if isinstance(bare, MaskedAutoencoder):
+            return model(*batch, output="losses").mean()
+        return model(*batch)[0]  # a user's own model
+
+    phase = Phase(
+        model,
+        optimizer,
+        loss,
+        warmup_then_decay(args),
+        prepare=lambda batch: (
+            batch[0] if batch[0].is_floating_point() else normalised_for(bare, batch[0]),
+            *batch[1:],
+        ),
+        accum_iter=args.accum_iter,
+        clip_grad=getattr(args, "clip_grad", None),
+    )
+    return train_epoch([phase], data_loader, device, epoch, loss_scaler, log_writer, args)
+
+
+class Evaluation:
+    """The held-out loss under fixed masks, a picture of reconstructions, and now and then a quick probe."""
+
+    def __init__(self, model: MaskedAutoencoder, splits: Splits, run: Run, args: Any) -> None:
+        self.model, self.train, self.run, self.args = model, splits.train, run, args
+        self.val = at_most(splits.held_out, args.val_images)
+        masks = WithMasks(model.config)
+        self.loader = EvalLoader(self.val, centre_view(model), args, batch_size=args.batch_size, collate=masks)
+        self.metrics = ["val_loss"] + ["probe_acc1"] * bool(args.probe_interval)
+        if args.probe_interval and (splits.train.labels is None or self.val.labels is None):
+            raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
+
+    def __call__(self) -> dict[str, Any]:
+        model, args = self.model, self.args
+
+        def losses(batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+            return model(normalised_for(model, batch[0]), *batch[1:], output="losses")
+
+        outputs = collect(model, self.loader, losses, args.precision)
+        figures: dict[str, Any] = {
+            "val_loss": outputs.values.double().mean().item(),
+            "val_loss_baseline": self.baseline,
+        }
+        epochs_done = self.run.epoch + 1
+        if args.probe_interval and (epochs_done % args.probe_interval == 0 or epochs_done == args.epochs or args.eval):
+            figures["probe_acc1"] = self._probe()
+        self._draw(outputs.indices)
+        return figures | {"n": len(outputs.values), "left_out": outputs.left_out}
+
+    @cached_property
+    def baseline(self) -> float:
+        """The loss of predicting the mean training target everywhere, under the same masks. It needs no device."""
+        model, sample = self.model, at_most(self.train, MEAN_IMAGE_FROM[isinstance(self.train, TensorImages)])
+        total, count = torch.zeros(()), 0
+        for (images, _), indices in EvalLoader(sample, centre_view(model), self.args, batch_size=self.args.batch_size):
+            targets = model.targets(patchify(normalised_for(model, images), model.pred_size))[indices >= 0]
+            total, count = total + targets.double().sum(dim=0), count + len(targets)
+        mean = (misc.all_reduce(total) / misc.all_reduce(float(count))).float()
+        losses = torch.cat(
+            [
+                model.losses(normalised_for(model, images), mean, (restore >= keep.shape[1]).float())[indices >= 0]
+                for (images, keep, restore), indices in self.loader
+            ]
+        )
+        return misc.weighted_mean(losses.double().mean().item(), len(losses))
+
+    def _probe(self) -> float:
+        labelled = []
+        for images in (at_most(self.train, self.args.probe_images), self.val):
+            features = features_of(self.model, images, self.args, self.args.batch_size, self.args.precision)
+            labelled += [features.values, labels_of(images, features.indices)]
+        return ridge_accuracy(*labelled)
+
+    def _draw(self, readable: Tensor) -> None:
+        count = min(PICTURED, len(readable))
+        chosen = readable[torch.linspace(0, len(readable) - 1, count).long()]
+        images = torch.cat([centre_view(self.model)(self.val.read(index)[None]) for index in chosen.tolist()])
+        # Every rank runs the model, since each may hold a shard of it.
+        rows = reconstruct(self.model, *WithMasks(self.model.config)(images, chosen, Draws(0, 0, chosen.numpy())))
+        self.run.picture("reconstructions", lambda: reconstruction_sheet(rows, self.model.config.norm_pix_loss))

@@ -1,0 +1,60 @@
+"""Sheets of images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+from torchvision.utils import make_grid
+
+from data_pipeline.normalisation import to_pixels
+from evaluation.inference import evaluating, normalised_for
+from models.mae import patch_statistics
+from models.patches import patchify, unpatchify
+from util import misc
+
+LEAST_SIDE, GAP, LINE = 64, 2, 14
+BORROWED = "norm_pix_loss: the model predicts structure only. Each hidden patch's mean and contrast are borrowed from the original."
+
+
+def as_rgb(images: Tensor) -> Tensor:
+    """The first three channels, or the first as grey."""
+    return images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
+
+
+def sheet(images: Tensor, columns: int, row_names: Sequence[str] = (), caption: str = "") -> Image.Image:
+    """uint8 [images, channels, height, width] in rows of `columns`. Small images are enlarged without smoothing."""
+    zoom = max(1, LEAST_SIDE // min(images.shape[2:]))
+    images = as_rgb(images).repeat_interleave(zoom, dim=2).repeat_interleave(zoom, dim=3)
+    grid = Image.fromarray(make_grid(images, columns, padding=GAP, pad_value=255).permute(1, 2, 0).numpy())
+    ruler = ImageDraw.Draw(grid)
+    margin = int(max((ruler.textlength(name) + 8 for name in row_names), default=0))
+    width = max(margin + grid.width, int(ruler.textlength(caption)) + 8)
+    picture = Image.new("RGB", (width, grid.height + (LINE + GAP) * bool(caption)), "white")
+    picture.paste(grid, (margin, 0))
+    pen, pitch = ImageDraw.Draw(picture), images.shape[2] + GAP
+    for row, name in enumerate(row_names):
+        pen.text((4, row * pitch + (pitch - LINE) // 2), name, fill="black")
+    pen.text((4, grid.height), caption, fill="black")
+    return picture
+
+
+def reconstruct(model: Any, images: Tensor, ids_keep: Tensor, ids_restore: Tensor) -> Tensor:
+    """uint8 [3, images, channels, height, width]: the originals, what the model saw, and that with its predictions."""
+    backend, config = misc.backend(), model.config
+    imgs = normalised_for(model, images)
+    with evaluating(model):
+        pred = backend.fetch(model(*backend.send((imgs, ids_keep, ids_restore), backend.device))[1]).float()
+    if config.norm_pix_loss:
+        mean, deviation = patch_statistics(patchify(imgs, model.pred_size))
+        pred = pred * deviation + mean
+    predicted = to_pixels(unpatchify(pred, model.pred_size, config.input_size), model.card.mean, model.card.std)
+    hidden = (ids_restore >= ids_keep.shape[1]).view(-1, 1, *config.grid)
+    hidden = hidden.repeat_interleave(config.patch_size, dim=2).repeat_interleave(config.patch_size, dim=3)
+    return torch.stack([images, images.masked_fill(hidden, 128), torch.where(hidden, predicted, images)])
+
+
+def reconstruction_sheet(rows: Tensor, norm_pix_loss: bool) -> Image.Image:
+    names = ("original", "masked", "reconstructed")
+    return sheet(rows.flatten(0, 1), rows.shape[1], names, BORROWED if norm_pix_loss else "")

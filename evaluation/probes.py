@@ -1,0 +1,91 @@
+"""Frozen features: a cache for the linear probe, and a closed-form probe that is quick enough for pretraining."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_pipeline.image_set import ImageSet, TensorImages
+from data_pipeline.images import UnreadableImage
+from data_pipeline.options import ReadingOptions
+from evaluation.inference import Outputs, centre_view, features_of
+from models.errors import ModelError
+from models.formats.files import read_file
+from models.named_nets import head_name
+from util import misc
+from util.files import replacing
+
+RIDGE = 0.01  # beside standardised features' unit variance
+
+
+def ridge_accuracy(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
+    """Top-1 percent of a least-squares linear classifier on standardised features."""
+    mean, deviation = train.mean(dim=0), train.std(dim=0) + 1e-6
+    train, val = (((features - mean) / deviation).double() for features in (train, val))
+    targets = F.one_hot(train_labels).double()
+    covariance = train.T @ train / len(train) + RIDGE * torch.eye(train.shape[1], dtype=torch.float64)
+    weights = torch.linalg.solve(covariance, train.T @ targets / len(train))
+    return 100 * ((val @ weights + targets.mean(dim=0)).argmax(dim=1) == val_labels).double().mean().item()
+
+
+def labels_of(images: ImageSet, indices: Tensor) -> Tensor:
+    assert images.labels is not None
+    return torch.from_numpy(images.labels[indices.numpy()])
+
+
+def cached_features(
+    model: Any, images: ImageSet, options: ReadingOptions, batch_size: int, precision: str, folder: Path
+) -> tuple[TensorImages, list[str]]:
+    """Features in the place of images, and what was left out. The ranks compute them together, once."""
+    settings = (model.config.input_size, centre_view(model), model.card.mean, model.card.std, options.ignore_exif)
+    encoder = {key: value for key, value in model.state_dict().items() if not key.startswith(f"{head_name(model)}.")}
+    encoder = misc.backend().fetch(encoder)
+    heads = [getattr(model.config, name, None) for name in ("num_heads", "norm_eps", "global_pool", "model")]
+    file = folder / f"features-{misc.on_master(lambda: _fingerprint(encoder, images, (settings, heads, precision)))}.pt"
+    outputs = _read_cache(file)
+    if not misc.vote(outputs is not None, "all") or outputs is None:
+        misc.say(f"features: computing those of {len(images):,} images")
+        outputs = features_of(model, images, options, batch_size, precision)
+        _write_cache(file, outputs)
+    else:
+        misc.say(f"features: reusing {file}")
+    names = np.array([images.name(index) for index in outputs.indices.tolist()])
+    return TensorImages(outputs.values, labels_of(images, outputs.indices).numpy(), names), outputs.left_out
+
+
+def _read_cache(file: Path) -> Outputs | None:
+    try:
+        return Outputs(**read_file(file))
+    except ModelError:  # missing or damaged
+        return None
+
+
+def _write_cache(file: Path, outputs: Outputs) -> None:
+    if misc.backend().local_rank == 0:
+        try:
+            with replacing(file) as partial:
+                torch.save(vars(outputs), partial)
+        except (OSError, RuntimeError) as error:
+            misc.warn(f"the features cannot be kept in {file.parent}: {error}")
+
+
+def _fingerprint(weights: dict[str, Tensor], images: ImageSet, settings: object) -> str:
+    digest = hashlib.blake2b(repr(settings).encode(), digest_size=16)
+    for key, value in weights.items():
+        digest.update(key.encode() + value.numpy().tobytes())
+    for index in range(len(images)):
+        file = Path(images.name(index))
+        if not isinstance(images, TensorImages) and file.is_file():
+            status = file.stat()
+            digest.update(repr((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+            continue
+        try:
+            pixels = images.read(index)
+            digest.update(repr(pixels.shape).encode() + pixels.numpy().tobytes())
+        except UnreadableImage:
+            digest.update(b"unreadable")
+    return digest.hexdigest()

@@ -1,0 +1,108 @@
+"""Trains a classifier for small images from scratch: the classic ResNet-18 recipe, a timm model, or a fast network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from data_pipeline.image_set import ImageSet
+from data_pipeline.loaders import EvalLoader
+from data_pipeline.mixing import Mixer
+from data_pipeline.splits import at_most, open_splits
+from data_pipeline.views import ShiftView
+from engine_finetune import Evaluation, fit
+from evaluation.inference import centre_view, normalised_for
+from models.fastnet import FastNet
+from training.architecture import starting_weights
+from training.batching import resolve, training_loader
+from training.classifier import TrainedClassifierOptions, build_classifier
+from training.optimizers import Muon, adamw, decay_groups
+from training.placement import place
+from training.run import Run
+from util import misc
+from util.cli import exit_with
+from util.config import parse_options
+from util.errors import UsageError
+from util.launch import launch
+from util.options import option, redefault
+
+WHITENING_IMAGES = 5000
+
+
+@dataclass(frozen=True)
+class CifarOptions(TrainedClassifierOptions):
+    """Train a classifier for small images. The defaults are the classic ResNet-18 recipe."""
+
+    default_model: str = redefault(TrainedClassifierOptions, "default_model", "resnet18_cifar")
+    epochs: int = redefault(TrainedClassifierOptions, "epochs", 200)
+    batch_size: int | None = redefault(TrainedClassifierOptions, "batch_size", 128)
+    blr: float = redefault(TrainedClassifierOptions, "blr", 0.2)
+    warmup_epochs: float = redefault(TrainedClassifierOptions, "warmup_epochs", 0)
+    weight_decay: float = redefault(TrainedClassifierOptions, "weight_decay", 5e-4)
+    aa: str | None = redefault(TrainedClassifierOptions, "aa", None)
+    smoothing: float = redefault(TrainedClassifierOptions, "smoothing", 0.0)
+    reprob: float = redefault(TrainedClassifierOptions, "reprob", 0.0)
+    widths: tuple[int, ...] = option((), "of fastnet's stages; unset: 64 256 256", low=1)
+    shift: int = option(4, "pad by this many pixels, and crop back at a random place", low=0)
+    padding: Literal["zeros", "reflect"] = option("zeros", "what the padding holds")
+    flip: Literal["random", "alternating", "none"] = option("random", "alternating mirrors an image every second epoch")
+    optimizer: Literal["sgd", "adamw", "muon"] = option("sgd", "muon is for fastnet")
+    momentum: float = option(0.9, "of SGD, with Nesterov's look ahead", above=0, below=1)
+    muon_momentum: float = option(0.6, "of the convolutions, under muon", low=0, below=1)
+    bias_lr: float = option(0.053, "under muon: the biases' peak rate, for each image of the batch", above=0)
+    head_lr: float = option(0.67, "under muon: the head's peak rate, for each image of the batch", above=0)
+
+
+def make_optimizer(model: Any, args: Any, effective_batch: int) -> torch.optim.Optimizer:
+    if args.optimizer == "adamw":
+        return adamw(decay_groups(model, args.weight_decay))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if args.optimizer == "sgd":
+        return torch.optim.SGD(trained, args.lr, args.momentum, weight_decay=args.weight_decay, nesterov=True)
+    if not isinstance(model, FastNet) or not args.lr:
+        raise UsageError("--optimizer muon is for --model fastnet, at a rate above zero: use sgd or adamw")
+    groups = [{"params": [p for p in trained if p.ndim == 4], "orthogonal": True, "momentum": args.muon_momentum}]
+    for ndim, rate in ((1, args.bias_lr), (2, args.head_lr)):
+        # Rates and decay count for each image, so that both keep their meaning at another batch size.
+        settings = {"lr_scale": rate * effective_batch / args.lr, "weight_decay": args.weight_decay / rate}
+        groups.append({"params": [p for p in trained if p.ndim == ndim], **settings})
+    return Muon(groups, args.momentum)
+
+
+def fit_whitening(model: FastNet, images: ImageSet, args: CifarOptions) -> None:
+    loader = EvalLoader(at_most(images, WHITENING_IMAGES), centre_view(model), args, batch_size=WHITENING_IMAGES)
+    (pixels, _), indices = next(iter(loader))
+    model.fit_whitening(normalised_for(model, misc.all_gather_cat(pixels[indices >= 0])))
+
+
+def train_cifar(options: CifarOptions) -> dict[str, Any]:
+    with Run(options, "cifar") as run:
+        weights = starting_weights(run, options, options.finetune)
+        splits = open_splits(
+            options, options.seed, channels=weights.config.in_chans if weights else None, labelled=True
+        )
+        args, batches = resolve(options, len(splits.train))
+        model = build_classifier(options, splits, weights, resuming=bool(run.resumed))
+        if isinstance(model, FastNet) and weights is None:
+            fit_whitening(model, splits.train, args)
+        model = place(model, options)
+        ema = options.average_of(model)
+        optimizer = make_optimizer(model, args, batches.effective)
+
+        size = model.config.input_size
+        view = options.with_colour(ShiftView(size, args.shift, args.padding, args.flip), model.card.mean)
+        loader = training_loader(splits.train, view, Mixer(args, size), args)
+        evaluation = Evaluation(model, splits.held_out, centre_view(model), run, args, ema)
+        run.track(evaluation.metrics, model=model, model_ema=ema and ema.average, optimizer=optimizer)
+        run.announce(splits, model, batches, f"{args.lr:.3g}")
+        return fit(run, model, loader, optimizer, evaluation, args, ema)
+
+
+def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
+    """Returns the contents of results.json."""
+    return launch(train_cifar, parse_options(CifarOptions, argv, "cifar"))
+
+
+if __name__ == "__main__":
+    exit_with(main)

@@ -1,0 +1,64 @@
+"""Fine-tunes a pretrained model as a classifier. Without `--finetune`, the same recipe trains from scratch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from data_pipeline.mixing import Mixer
+from data_pipeline.splits import open_splits
+from data_pipeline.views import ResizedCropView
+from engine_finetune import Evaluation, fit
+from evaluation.inference import centre_view
+from training.architecture import starting_weights
+from training.batching import resolve, training_loader
+from training.classifier import TrainedClassifierOptions, build_classifier
+from training.optimizers import adamw, layer_decay_groups
+from training.placement import place
+from training.run import Run
+from util.cli import exit_with
+from util.config import parse_options
+from util.launch import launch
+from util.options import option, redefault
+
+
+@dataclass(frozen=True)
+class FinetuneOptions(TrainedClassifierOptions):
+    """Fine-tune a classifier."""
+
+    epochs: int = redefault(TrainedClassifierOptions, "epochs", 50)
+    warmup_epochs: float = redefault(TrainedClassifierOptions, "warmup_epochs", 5)
+    min_lr: float = redefault(TrainedClassifierOptions, "min_lr", 1e-6)
+    drop_path: float = redefault(TrainedClassifierOptions, "drop_path", 0.1)
+    layer_decay: float = option(0.75, "each layer's rate, as a share of the next one's", above=0, high=1)
+    min_crop: float = option(0.08, "the least share of an image's area in a crop", above=0, high=1)
+    flip: bool = option(True, "mirror half of the images")
+
+
+def finetune(options: FinetuneOptions) -> dict[str, Any]:
+    with Run(options, "finetune") as run:
+        weights = starting_weights(run, options, options.finetune)
+        splits = open_splits(
+            options, options.seed, channels=weights.config.in_chans if weights else None, labelled=True
+        )
+        args, batches = resolve(options, len(splits.train))
+        model = place(build_classifier(options, splits, weights, resuming=bool(run.resumed)), options)
+        del weights
+        ema = options.average_of(model)
+        optimizer = adamw(layer_decay_groups(model, args.weight_decay, args.layer_decay))
+
+        size = model.config.input_size
+        view = options.with_colour(ResizedCropView(size, args.min_crop, flip=args.flip), model.card.mean)
+        loader = training_loader(splits.train, view, Mixer(args, size), args)
+        evaluation = Evaluation(model, splits.held_out, centre_view(model), run, args, ema)
+        run.track(evaluation.metrics, model=model, model_ema=ema and ema.average, optimizer=optimizer)
+        run.announce(splits, model, batches, f"{args.lr:.3g}")
+        return fit(run, model, loader, optimizer, evaluation, args, ema)
+
+
+def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
+    """Returns the contents of results.json."""
+    return launch(finetune, parse_options(FinetuneOptions, argv, "finetune"))
+
+
+if __name__ == "__main__":
+    exit_with(main)

@@ -1,0 +1,91 @@
+"""Trains a linear classifier on the frozen features of a pretrained model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from data_pipeline.loaders import check_unreadable, images_and_labels
+from data_pipeline.splits import open_splits
+from data_pipeline.views import ResizedCropView
+from engine_finetune import Evaluation, fit
+from evaluation.inference import centre_view
+from evaluation.probes import cached_features
+from models.probe import LinearProbe
+from training.architecture import starting_weights
+from training.batching import resolve, training_loader
+from training.classifier import ClassifierOptions, build_classifier
+from training.optimizers import LARS, adamw, decay_groups
+from training.placement import place
+from training.run import Run
+from util import misc
+from util.cache import cache_folder
+from util.cli import exit_with
+from util.config import parse_options
+from util.errors import UsageError
+from util.launch import launch
+from util.options import option, redefault
+
+
+@dataclass(frozen=True)
+class ProbeOptions(ClassifierOptions):
+    """Train a linear probe."""
+
+    batch_size: int | None = redefault(ClassifierOptions, "batch_size", 512)
+    epochs: int = redefault(ClassifierOptions, "epochs", 90)
+    warmup_epochs: float = redefault(ClassifierOptions, "warmup_epochs", 10)
+    blr: float = redefault(ClassifierOptions, "blr", 0.1)
+    weight_decay: float = redefault(ClassifierOptions, "weight_decay", 0.0)
+    optimizer: Literal["lars", "adamw"] = option("lars", "LARS is the published choice, made for huge batches")
+    min_crop: float = option(0.08, "the least share of an image's area in a crop", above=0, high=1)
+    cache_features: bool = option(False, "encode each image once, without augmentation, and keep the result")
+    cache_dir: str | None = option(None, "where features are kept; unset: ~/.cache/vision-recipes", runtime=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cache_features and (self.flip_eval or self.fsdp):
+            raise UsageError("--cache_features trains on features alone: leave out --flip_eval and --fsdp")
+
+
+def linprobe(options: ProbeOptions) -> dict[str, Any]:
+    with Run(options, "linprobe") as run:
+        weights = starting_weights(run, options, options.finetune)
+        if weights is None:
+            misc.warn("without --finetune, this probes a random encoder, which is only a baseline")
+        splits = open_splits(
+            options, options.seed, channels=weights.config.in_chans if weights else None, labelled=True
+        )
+        args, batches = resolve(options, len(splits.train))
+        model = build_classifier(options, splits, weights, resuming=bool(run.resumed), probe=True)
+        del weights
+        probe = LinearProbe(model)
+        place(model, options)
+        head = list(model.get_classifier().parameters())
+        if args.optimizer == "lars":
+            optimizer: Any = LARS(head, weight_decay=args.weight_decay)
+        else:
+            optimizer = adamw(decay_groups(model, args.weight_decay))
+        run.announce(splits, model, batches, f"{args.lr:.3g}")
+
+        if args.cache_features:
+            encoding = (args, args.batch_size, args.precision, Path(args.cache_dir or cache_folder()))
+            val, left_out = cached_features(model, splits.held_out, *encoding)
+            train, unreadable = (val, []) if args.eval else cached_features(model, splits.train, *encoding)
+            check_unreadable(unreadable, len(splits.train), args.max_unreadable)
+            loader = training_loader(train, None, images_and_labels, args)
+            evaluation = Evaluation(probe, val, None, run, args, left_out=left_out)
+        else:
+            view = ResizedCropView(model.config.input_size, args.min_crop, byol=True)
+            loader = training_loader(splits.train, view, images_and_labels, args)
+            evaluation = Evaluation(probe, splits.held_out, centre_view(model), run, args)
+        run.track(evaluation.metrics, model=model, optimizer=optimizer)
+        return fit(run, probe, loader, optimizer, evaluation, args)
+
+
+def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
+    """Returns the contents of results.json."""
+    return launch(linprobe, parse_options(ProbeOptions, argv, "linprobe"))
+
+
+if __name__ == "__main__":
+    exit_with(main)

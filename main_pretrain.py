@@ -1,0 +1,64 @@
+"""Pretrains a masked autoencoder. With no arguments it runs configs/mae/quickstart.yaml on the built-in sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from data_pipeline.masks import WithMasks
+from data_pipeline.splits import open_splits
+from data_pipeline.views import ResizedCropView
+from engine_pretrain import Evaluation, train_one_epoch
+from training.architecture import starting_weights
+from training.autoencoder import AutoencoderOptions, build_autoencoder
+from training.batching import resolve, training_loader
+from training.optimizers import adamw, decay_groups
+from training.placement import place
+from training.run import Run
+from util.cli import exit_with
+from util.config import parse_options
+from util.launch import launch
+from util.options import option
+
+
+@dataclass(frozen=True)
+class PretrainOptions(AutoencoderOptions):
+    """Pretrain a masked autoencoder."""
+
+    min_crop: float = option(0.2, "the least share of an image's area in a crop", above=0, high=1)
+    max_crop: float = option(1.0, "the greatest share", above=0, high=1)
+    use_byol_crop: bool = option(False, "draw each crop once, and clamp it to the image")
+    flip: bool = option(True, "mirror half of the images")
+    val_images: int = option(2000, "evaluate on at most this many held-out images", low=1)
+    probe_interval: int | None = option(None, "fit a quick linear probe every N epochs", low=1)
+    probe_images: int = option(2000, "on at most this many training images", low=2)
+
+
+def pretrain(options: PretrainOptions) -> dict[str, Any]:
+    with Run(options, "pretrain") as run:
+        weights = starting_weights(run, options, options.init)
+        splits = open_splits(options, options.seed, channels=weights.config.in_chans if weights else None)
+        args, batches = resolve(options, len(splits.train))
+        model = place(build_autoencoder(options, splits, weights, resuming=bool(run.resumed)), options)
+        del weights
+        optimizer = adamw(decay_groups(model, args.weight_decay), betas=(0.9, 0.95))
+
+        view = ResizedCropView(model.config.input_size, args.min_crop, args.max_crop, args.use_byol_crop, args.flip)
+        loader = training_loader(splits.train, view, WithMasks(model.config), args)
+        evaluation = Evaluation(model, splits, run, args)
+        run.track(evaluation.metrics, model=model, optimizer=optimizer)
+        run.announce(splits, model, batches, f"{args.lr:.3g}")
+        if args.eval:
+            return run.evaluate_only(evaluation)
+
+        for epoch in run.epochs(loader, evaluation):
+            run.end_epoch(train_one_epoch(model, loader, optimizer, run.device, epoch, run.scaler, run, args))
+        return run.finish()
+
+
+def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
+    """Returns the contents of results.json."""
+    return launch(pretrain, parse_options(PretrainOptions, argv, "mae"))
+
+
+if __name__ == "__main__":
+    exit_with(main)

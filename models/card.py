@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """What a user of the weights must know beside the architecture. Every loaded model has one, as `model.card`."""
+
+    mean: tuple[float, ...] = IMAGENET_MEAN  # of each channel, on a scale of 0 to 1
+    std: tuple[float, ...] = IMAGENET_STD
+    crop_pct: float = 1.0  # evaluation resizes to input_size / crop_pct, and crops the centre
+    interpolation: str = "bicubic"
+    class_names: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std", "class_names"):  # files hold lists
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
+
+def classic_crop_pct(input_size: tuple[int, int]) -> float:
+    return 224 / 256 if max(input_size) <= 224 else 1.0

@@ -1,0 +1,141 @@
+"""transformers' ViT-MAE and ViT folders, in both directions, without importing transformers."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..architectures import MAEConfig, ViTConfig
+from ..card import ModelCard
+from ..errors import ModelError
+from .files import read_folder_state, read_json
+from .weights import Weights
+
+_FIELDS = {
+    "input_size": "image_size",
+    "in_chans": "num_channels",
+    "patch_size": "patch_size",
+    "embed_dim": "hidden_size",
+    "depth": "num_hidden_layers",
+    "num_heads": "num_attention_heads",
+    "norm_eps": "layer_norm_eps",
+}
+_DECODER_FIELDS = {
+    "decoder_embed_dim": "decoder_hidden_size",
+    "decoder_depth": "decoder_num_hidden_layers",
+    "decoder_num_heads": "decoder_num_attention_heads",
+    "norm_pix_loss": "norm_pix_loss",
+    "mask_ratio": "mask_ratio",
+}
+_PREFIXES = {
+    "cls_token": "vit.embeddings.cls_token",
+    "pos_embed": "vit.embeddings.position_embeddings",
+    "patch_embed.proj.": "vit.embeddings.patch_embeddings.projection.",
+    "blocks.": "vit.encoder.layer.",
+    "norm.": "vit.layernorm.",
+    "head.": "classifier.",
+    "decoder_blocks.": "decoder.decoder_layers.",
+    "mask_token": "decoder.mask_token",
+    "decoder_": "decoder.decoder_",
+}
+_IN_BLOCK = {
+    ".norm1.": ".layernorm_before.",
+    ".norm2.": ".layernorm_after.",
+    ".attn.proj.": ".attention.output.dense.",
+    ".attn.qkv.": ".attention.attention.query.",
+    ".mlp.fc1.": ".intermediate.dense.",
+    ".mlp.fc2.": ".output.dense.",
+}
+_PROJECTIONS = (".query.", ".key.", ".value.")
+_PIL_FILTERS = {"bilinear": 2, "bicubic": 3}
+
+
+def _renamed(key: str, prefixes: dict[str, str], parts: dict[str, str]) -> str:
+    for old, new in prefixes.items():
+        if key.startswith(old):
+            key = new + key.removeprefix(old)
+            break
+    return next((key.replace(old, new) for old, new in parts.items() if old in key), key)
+
+
+def read_transformers(folder: Path, source: str) -> Weights:
+    theirs = read_json(folder / "config.json")
+    if theirs.get("hidden_act", "gelu") != "gelu" or not theirs.get("qkv_bias", True):
+        raise ModelError(f"{source} must use hidden_act gelu and qkv_bias, as MAE does")
+    stored = read_folder_state(folder)
+    stored = {re.sub(r"^(?=embeddings|encoder|layernorm)", "vit.", key): value for key, value in stored.items()}
+    prefixes, parts = ({new: old for old, new in table.items()} for table in (_PREFIXES, _IN_BLOCK))
+    state = {}
+    for key, value in stored.items():
+        if ".query." in key:
+            value = torch.cat([stored[key.replace(".query.", name)] for name in _PROJECTIONS])
+        if not any(name in key for name in (".key.", ".value.", "pooler.")):
+            state[_renamed(key, prefixes, parts)] = value
+
+    fields = {ours: theirs[name] for ours, name in _FIELDS.items() if name in theirs}
+    fields = {"norm_eps": 1e-12, "mlp_ratio": theirs["intermediate_size"] / theirs["hidden_size"], **fields}
+    config: MAEConfig | ViTConfig
+    if "decoder_embed.weight" in state:
+        config = MAEConfig(**fields, **{ours: theirs[name] for ours, name in _DECODER_FIELDS.items() if name in theirs})
+    else:
+        config = ViTConfig(**fields, global_pool=False, nb_classes=len(state.get("head.weight", ())))
+    labels = theirs.get("id2label", {}) if "head.weight" in state else {}
+    names = tuple(labels[index] for index in sorted(labels, key=int))
+    return Weights(config, state, _card(folder / "preprocessor_config.json", config.in_chans, names), source)
+
+
+def _card(file: Path, channels: int, class_names: tuple[str, ...]) -> ModelCard:
+    theirs = read_json(file) if file.exists() else {}
+    default = ModelCard() if channels == 3 else ModelCard((0.5,) * channels, (0.5,) * channels)
+    size, crop = theirs.get("size"), theirs.get("crop_size") if theirs.get("do_center_crop") else None
+    return ModelCard(
+        mean=theirs.get("image_mean", default.mean),
+        std=theirs.get("image_std", default.std),
+        crop_pct=min(crop.values()) / min(size.values()) if isinstance(size, dict) and crop else 1.0,
+        interpolation="bilinear" if theirs.get("resample") == _PIL_FILTERS["bilinear"] else "bicubic",
+        class_names=class_names,
+    )
+
+
+def to_transformers(
+    config: MAEConfig | ViTConfig, state: dict[str, Tensor], card: ModelCard
+) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, Any]]:
+    """The contents of model.safetensors, config.json and preprocessor_config.json."""
+    tensors = {}
+    for key, value in state.items():
+        name = _renamed(key, _PREFIXES, _IN_BLOCK)
+        pieces = zip(_PROJECTIONS, value.chunk(3), strict=True) if ".query." in name else [(".query.", value)]
+        tensors |= {name.replace(".query.", projection): piece.clone() for projection, piece in pieces}
+
+    height, width = config.input_size
+    theirs: dict[str, Any] = {name: getattr(config, ours) for ours, name in _FIELDS.items()}
+    theirs |= {
+        "image_size": height if height == width else [height, width],
+        "intermediate_size": round(config.embed_dim * config.mlp_ratio),
+        "hidden_act": "gelu",
+        "qkv_bias": True,
+    }
+    if isinstance(config, MAEConfig):
+        theirs |= {name: getattr(config, ours) for ours, name in _DECODER_FIELDS.items()}
+        theirs["decoder_intermediate_size"] = round(config.decoder_embed_dim * config.mlp_ratio)
+        theirs |= {"model_type": "vit_mae", "architectures": ["ViTMAEForPreTraining"]}
+    else:
+        names = card.class_names or [str(index) for index in range(config.nb_classes)]
+        theirs |= {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+        theirs |= {"model_type": "vit", "architectures": ["ViTForImageClassification" if names else "ViTModel"]}
+
+    resized = {"height": int(height / card.crop_pct), "width": int(width / card.crop_pct)}
+    preprocessor = {
+        # ViT's own processor squeezes an image to size. This one resizes and crops the centre, as evaluation does.
+        "image_processor_type": "BitImageProcessor",
+        "size": {"shortest_edge": resized["height"]} if height == width else resized,
+        "crop_size": {"height": height, "width": width},
+        "do_center_crop": True,
+        "do_convert_rgb": config.in_chans == 3,
+        "resample": _PIL_FILTERS[card.interpolation],
+        "image_mean": list(card.mean),
+        "image_std": list(card.std),
+    }
+    return tensors, theirs, preprocessor

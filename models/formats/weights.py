@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..build import Config
+from ..card import ModelCard
+
+
+@dataclass(frozen=True)
+class Weights:
+    config: Config
+    state: dict[str, Tensor]
+    card: ModelCard
+    source: str

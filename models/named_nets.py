@@ -1,0 +1,69 @@
+"""Classifiers that are built by name: timm's models, and the two networks for 32×32 images."""
+
+import types
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from .architectures import NamedNetConfig
+from .card import ModelCard
+from .errors import ModelError
+from .fastnet import FastNet
+from .vit import classifier_head
+
+OWN_NAMES = ("fastnet", "resnet18_cifar")
+
+
+def build_named_net(config: NamedNetConfig) -> nn.Module:
+    if config.model == "fastnet":
+        if config.probe_head:
+            raise ModelError("fastnet cannot be probed: fine-tune it, or take its features with `embed`")
+        return FastNet(config)
+    if config.widths:
+        raise ModelError(f"widths belong to fastnet, not to {config.model}")
+    import timm  # takes a second, which the other models need not pay
+
+    name, arguments = timm_recipe(config)
+    rate = {"drop_path_rate": config.drop_path} if config.drop_path else {}
+    try:
+        model: Any = timm.create_model(name, num_classes=config.nb_classes, **arguments, **rate)
+    except TypeError as error:
+        raise ModelError(f"timm cannot build {name} with {arguments | rate}: {error}") from None
+    if config.model == "resnet18_cifar":  # ImageNet's stem would leave an 8×8 map of a 32×32 image
+        model.conv1 = nn.Conv2d(config.in_chans, 64, kernel_size=3, padding=1, bias=False)
+        nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+        model.maxpool = nn.Identity()
+    if config.probe_head:
+        linear = model.get_classifier()
+        if not isinstance(linear, nn.Linear):
+            raise ModelError(f"{name} cannot be probed: its classifier is not one linear layer")
+        model.set_submodule(head_name(model), classifier_head(linear.in_features, config.nb_classes, True, 0.01))
+    model.config, model.card = config, ModelCard()
+    model.forward = types.MethodType(_forward, model)
+    return model
+
+
+def _forward(model: Any, imgs: Tensor, output: Literal["logits", "features"] = "logits") -> Tensor:
+    """Gives a timm model the call that our classifiers have, and leaves its parameter names alone."""
+    return model.forward_head(model.forward_features(imgs), pre_logits=output == "features")
+
+
+def timm_recipe(config: NamedNetConfig) -> tuple[str, dict[str, Any]]:
+    """The name and arguments under which timm builds this architecture."""
+    import timm
+
+    name = "resnet18" if config.model == "resnet18_cifar" else config.model
+    if not timm.is_model(name):
+        import difflib
+
+        close = difflib.get_close_matches(name, [*OWN_NAMES, *timm.list_models()], n=1)
+        raise ModelError(f'there is no model named "{name}".' + (f' Did you mean "{close[0]}"?' if close else ""))
+    defaults = timm.get_pretrained_cfg(name)
+    sized = {"img_size": config.input_size} if defaults and defaults.fixed_input_size else {}
+    return name, {"in_chans": config.in_chans, **sized}
+
+
+def head_name(model: Any) -> str:
+    head = model.get_classifier()
+    head = head[0] if isinstance(head, tuple) else head
+    return next(name for name, module in model.named_modules() if module is head)

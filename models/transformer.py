@@ -1,0 +1,131 @@
+"""The ViT block and encoder, under timm's parameter names."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .architectures import EncoderConfig
+from .errors import ModelError
+from .patches import patchify, sincos_positions, take
+
+ALL = slice(None)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, k_bias: bool) -> None:
+        super().__init__()
+        self.heads = heads
+        if not k_bias:
+            self.q_bias = nn.Parameter(torch.zeros(width))
+            self.v_bias = nn.Parameter(torch.zeros(width))
+        self.qkv = nn.Linear(width, 3 * width, bias=k_bias)
+        self.proj = nn.Linear(width, width)
+
+    def qkv_bias(self) -> Tensor:
+        if self.qkv.bias is not None:
+            return self.qkv.bias
+        return torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
+
+    def forward(self, x: Tensor, wanted: slice = ALL) -> Tensor:
+        width = x.shape[-1]
+        if wanted == ALL:
+            q, k, v = F.linear(x, self.qkv.weight, self.qkv_bias()).chunk(3, dim=-1)
+        else:
+            q_weight, kv_weight = self.qkv.weight.split([width, 2 * width])
+            q_bias, kv_bias = self.qkv_bias().split([width, 2 * width])
+            q = F.linear(x[:, wanted].contiguous(), q_weight, q_bias)
+            k, v = F.linear(x, kv_weight, kv_bias).chunk(2, dim=-1)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (q, k, v))  # [batch, heads, n, d]
+        if x.device.type == "xla":  # it has no fused kernel, and PyTorch's stand-in guards against masks we do not use
+            mixed = (q * q.shape[-1] ** -0.5 @ k.transpose(-2, -1)).softmax(dim=-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        return self.proj(mixed.transpose(1, 2).flatten(2))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: EncoderConfig, width: int, heads: int, drop_path: float = 0.0) -> None:
+        super().__init__()
+        self.drop_path = drop_path
+        self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
+        self.attn = Attention(width, heads, k_bias=not config.no_k_bias_in_vit)
+        self.norm2 = nn.LayerNorm(width, eps=config.norm_eps)
+        self.mlp = Mlp(width, round(width * config.mlp_ratio))
+
+    def forward(self, x: Tensor, wanted: slice = ALL) -> Tensor:
+        """Computes only the `wanted` tokens. They still attend to all of them."""
+        x = (x if wanted == ALL else x[:, wanted]) + self._dropped(self.attn(self.norm1(x), wanted))
+        return x + self._dropped(self.mlp(self.norm2(x)))
+
+    def _dropped(self, branch: Tensor) -> Tensor:
+        if not self.training or not self.drop_path:
+            return branch
+        kept = torch.rand(len(branch), 1, 1, device=branch.device) >= self.drop_path
+        return branch * (kept.to(branch.dtype) / (1 - self.drop_path))
+
+
+class PatchEmbed(nn.Module):
+    """Stored as a convolution, as in timm, and applied as a linear layer to patches that are already cut."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.proj = nn.Conv2d(config.in_chans, config.embed_dim, config.patch_size, config.patch_size)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return F.linear(patches, self.proj.weight.permute(0, 2, 3, 1).flatten(1), self.proj.bias)
+
+
+class Encoder(nn.Module):
+    """What the autoencoder and the classifier share."""
+
+    def __init__(self, config: EncoderConfig, learn_positions: bool, drop_path: float = 0.0) -> None:
+        super().__init__()
+        self.image_shape = (config.in_chans, *config.input_size)
+        self.patch_size = config.patch_size
+        self.cls_token = nn.Parameter(torch.randn(1, 1, config.embed_dim) * 0.02)
+        self.pos_embed = nn.Parameter(sincos_positions(config.grid, config.embed_dim), requires_grad=learn_positions)
+        self.patch_embed = PatchEmbed(config)
+        rates = [drop_path * index / max(config.depth - 1, 1) for index in range(config.depth)]
+        self.blocks = nn.ModuleList(Block(config, config.embed_dim, config.num_heads, rate) for rate in rates)
+
+    def initialise(self) -> None:
+        nn.init.xavier_uniform_(self.patch_embed.proj.weight.detach().flatten(1))
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.xavier_uniform_(module.weight)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+
+    def patchify(self, images: Tensor) -> Tensor:
+        if images.shape[1:] != self.image_shape:
+            raise ModelError(
+                f"the model takes images of shape {self.image_shape}, not {tuple(images.shape[1:])}: "
+                "resize them, or load it with another input_size"
+            )
+        return patchify(images, self.patch_size)
+
+    def encode(self, patches: Tensor, ids_keep: Tensor | None = None, wanted: slice = ALL) -> Tensor:
+        """[batch, 1 + visible, width], before the last norm."""
+        positions = self.pos_embed[:, 1:]
+        if ids_keep is not None:
+            # Embedding after the gather skips the three quarters of the patches that the encoder never sees.
+            patches, positions = take(patches, ids_keep), take(positions, ids_keep)
+        cls = (self.cls_token + self.pos_embed[:, :1]).expand(patches.shape[0], -1, -1)
+        return run_blocks(self.blocks, torch.cat([cls, self.patch_embed(patches) + positions], dim=1), wanted)
+
+
+def run_blocks(blocks: nn.ModuleList, x: Tensor, wanted: slice = ALL) -> Tensor:
+    """Nothing reads the last block's other tokens, so it computes only the `wanted` ones."""
+    for index, block in enumerate(blocks, 1):
+        x = block(x, wanted if index == len(blocks) else ALL)
+    return x

@@ -1,0 +1,93 @@
+"""Which network a run trains: the checkpoint's if there is one, and otherwise what the options name."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from data_pipeline.image_set import Splits
+from data_pipeline.normalisation import measure_statistics
+from data_pipeline.splits import native_size
+from models.architectures import as_size, named_sizes
+from models.build import field_names
+from models.card import IMAGENET_MEAN, IMAGENET_STD, ModelCard
+from models.formats.weights import Weights
+from models.loading import read_weights, weights_in
+from training.options import ScheduleOptions
+from training.run import Run
+from util import misc
+from util.errors import UsageError
+from util.options import option
+
+SMALL_MODEL_WIDTH, SMALL_INPUT = 192, 32
+
+
+@dataclass(frozen=True)
+class ModelOptions(ScheduleOptions):
+    """Each is unset by default: the checkpoint, or else the named model, then decides."""
+
+    model: str | None = option(None, "a named architecture; it must agree with the checkpoint, if there is one")
+    default_model: str = option(
+        "vit_large_patch16", "the architecture where neither --model nor a checkpoint gives one"
+    )
+    input_size: tuple[int, ...] = option((), "a side, or height and width; unset: the checkpoint's or model's", low=1)
+    mean: tuple[float, ...] = option((), "for normalising; unset: the checkpoint's, ImageNet's for RGB, or measured")
+    std: tuple[float, ...] = option((), "goes with --mean", above=0)
+    patch_size: int | None = option(None, "unset: the model's own, as for the sizes below", low=1, unset="-1")
+    embed_dim: int | None = option(None, "the encoder's width", low=4, unset="-1")
+    depth: int | None = option(None, "the encoder's blocks", low=1, unset="-1")
+    num_heads: int | None = option(None, "the encoder's attention heads", low=1, unset="-1")
+    no_k_bias_in_vit: bool | None = option(None, "attention has biases for queries and values only")
+
+    def given(self, names: set[str]) -> dict[str, Any]:
+        """The architecture fields that the options set: by --model, and then one by one."""
+        values = {name: getattr(self, name, None) for name in names - {"model"}}
+        values = (named_sizes(self.model) or {}) | {k: v for k, v in values.items() if v is not None and v != ()}
+        return {name: as_size(v) if name == "input_size" else v for name, v in values.items() if name in names}
+
+
+def starting_weights(run: Run, options: ModelOptions, source: str | None) -> Weights | None:
+    """Those of the checkpoint that the run resumes, or else of `source`, or else none."""
+    hints = options.given({"input_size", "num_heads", "decoder_num_heads"})
+    if run.resumed is not None:
+        return weights_in(run.resumed, str(run.resume_from), hints)
+    if not source:
+        if options.eval:
+            raise UsageError("--eval needs weights to score: give a checkpoint with --resume")
+        return None
+    with misc.master_first():  # one download for each host
+        weights = read_weights(source, hints)
+    return weights
+
+
+def stored_fields(weights: Weights, given: dict[str, Any], config_class: type, free: set[str]) -> dict[str, Any]:
+    """The checkpoint's architecture. An option that contradicts it is an error, unless its field is `free`."""
+    stored = {k: v for k, v in dataclasses.asdict(weights.config).items() if k in field_names(config_class)}
+    if clashes := [name for name in sorted(given.keys() & stored.keys() - free) if given[name] != stored[name]]:
+        details = "; ".join(f"{name} is {stored[name]} there, not {given[name]}" for name in clashes)
+        raise UsageError(f"the options contradict {weights.source}: {details}. Leave them out, and --model too")
+    return stored
+
+
+def fields_from_data(sizes: dict[str, Any], splits: Splits) -> dict[str, Any]:
+    """For a new model. The published sizes take 224 pixels; the small ones take small images as they are."""
+    if sizes.get("embed_dim", 0) > SMALL_MODEL_WIDTH:
+        return {"in_chans": splits.train.channels, "input_size": 224}
+    size = native_size(splits.train)
+    fits = size is not None and not any(side % sizes.get("patch_size", 1) for side in size)
+    return {"in_chans": splits.train.channels, "input_size": size if fits else SMALL_INPUT}
+
+
+def normalisation(options: ModelOptions, splits: Splits, weights: Weights | None) -> ModelCard:
+    channels = splits.train.channels
+    if bool(options.mean) != bool(options.std) or {len(options.mean), len(options.std)} - {0, 1, channels}:
+        raise UsageError(f"--mean and --std go together, each with one value or one for each of {channels} channels")
+    given = tuple(values * channels if len(values) == 1 else values for values in (options.mean, options.std))
+    if weights:
+        if options.mean and given != (weights.card.mean, weights.card.std):
+            raise UsageError(
+                f"--mean and --std contradict {weights.source}, which has {weights.card.mean} and {weights.card.std}"
+            )
+        return weights.card
+    if options.mean:
+        return ModelCard(given[0], given[1])
+    return ModelCard(*((IMAGENET_MEAN, IMAGENET_STD) if channels == 3 else measure_statistics(splits.train)))

@@ -1,0 +1,82 @@
+"""How a step's images are divided over devices and accumulation, and the learning rate that follows from it."""
+
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from data_pipeline.image_set import ImageSet
+from data_pipeline.loaders import Collate, TrainLoader
+from data_pipeline.views import View
+from training.options import RunOptions, ScheduleOptions
+from util import misc
+from util.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Batches:
+    per_device: int
+    accum_iter: int
+    devices: int
+
+    @property
+    def effective(self) -> int:
+        return self.per_device * self.accum_iter * self.devices
+
+    @property
+    def per_rank(self) -> int:
+        return self.per_device * self.devices // misc.get_world_size()  # an SPMD process feeds all its devices
+
+    def __str__(self) -> str:
+        return f"effective batch {self.effective} = {self.per_device} a device × {self.devices} × {self.accum_iter} accumulated"
+
+
+def plan_batches(batch_size: int | None, effective: int | None, accum_iter: int, images: int) -> Batches:
+    devices = misc.backend().device_count
+    if effective is not None:
+        if batch_size is not None and accum_iter == 1:
+            accum_iter = max(1, effective // (batch_size * devices))
+        batch_size = batch_size or effective // (devices * accum_iter)
+        if batch_size * devices * accum_iter != effective:
+            raise UsageError(
+                f"an effective batch of {effective} is not a whole batch on each of {devices} devices, {accum_iter} "
+                "times: change --effective_batch_size, --batch_size or --accum_iter"
+            )
+    assert batch_size is not None
+    batches = Batches(batch_size, accum_iter, devices)
+    if batches.effective <= images:
+        return batches
+    if images < devices * accum_iter:
+        raise UsageError(
+            f"{images} training images are too few for {devices} devices × {accum_iter} accumulated batches"
+        )
+    reduced = Batches(images // (devices * accum_iter), accum_iter, devices)
+    misc.warn(
+        f"there are only {images} training images, so the batch is reduced from {batches.effective} to {reduced.effective}"
+    )
+    return reduced
+
+
+Scheduled = TypeVar("Scheduled", bound=ScheduleOptions)
+
+
+def resolve(options: Scheduled, images: int) -> tuple[Scheduled, Batches]:
+    """The options with what follows from the hardware filled in: `lr`, `precision`, and a rank's `batch_size`.
+
+    Engines take these. A run saves the ones that the user gave, so that its config rescales on other hardware.
+    """
+    images = sys.maxsize if options.eval else images  # evaluation pads its batches
+    batches = plan_batches(options.batch_size, options.effective_batch_size, options.accum_iter, images)
+    if options.warmup_epochs >= options.epochs and not options.eval:
+        misc.warn(f"the warm-up of {options.warmup_epochs:g} epochs fills the whole run: lower --warmup_epochs")
+    lr = options.blr * batches.effective / 256 if options.lr is None else options.lr
+    precision: Any = options.resolved_precision()
+    return replace(
+        options, lr=lr, precision=precision, batch_size=batches.per_rank, accum_iter=batches.accum_iter
+    ), batches
+
+
+def training_loader(images: ImageSet, view: View | None, collate: Collate, args: RunOptions) -> TrainLoader:
+    """`args` are resolved options."""
+    assert args.batch_size is not None
+    sizes = {"batch_size": args.batch_size, "batches_per_step": args.accum_iter}
+    return TrainLoader(images, view, collate, args, **sizes, seed=args.seed, max_unreadable=args.max_unreadable)

@@ -1,0 +1,130 @@
+"""Writing checkpoints while training goes on, and putting their contents back into live objects."""
+
+import os
+import re
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from util import misc
+from util.errors import RunError, UsageError
+from util.files import replacing
+
+LAST, BEST = "checkpoint-last.pth", "checkpoint-best.pth"
+PREVIOUS = f"{LAST}.bak"
+
+
+def numbered(folder: Path) -> dict[int, Path]:
+    """Oldest first."""
+    found = (re.fullmatch(r"checkpoint-(\d+)\.pth", path.name) for path in folder.glob("checkpoint-*.pth"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
+
+
+def newest_first(folder: Path) -> list[Path]:
+    candidates = [folder / LAST, folder / PREVIOUS, *reversed(numbered(folder).values()), folder / BEST]
+    return [path for path in candidates if path.exists()]
+
+
+def not_finite(checkpoint: dict[str, Any]) -> list[str]:
+    """The entries that hold a NaN or an infinity."""
+    return [
+        name
+        for name, entry in checkpoint.items()
+        if not all(leaf.isfinite().all() for leaf in tree_leaves(entry) if isinstance(leaf, Tensor))
+    ]
+
+
+class CheckpointWriter:
+    """One write at a time, on a thread. A file has its name only once it is whole and on disk."""
+
+    def __init__(self, folder: Path, keep_last: int | None, keep_every: int | None) -> None:
+        self.folder, self.keep_last, self.keep_every = folder, keep_last, keep_every
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def write(self, checkpoint: dict[str, Any], also: list[str]) -> None:
+        """`checkpoint` must be a copy that training does not touch."""
+        self.wait()
+        self._writing = self._thread.submit(self._write, checkpoint, also)
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def _write(self, checkpoint: dict[str, Any], also: list[str]) -> None:
+        try:
+            # The last one is named last: a run resumed from it finds everything else from that step in place.
+            with replacing(self.folder / LAST) as partial:
+                with partial.open("wb") as file:
+                    torch.save(checkpoint, file)
+                for name in also:
+                    with replacing(self.folder / name) as copy:
+                        shutil.copyfile(partial, copy)  # a link would share the original's damage
+                self._keep_previous()
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise RunError(
+                f"cannot write a checkpoint to {self.folder}: {cause}. The earlier checkpoints are whole: "
+                "make room, and continue with --resume auto"
+            ) from None
+        self._prune()
+
+    def _keep_previous(self) -> None:
+        if (self.folder / LAST).exists():
+            with replacing(self.folder / PREVIOUS) as partial:
+                try:
+                    os.link(self.folder / LAST, partial)
+                except OSError:  # a file system without links
+                    shutil.copyfile(self.folder / LAST, partial)
+
+    def _prune(self) -> None:
+        if self.keep_last is None:
+            return
+        for epoch, path in list(reversed(numbered(self.folder).items()))[self.keep_last :]:
+            if not (self.keep_every and (epoch + 1) % self.keep_every == 0):
+                path.unlink()
+
+
+def restore(target: Any, state: dict[str, Any], name: str) -> None:
+    """Loads a whole CPU state into a module, optimizer or scaler, however that is placed and sharded."""
+    if isinstance(target, nn.Module):
+        own = target.state_dict()
+        if misfits := [key for key in own.keys() | state.keys() if _shape(own.get(key)) != _shape(state.get(key))]:
+            raise UsageError(f"the checkpoint's {name} does not fit these options, in {', '.join(sorted(misfits)[:5])}")
+        target.load_state_dict({key: misc.backend().like(state[key], value) for key, value in own.items()})
+    elif isinstance(target, torch.optim.Optimizer):
+        _restore_optimizer(target, state, name)
+    elif state:
+        target.load_state_dict(state)
+
+
+def _shape(tensor: Tensor | None) -> torch.Size | None:
+    return None if tensor is None else tensor.shape
+
+
+def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], name: str) -> None:
+    """Takes the moments alone. Rates, decay and the choice of kernel belong to this run's options and device."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    if len(numbers) != len(parameters):
+        raise UsageError(f"the checkpoint's {name} is for {len(numbers)} tensors, and this run has {len(parameters)}")
+    for number, parameter in zip(numbers, parameters, strict=True):
+        for key, value in saved["state"].get(number, {}).items():
+            if key == "step":
+                counted_on = parameter.device if optimizer.defaults.get("fused") else "cpu"
+                value = torch.tensor(float(value), device=counted_on)
+            elif isinstance(value, Tensor):
+                if value.shape != parameter.shape:
+                    raise UsageError(f"the checkpoint's {name} orders its tensors otherwise than this recipe does")
+                value = misc.backend().like(value, parameter)
+            optimizer.state[parameter][key] = value

@@ -1,0 +1,68 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+
+from training.monitor import Monitor
+from training.phase import Phase, Updater
+from util import misc
+from util.batches import batch_length
+from util.errors import UsageError
+
+
+def train_epoch(
+    phases: Sequence[Phase],
+    loader: Any,
+    device: torch.device | str,
+    epoch: int,
+    scaler: Any = None,
+    log_writer: Any = None,
+    args: Any = None,
+) -> dict[str, float]:
+    """Runs the phases in turn for each step of one epoch, and returns the epoch's means.
+
+    `log_writer` is a `Run`, which also saves and stops, or a TensorBoard writer, or None.
+    """
+    backend, device = misc.backend(), torch.device(device)
+    monitor = log_writer if isinstance(log_writer, Monitor) else Monitor(log_writer)
+    scaler = scaler if scaler is not None and scaler.is_enabled() else None
+    precision = getattr(args, "precision", "fp16" if scaler else "fp32")
+    updaters = [Updater.of(phase, getattr(args, "compile", False)) for phase in phases]
+    if not len(loader):
+        raise UsageError("the loader has no batches: use a batch size no larger than the data set")
+    batches_per_step = sum(phase.accum_iter for phase in phases if phase.takes_data)
+    steps = math.ceil(len(loader) / batches_per_step)  # the last window may be short
+
+    for phase in phases:
+        phase.module.train()
+        phase.optimizer.zero_grad()
+    first = monitor.start_epoch(epoch, steps, [phase.name for phase in phases])
+    batches = iter(loader)
+    try:
+        for index in range(first, steps):
+            monitor.start_step()
+            figures, images = [], 0
+            for phase, updater in zip(phases, updaters, strict=True):
+                window = _next_window(batches, phase)
+                images += sum(map(batch_length, window)) if phase.takes_data else 0
+                lr = phase.schedule(epoch + index * batches_per_step / len(loader))
+                for group in phase.optimizer.param_groups:
+                    group["lr"] = lr * group.get("lr_scale", 1.0)
+                figures.append(updater.update(phase, window, device, scaler, precision, monitor.skips_bad_steps))
+                if phase.after_update:
+                    phase.after_update(monitor.step + 1)
+                if len(figures) < len(phases):
+                    backend.run_pending()
+            if monitor.end_step(figures, lr, images * misc.get_world_size()):
+                break
+    finally:
+        getattr(batches, "close", lambda: None)()
+    return monitor.epoch_means()
+
+
+def _next_window(batches: Iterable[Any], phase: Phase) -> list[Any]:
+    return list(islice(batches, phase.accum_iter)) if phase.takes_data else [None] * phase.accum_iter

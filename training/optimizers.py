@@ -1,0 +1,151 @@
+"""Parameter groups and optimizers. The groups are in the original programs' order, so that their states resume."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.transformer import Encoder
+from util import misc
+from util.backends.eager import whole
+
+Groups = list[dict[str, Any]]
+
+
+def decay_groups(model: nn.Module, weight_decay: float) -> Groups:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
+    ]
+
+
+def layer_decay_groups(model: nn.Module, weight_decay: float, layer_decay: float) -> Groups:
+    """A layer's `lr_scale` is `layer_decay` to the power of its distance from the head."""
+    if not isinstance(model, Encoder):
+        from timm.optim import param_groups_layer_decay
+
+        spared = getattr(model, "no_weight_decay", set)()
+        return param_groups_layer_decay(model, weight_decay, no_weight_decay_list=spared, layer_decay=layer_decay)
+    depth = len(model.blocks)
+    groups: dict[tuple[int, bool], dict[str, Any]] = {}
+    for name, parameter in model.named_parameters():
+        part, _, rest = name.partition(".")
+        is_embedding = part in ("cls_token", "pos_embed", "patch_embed")
+        distance = depth + 1 if is_embedding else depth - int(rest.partition(".")[0]) if part == "blocks" else 0
+        decays = parameter.ndim > 1 and part not in ("cls_token", "pos_embed")
+        settings = {"params": [], "lr_scale": layer_decay**distance, "weight_decay": weight_decay * decays}
+        groups.setdefault((distance, decays), settings)["params"].append(parameter)
+    return list(groups.values())
+
+
+def adamw(groups: Groups, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> torch.optim.Optimizer:
+    """The loop sets the learning rate before each step."""
+    kind = groups[0]["params"][0].device.type
+    if kind == "xla":
+        return TracedAdamW(groups, 0.0, betas, eps, weight_decay=0.0)
+    return torch.optim.AdamW(groups, 0.0, betas, eps, weight_decay=0.0, fused=kind in ("cpu", "cuda"))
+
+
+class TracedAdamW(torch.optim.AdamW):
+    """AdamW whose changing factors reach the device as data.
+
+    As Python numbers they shape XLA's graph whenever one is 0, 1 or equal to another, so that a run would compile
+    again when a bias correction reaches 1 or two layers' decays round to the same value.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            trained = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if not trained:
+                continue
+            for parameter in trained:
+                if not self.state[parameter]:  # uploaded, not traced, so that the first step's graph is the usual one
+                    for name in ("exp_avg", "exp_avg_sq"):
+                        self.state[parameter][name] = misc.backend().like(torch.zeros(parameter.shape), parameter)
+                    self.state[parameter]["step"] = torch.tensor(0.0)
+                self.state[parameter]["step"] += 1
+            (beta1, beta2), lr, count = group["betas"], group["lr"], int(self.state[trained[0]]["step"])
+            factors = [1 - lr * group["weight_decay"], lr / (1 - beta1**count), (1 - beta2**count) ** -0.5]
+            shrink, rate, unbias = torch.tensor(factors).to(trained[0].device).unbind()
+            for parameter in trained:
+                mean, square = self.state[parameter]["exp_avg"], self.state[parameter]["exp_avg_sq"]
+                mean.mul_(beta1).add_(parameter.grad * (1 - beta1))
+                square.mul_(beta2).add_(parameter.grad.square() * (1 - beta2))
+                parameter.mul_(shrink).sub_(rate * mean / (square.sqrt() * unbias + group["eps"]))
+
+
+class LARS(torch.optim.Optimizer):
+    """You et al. 2017. One-dimensional parameters are neither scaled nor decayed."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 0.0,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        trust_coefficient: float = 0.001,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "trust_coefficient": trust_coefficient,
+        }
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if (update := parameter.grad) is None:
+                    continue
+                if parameter.ndim > 1:
+                    update = update + group["weight_decay"] * parameter
+                    size, change = whole(parameter.norm()), whole(update.norm())
+                    trust = torch.where((size > 0) & (change > 0), group["trust_coefficient"] * size / change, 1.0)
+                    update = update * trust
+                velocity = _buffer(self, parameter, "mu").mul_(group["momentum"]).add_(update)
+                parameter.sub_(velocity * group["lr"])
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov SGD. In groups marked `orthogonal`, each update is orthogonalised and each filter bank kept at unit
+    norm a filter (Jordan 2024). PyTorch's Muon takes matrices only, and no other parameters beside them."""
+
+    def __init__(self, groups: Groups, momentum: float) -> None:
+        super().__init__(groups, {"lr": 0.0, "momentum": momentum, "weight_decay": 0.0, "orthogonal": False})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                gradient = parameter.grad + group["weight_decay"] * parameter
+                velocity = _buffer(self, parameter, "momentum_buffer").mul_(group["momentum"]).add_(gradient)
+                update = gradient + group["momentum"] * velocity
+                if group["orthogonal"]:
+                    parameter.mul_(len(parameter) ** 0.5 / whole(parameter.norm()))
+                    update = orthogonalised(whole(update).flatten(1)).view(parameter.shape)
+                    update = misc.backend().like(update, parameter) if hasattr(parameter, "placements") else update
+                parameter.sub_(update * group["lr"])
+
+
+def orthogonalised(matrix: Tensor, iterations: int = 3) -> Tensor:
+    """Newton-Schulz steps, which keep the singular vectors and draw the singular values towards 1."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T, iterations).T.contiguous()
+    x = matrix / (matrix.norm() + 1e-12)
+    for _ in range(iterations):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.7750 * gram) @ x
+    return x
+
+
+def _buffer(optimizer: torch.optim.Optimizer, parameter: Tensor, name: str) -> Tensor:
+    if name not in optimizer.state[parameter]:
+        optimizer.state[parameter][name] = misc.backend().like(torch.zeros(parameter.shape), parameter)
+    return optimizer.state[parameter][name]

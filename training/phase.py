@@ -1,0 +1,157 @@
+"""A phase is one optimizer update. A recipe's step is a list of them."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from training.schedules import Schedule
+from util import misc
+from util.backends.eager import whole
+from util.batches import batch_length, split_batch
+from util.errors import RunError
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+@dataclass(frozen=True)
+class Phase:
+    module: nn.Module  # what the optimizer trains
+    optimizer: torch.optim.Optimizer
+    loss: Callable[[Any], Tensor]  # the mean over a prepared batch
+    schedule: Schedule
+    prepare: Callable[[Any], Any] = _as_it_is  # on the device, outside autocast and torch.compile
+    name: str = ""
+    accum_iter: int = 1
+    clip_grad: float | None = None
+    takes_data: bool = True  # otherwise its batches are None, and `prepare` makes them up
+    before_update: Callable[[], None] | None = None  # may add to the reduced gradients
+    after_update: Callable[[int], None] | None = None  # gets the number of the step
+    precision: str | None = None  # in place of the run's
+
+
+class _Objective(nn.Module):
+    """A loss function as a module's forward pass, which is what DDP and torch.compile wrap."""
+
+    def __init__(self, phase: Phase) -> None:
+        super().__init__()
+        self.module, self.loss = phase.module, phase.loss
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.loss(batch)
+
+
+class Updater:
+    """Computes a phase's gradients and applies them. It lives as long as the optimizer: DDP is set up once."""
+
+    _by_optimizer: "weakref.WeakKeyDictionary[torch.optim.Optimizer, Updater]" = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, phase: Phase, compile: bool) -> "Updater":
+        if phase.optimizer not in cls._by_optimizer:
+            cls._by_optimizer[phase.optimizer] = cls(phase, compile)
+        updater = cls._by_optimizer[phase.optimizer]
+        updater.objective.loss = phase.loss
+        return updater
+
+    def __init__(self, phase: Phase, compile: bool) -> None:
+        self.objective = _Objective(phase)
+        users_own = isinstance(phase.module, DistributedDataParallel)
+        self.replica = phase.module if users_own else misc.backend().replicate(self.objective)
+        forward = self.objective if users_own else self.replica
+        self.forward = torch.compile(forward) if compile else forward
+        self.pieces = 1  # of each batch; doubled when memory runs out
+
+    def update(
+        self, phase: Phase, window: list[Any], device: torch.device, scaler: Any, precision: str, skip_bad: bool
+    ) -> Tensor:
+        """Takes the step. Returns [loss, gradient norm] on the device, without waiting for either."""
+        buffers = [(buffer, buffer.clone()) for buffer in phase.module.buffers()] if skip_bad else []
+        loss = self._gradients(phase, window, device, scaler, phase.precision or precision)
+        misc.backend().reduce_gradients(phase.optimizer)
+        if scaler:
+            scaler.unscale_(phase.optimizer)
+        if phase.before_update:
+            phase.before_update()
+        trained = [p for group in phase.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        norm = nn.utils.get_total_norm([p.grad for p in trained])
+        if phase.clip_grad:
+            nn.utils.clip_grads_with_norm_(trained, phase.clip_grad, norm)
+        norm = whole(norm)
+        if scaler:  # overflow is the scaler's business, for as long as it has a scale left to lower
+            norm = torch.where(scaler.scale(torch.ones_like(norm)) > 2**-24, 0.0, norm)
+        figures = torch.stack([loss, norm.float()])
+
+        if skip_bad and misc.vote(not misc.backend().fetch(figures).isfinite().all()):
+            for buffer, before in buffers:  # batch norm has seen the bad batch
+                buffer.copy_(before)
+        elif scaler:
+            scaler.step(phase.optimizer)
+        else:
+            phase.optimizer.step()
+        if scaler:
+            scaler.update()
+        phase.optimizer.zero_grad()
+        return figures
+
+    def _gradients(self, phase: Phase, window: list[Any], device: torch.device, scaler: Any, precision: str) -> Tensor:
+        while True:
+            try:
+                return self._accumulate(phase, window, device, scaler, precision)
+            except (RuntimeError, MemoryError) as error:
+                if not misc.backend().is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback holds on to the activations.
+            phase.optimizer.zero_grad()
+            self._halve_batches(phase, max(map(batch_length, window)), device)
+
+    def _accumulate(self, phase: Phase, window: list[Any], device: torch.device, scaler: Any, precision: str) -> Tensor:
+        backend, images = misc.backend(), sum(map(batch_length, window))
+        losses = []
+        for index, batch in enumerate(window, 1):
+            inputs = phase.prepare(backend.send(batch, device))
+            pieces = [inputs] if self.pieces == 1 else split_batch(inputs, self.pieces)
+            for piece in pieces:
+                share = batch_length(batch) / images * (batch_length(piece) / batch_length(inputs))
+                with self._reducing(index == len(window)):
+                    with backend.autocast(device, precision):
+                        loss = self.forward(piece).float() * share
+                    (scaler.scale(loss) if scaler else loss).backward()
+                losses.append(loss.detach())
+            if index < len(window):
+                losses = [sum(losses[1:], losses[0])]
+                backend.run_pending()
+        return sum(losses[1:], losses[0])
+
+    @contextmanager
+    def _reducing(self, now: bool) -> Iterator[None]:
+        """One reduction for each window. FSDP reduces every batch: holding whole gradients would undo its saving."""
+        waits = not now and isinstance(self.replica, DistributedDataParallel)
+        with self.replica.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            yield
+
+    def _halve_batches(self, phase: Phase, batch: int, device: torch.device) -> None:
+        has_batch_norm = any(isinstance(m, _BatchNorm) or hasattr(m, "batch_norm") for m in phase.module.modules())
+        obstacles = {
+            "one image at a time does not fit: use --activation_checkpointing, --fsdp or a smaller --input_size": (
+                self.pieces >= batch
+            ),
+            "smaller batches would change batch norm's statistics": has_batch_norm or bool(phase.name),
+            "the ranks cannot retry in step": misc.get_world_size() > 1,
+            "XLA cannot retry a graph": device.type == "xla",
+        }
+        if reason := next((text for text, applies in obstacles.items() if applies), None):
+            raise RunError(
+                f"out of memory at {-(-batch // self.pieces)} images a batch, and {reason}. "
+                "Halving --batch_size and doubling --accum_iter keeps the effective batch"
+            )
+        self.pieces = min(2 * self.pieces, batch)
+        misc.warn(f"out of memory: now {-(-batch // self.pieces)} images at a time, at the same effective batch")

@@ -1,0 +1,60 @@
+"""Putting a model on its devices."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from models.transformer import Block, Encoder
+from training.options import RunOptions
+from util import misc
+from util.errors import UsageError
+from util.sync_batch_norm import synchronise_batch_norm
+
+Module = TypeVar("Module", bound=nn.Module)
+_GLOBAL_GENERATOR = threading.RLock()  # XLA replicas can be threads
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For building a model: the same initial weights on every backend."""
+    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def place(model: Module, options: RunOptions) -> Module:
+    """Call it before making the optimizer, since sharding replaces the parameters."""
+    backend = misc.backend()
+    model.to(backend.device)
+    misc.broadcast_weights(model)
+    if backend.device.type in ("cpu", "cuda") and not isinstance(model, Encoder):
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if options.sync_bn:
+        synchronise_batch_norm(model)
+    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    if options.activation_checkpointing:
+        _recompute(model, blocks)
+    backend.shard(model, blocks, options.fsdp)
+    return model
+
+
+def _recompute(model: Any, blocks: list[Block]) -> None:
+    if not blocks:
+        if not hasattr(model, "set_grad_checkpointing") or misc.XLA_CFG["is_xla"]:
+            raise UsageError("--activation_checkpointing needs a ViT or, without --xla, a timm model that supports it")
+        model.set_grad_checkpointing()
+    for block in blocks:
+        block.forward = _recomputed(block.forward)  # type: ignore[method-assign]
+
+
+def _recomputed(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def wrapper(x: torch.Tensor, *rest: Any) -> torch.Tensor:
+        if not (torch.is_grad_enabled() and x.requires_grad):
+            return forward(x, *rest)
+        return misc.backend().recomputed(lambda x: forward(x, *rest), x)
+
+    return wrapper
