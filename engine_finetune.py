@@ -63,7 +63,7 @@ def train_one_epoch(
 
 
 class Evaluation:
-    """The model's figures. The average's begin with `ema_`, and those with mirror images averaged in end in `_flips`."""
+    """The model's figures. The average's begin with `ema_`; those that use mirror images end in `_flips`."""
 
     def __init__(
         self,

@@ -14,13 +14,17 @@ class ReadingOptions:
 
 
 @dataclass(frozen=True)
-class DataOptions(ReadingOptions):
+class SourceOptions(ReadingOptions):
     dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10"] = option(
         "auto", "a set to download into --data_path; auto is whatever is there, or else the built-in sample"
     )
     data_path: str | None = option(None, "a folder, CSV file, array or folder of tar shards", aliases=("data_root",))
     mirror: str | None = option(None, "download from this URL of a folder, and from nowhere else", runtime=True)
     in_chans: int | None = option(None, "channels; unset: the checkpoint's, or else the data's", low=1)
+
+
+@dataclass(frozen=True)
+class DataOptions(SourceOptions):
     val_share: float = option(0.1, "the share held out from data that has no val split", above=0, below=1)
     hold_out: bool = option(False, "evaluate on --val_share of the training images, to choose settings fairly")
     split_seed: int = option(0, "chooses the held-out images, apart from --seed so that runs share them")

@@ -9,7 +9,7 @@ import torch
 from data_pipeline.image_set import ImageSet, Splits, TensorImages
 from data_pipeline.images import UnreadableImage
 from data_pipeline.loaders import check_unreadable
-from data_pipeline.options import DataOptions
+from data_pipeline.options import DataOptions, SourceOptions
 from data_pipeline.sources import balanced_indices, download, hold_out, open_source
 from util import misc
 from util.errors import UsageError, did_you_mean
@@ -18,21 +18,23 @@ DEFAULT_DOWNLOADS = "data"
 SMALL_SIDE, SMALL_BYTES = 64, 2 << 30  # a set within both is decoded once and held in memory
 
 
-def open_splits(options: DataOptions, seed: int, *, channels: int | None = None, labelled: bool = False) -> Splits:
-    """`channels` is the model's count, where the model is already known."""
-    splits = find_splits(options, options.in_chans or channels, labelled)
+def open_splits(
+    options: DataOptions, seed: int, *, channels: int | None = None, labelled: bool = False, evaluates: bool = True
+) -> Splits:
+    """`channels` is the model's, where that is already known. A recipe that `evaluates` always gets held-out images."""
+    splits = find_splits(options, options.in_chans or channels, labelled or not evaluates)
     for note in splits.notes:
         misc.warn(note)
     if labelled and (splits.train.labels is None or len(splits.class_names) < 2):
         found = f'only "{splits.class_names[0]}"' if splits.class_names else "no labels"
         raise UsageError(f"a classifier needs two classes or more, and {splits.description} has {found}")
     train, val = splits.train, splits.val
-    if val is None or options.hold_out:
+    if (val is None and evaluates) or options.hold_out:
         if len(train) < 2:
             raise UsageError(f"{splits.description} holds {len(train)} image, which is too few to train on")
         train, val = hold_out(train, options.val_share, options.split_seed)
         misc.say(f"held out: {len(val):,} of the training images (--val_share {options.val_share})")
-    if labelled and val.labels is None:
+    if labelled and val is not None and val.labels is None:
         raise UsageError(f"the held-out images of {splits.description} have no labels: put them in class folders")
     if options.train_images:
         labels = np.zeros(len(train), dtype=np.int64) if train.labels is None else train.labels
@@ -42,11 +44,13 @@ def open_splits(options: DataOptions, seed: int, *, channels: int | None = None,
     check_unreadable(unreadable, len(train) + len(unreadable), options.max_unreadable)
     for message in unreadable:
         misc.warn(f"{message}. Training leaves it out")
+    if val is None or not evaluates:
+        return replace(splits, train=train, val=None)
     held, unreadable = _in_memory(val)
     return replace(splits, train=train, val=val if unreadable else held)  # evaluation reports what it leaves out
 
 
-def find_splits(options: DataOptions, channels: int | None, labelled: bool = True) -> Splits:
+def find_splits(options: SourceOptions, channels: int | None, labelled: bool = True) -> Splits:
     if options.mirror and options.dataset == "auto":
         raise UsageError("--mirror needs a --dataset to download")
     path = options.data_path or (None if options.dataset == "auto" else DEFAULT_DOWNLOADS)

@@ -15,7 +15,7 @@ from models.patches import patchify, unpatchify
 from util import misc
 
 LEAST_SIDE, GAP, LINE = 64, 2, 14
-BORROWED = "norm_pix_loss: the model predicts structure only. Each hidden patch's mean and contrast are borrowed from the original."
+BORROWED = "norm_pix_loss: each hidden patch's mean and contrast are borrowed from the original."
 
 
 def as_rgb(images: Tensor) -> Tensor:

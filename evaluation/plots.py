@@ -20,6 +20,7 @@ CURVES = (
     "probe_acc1",
     "fid",
     "dinov2_distance",
+    "variety",
 )
 MAX_NAMED_CLASSES = 40
 

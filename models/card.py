@@ -12,6 +12,7 @@ class ModelCard:
     crop_pct: float = 1.0  # evaluation resizes to input_size / crop_pct, and crops the centre
     interpolation: str = "bicubic"
     class_names: tuple[str, ...] = ()
+    z_var: float = 1.0  # of a generator's noise
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "class_names"):  # files hold lists

@@ -1,5 +1,6 @@
 """A small network that learns CIFAR in a few epochs, after the ideas of cifar10-airbench (Jordan 2024)."""
 
+from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -22,7 +23,7 @@ class FastNet(nn.Module):
             raise ModelError(f"fastnet halves the image {len(widths) - 1} times: {config.input_size} is too small")
         self.whiten = nn.Conv2d(config.in_chans, widths[0], kernel_size=2)
         self.whiten.weight.requires_grad_(False)
-        self.stages = nn.Sequential(*(_stage(*pair) for pair in zip(widths, widths[1:], strict=False)))
+        self.stages = nn.Sequential(*(_stage(*pair) for pair in pairwise(widths)))
         self.head = nn.Linear(widths[-1], config.nb_classes, bias=False)
         nn.init.uniform_(self.head.weight, -(3**0.5), 3**0.5)  # unit variance: `forward` divides by the width
 

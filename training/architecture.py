@@ -55,8 +55,7 @@ def starting_weights(run: Run, options: ModelOptions, source: str | None) -> Wei
             raise UsageError("--eval needs weights to score: give a checkpoint with --resume")
         return None
     with misc.master_first():  # one download for each host
-        weights = read_weights(source, hints)
-    return weights
+        return read_weights(source, hints)
 
 
 def stored_fields(weights: Weights, given: dict[str, Any], config_class: type, free: set[str]) -> dict[str, Any]:

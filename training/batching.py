@@ -27,7 +27,8 @@ class Batches:
         return self.per_device * self.devices // misc.get_world_size()  # an SPMD process feeds all its devices
 
     def __str__(self) -> str:
-        return f"effective batch {self.effective} = {self.per_device} a device × {self.devices} × {self.accum_iter} accumulated"
+        parts = f"{self.per_device} × {self.devices} devices × {self.accum_iter} accumulated"
+        return f"effective batch {self.effective} = {parts}"
 
 
 def plan_batches(batch_size: int | None, effective: int | None, accum_iter: int, images: int) -> Batches:
@@ -51,7 +52,7 @@ def plan_batches(batch_size: int | None, effective: int | None, accum_iter: int,
         )
     reduced = Batches(images // (devices * accum_iter), accum_iter, devices)
     misc.warn(
-        f"there are only {images} training images, so the batch is reduced from {batches.effective} to {reduced.effective}"
+        f"with only {images} training images, the batch is reduced from {batches.effective} to {reduced.effective}"
     )
     return reduced
 

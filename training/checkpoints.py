@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from training.options import RunOptions
 from util import misc
 from util.errors import RunError, UsageError
 from util.files import replacing
@@ -42,8 +44,8 @@ def not_finite(checkpoint: dict[str, Any]) -> list[str]:
 class CheckpointWriter:
     """One write at a time, on a thread. A file has its name only once it is whole and on disk."""
 
-    def __init__(self, folder: Path, keep_last: int | None, keep_every: int | None) -> None:
-        self.folder, self.keep_last, self.keep_every = folder, keep_last, keep_every
+    def __init__(self, folder: Path, options: RunOptions) -> None:
+        self.folder, self.options = folder, options
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -67,10 +69,12 @@ class CheckpointWriter:
             with replacing(self.folder / LAST) as partial:
                 with partial.open("wb") as file:
                     torch.save(checkpoint, file)
+                if BEST in also:
+                    self._shift_earlier_bests()
                 for name in also:
                     with replacing(self.folder / name) as copy:
                         shutil.copyfile(partial, copy)  # a link would share the original's damage
-                self._keep_previous()
+                self._duplicate(LAST, PREVIOUS)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise RunError(
@@ -79,19 +83,25 @@ class CheckpointWriter:
             ) from None
         self._prune()
 
-    def _keep_previous(self) -> None:
-        if (self.folder / LAST).exists():
-            with replacing(self.folder / PREVIOUS) as partial:
+    def _shift_earlier_bests(self) -> None:
+        names = [BEST, *(f"checkpoint-best-{place}.pth" for place in range(2, self.options.keep_best + 1))]
+        for newer, older in reversed(list(pairwise(names))):
+            self._duplicate(newer, older)
+
+    def _duplicate(self, name: str, second_name: str) -> None:
+        """For a file that is about to be replaced. Renaming it would leave a moment with no file of its name."""
+        if (self.folder / name).exists():
+            with replacing(self.folder / second_name) as partial:
                 try:
-                    os.link(self.folder / LAST, partial)
+                    os.link(self.folder / name, partial)
                 except OSError:  # a file system without links
-                    shutil.copyfile(self.folder / LAST, partial)
+                    shutil.copyfile(self.folder / name, partial)
 
     def _prune(self) -> None:
-        if self.keep_last is None:
+        if self.options.keep_last is None:
             return
-        for epoch, path in list(reversed(numbered(self.folder).items()))[self.keep_last :]:
-            if not (self.keep_every and (epoch + 1) % self.keep_every == 0):
+        for epoch, path in list(reversed(numbered(self.folder).items()))[self.options.keep_last :]:
+            if not (self.options.keep_every and (epoch + 1) % self.options.keep_every == 0):
                 path.unlink()
 
 

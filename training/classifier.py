@@ -7,8 +7,8 @@ import models
 from data_pipeline.colour import ColourView
 from data_pipeline.image_set import Splits
 from data_pipeline.mixing import MixingOptions
-from data_pipeline.views import View
 from data_pipeline.splits import native_size, require_same_classes
+from data_pipeline.views import View
 from models import VIT_SIZES, NamedNetConfig, ViTConfig
 from models.architectures import EncoderConfig, named_sizes
 from models.build import field_names

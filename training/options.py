@@ -33,8 +33,11 @@ class RunOptions(DataOptions, DeviceOptions):
     ckpt_interval: int = option(20, "write checkpoint-<epoch>.pth every N epochs", low=1, runtime=True)
     ckpt_steps: int | None = option(None, "also save every N steps", low=1, aliases=("save_every",), runtime=True)
     ckpt_minutes: float | None = option(None, "also save every N minutes", above=0, runtime=True)
-    keep_last: int | None = option(None, "keep only the newest N numbered checkpoints", low=0, runtime=True)
+    keep_last: int | None = option(
+        None, "keep only the newest N numbered checkpoints", low=0, aliases=("num_save_copies",), runtime=True
+    )
     keep_every: int | None = option(None, "and, beside those, that of every Nth epoch", low=1, runtime=True)
+    keep_best: int = option(1, "keep the N latest best checkpoints", low=1, aliases=("num_best_copies",), runtime=True)
 
     log_dir: str | None = option(None, "where TensorBoard events go; unset: the run's folder", runtime=True)
     log_interval: int = option(20, "read the device and report every N steps", low=1, runtime=True)

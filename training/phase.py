@@ -35,7 +35,6 @@ class Phase:
     takes_data: bool = True  # otherwise its batches are None, and `prepare` makes them up
     before_update: Callable[[], None] | None = None  # may add to the reduced gradients
     after_update: Callable[[int], None] | None = None  # gets the number of the step
-    precision: str | None = None  # in place of the run's
 
 
 class _Objective(nn.Module):
@@ -49,18 +48,17 @@ class _Objective(nn.Module):
         return self.loss(batch)
 
 
+_UPDATERS: "weakref.WeakKeyDictionary[torch.optim.Optimizer, Updater]" = weakref.WeakKeyDictionary()
+
+
 class Updater:
     """Computes a phase's gradients and applies them. It lives as long as the optimizer: DDP is set up once."""
 
-    _by_optimizer: "weakref.WeakKeyDictionary[torch.optim.Optimizer, Updater]" = weakref.WeakKeyDictionary()
-
-    @classmethod
-    def of(cls, phase: Phase, compile: bool) -> "Updater":
-        if phase.optimizer not in cls._by_optimizer:
-            cls._by_optimizer[phase.optimizer] = cls(phase, compile)
-        updater = cls._by_optimizer[phase.optimizer]
-        updater.objective.loss = phase.loss
-        return updater
+    @staticmethod
+    def of(phase: Phase, compile: bool) -> "Updater":
+        if phase.optimizer not in _UPDATERS:
+            _UPDATERS[phase.optimizer] = Updater(phase, compile)
+        return _UPDATERS[phase.optimizer]
 
     def __init__(self, phase: Phase, compile: bool) -> None:
         self.objective = _Objective(phase)
@@ -74,8 +72,9 @@ class Updater:
         self, phase: Phase, window: list[Any], device: torch.device, scaler: Any, precision: str, skip_bad: bool
     ) -> Tensor:
         """Takes the step. Returns [loss, gradient norm] on the device, without waiting for either."""
+        self.objective.loss = phase.loss
         buffers = [(buffer, buffer.clone()) for buffer in phase.module.buffers()] if skip_bad else []
-        loss = self._gradients(phase, window, device, scaler, phase.precision or precision)
+        loss = self._gradients(phase, window, device, scaler, precision)
         misc.backend().reduce_gradients(phase.optimizer)
         if scaler:
             scaler.unscale_(phase.optimizer)

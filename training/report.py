@@ -14,7 +14,7 @@ from evaluation.plots import plot_curves
 from training.options import RunOptions
 from util.config import to_yaml
 from util.errors import UsageError
-from util.files import replacing, to_json, write_text
+from util.files import to_json, write_picture, write_text
 from util.options import plain_values
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -62,8 +62,7 @@ class Report:
             self._wandb.log({tag: value, "epoch_1000x": position})
 
     def add_picture(self, name: str, picture: Image.Image, position: int) -> None:
-        with replacing(self.folder / f"{name}.png") as partial:
-            picture.save(partial)
+        write_picture(self.folder / f"{name}.png", picture)
         if self._board:
             self._board.add_image(name, np.array(picture.convert("RGB")), position, dataformats="HWC")
         if self._wandb:
@@ -75,8 +74,7 @@ class Report:
         write_text(self.folder / "log.txt", "".join(map(to_json, history)))
 
     def write_curves(self, history: list[dict[str, Any]]) -> None:
-        with replacing(self.folder / "curves.png") as partial:
-            plot_curves({"": [history]}).save(partial)
+        write_picture(self.folder / "curves.png", plot_curves({"": [history]}))
 
     def write_results(self, results: dict[str, Any]) -> None:
         write_text(self.folder / "results.json", to_json(results, indent=2))

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,9 +17,9 @@ from data_pipeline.image_set import Splits
 from data_pipeline.loaders import TrainLoader
 from models.formats.files import read_file, state_of
 from training import checkpoints
+from training.batching import Batches
 from training.folder import RunFolder, changed_options
 from training.monitor import Monitor
-from training.batching import Batches
 from training.options import RunOptions
 from training.progress import ProgressBar
 from training.report import Report, provenance
@@ -51,7 +50,6 @@ class Run(Monitor):
         self._parts: dict[str, Any] = {}
         self._periodic: list[tuple[int, Callable[[], object]]] = []
         self._clock, self._cleanup = Clock(options), ExitStack()
-        self._best = Best(replace(options, best_metric=None, patience=None), ())
         self._is_best, self._evaluated_at, self._epoch_is_closed = False, -1, False
         self._last_good: str | None = None
         self._images, self._seconds = 0, 0.0
@@ -63,7 +61,7 @@ class Run(Monitor):
             self.folder, self.resume_from = folder.path, folder.resume_from
             if self.resume_from:
                 self.resumed, self._last_good = read_file(self.resume_from), str(self.resume_from)
-            self._writer = checkpoints.CheckpointWriter(self.folder, self.options.keep_last, self.options.keep_every)
+            self._writer = checkpoints.CheckpointWriter(self.folder, self.options)
             self.writer = Report(self.folder, self.options) if misc.is_main_process() else None
             if self.writer:
                 stack.callback(self.writer.close)
@@ -74,19 +72,20 @@ class Run(Monitor):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self._cleanup.close()
-        if isinstance(error, RuntimeError) and not isinstance(error, RunError):
-            if misc.backend().is_out_of_memory(error):  # XLA reports it at the end of a graph, wherever that is
-                raise RunError("out of memory: halve --batch_size and double --accum_iter") from None
+        # XLA reports a lack of memory at the end of a graph, wherever that is.
+        if type(error) is RuntimeError and misc.backend().is_out_of_memory(error):
+            raise RunError("out of memory: halve --batch_size and double --accum_iter") from None
 
     # Setting up
 
     def announce(self, splits: Splits, model: Any, batches: Batches, rates: str) -> None:
         shape = "×".join(map(str, _image_shape(model.config)))
         classes = f", {len(splits.class_names)} classes" if splits.class_names else ""
+        held_out = f" and {len(splits.val):,} held-out" if splits.val else ""
         parameters = sum(parameter.numel() for parameter in model.parameters())
         misc.say(
             f"devices: {misc.backend().describe()}, {self.precision}\n"
-            f"data: {splits.description}, {len(splits.train):,} training and {len(splits.val or ()):,} held-out images{classes}\n"
+            f"data: {splits.description}, {len(splits.train):,} training{held_out} images{classes}\n"
             f"model: {type(model).__name__}, {parameters / 1e6:.2f} M parameters, images of {shape}\n"
             f"batch: {batches}\n"
             f"learning rate: {rates}\n"

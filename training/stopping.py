@@ -19,13 +19,11 @@ class Best:
     """The best value of one figure so far, and the evaluations since. `metrics[0]` is the recipe's own choice."""
 
     def __init__(self, options: RunOptions, metrics: Sequence[str]) -> None:
-        self.metric, self.patience = options.best_metric or next(iter(metrics), None), options.patience
-        if self.metric is None and self.patience:
-            raise UsageError("--patience needs a figure to watch, and this run evaluates none")
-        if self.metric is not None and self.metric not in metrics:
-            known = ", ".join(metrics) or "none"
+        self.metric, self.patience = options.best_metric or metrics[0], options.patience
+        if self.metric not in metrics:
+            hint = did_you_mean(self.metric, metrics)
             raise UsageError(
-                f"--best_metric {self.metric} is not among this run's figures ({known}).{did_you_mean(self.metric, metrics)}"
+                f"--best_metric {self.metric} is not among this run's figures ({', '.join(metrics)}).{hint}"
             )
         self.value: float | None = None
         self.epoch: int | None = None

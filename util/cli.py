@@ -14,6 +14,8 @@ def exit_with(main: Callable[[], object]) -> NoReturn:
         sys.exit(130)
     except Exception as error:
         status = getattr(error, "exit_status", None)
+        if status is None and isinstance(error, OSError) and error.errno:  # a full disk, a folder that is read-only
+            status = 1
         if status is None:
             raise
         rank = f" (rank {os.environ['RANK']})" if os.environ.get("RANK", "0") != "0" else ""

@@ -27,19 +27,25 @@ def parse_options(options_class: type[Options], argv: Sequence[object] | None, f
     """`family` is a recipe's folder under `configs/`. Tools have none, and take no config file."""
     words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
     parsed, unknown = _parser(options_class, family).parse_known_args([_underscored(word) for word in words])
+    given, declared = vars(parsed), specs(options_class)
+    for word in unknown:
+        if word.startswith("--"):
+            read_option(options_class, word[2:].partition("=")[0], "")  # raises, with a suggestion
     if unknown:
-        if unknown[0].startswith("--"):
-            read_option(options_class, unknown[0][2:].partition("=")[0], "")  # raises, with a suggestion
-        raise UsageError(f'unexpected argument "{unknown[0]}": options look like --name value')
-    given = vars(parsed)
-    config, print_config = given.pop("config", None), given.pop("print_config", False)
+        spec = next((spec for spec in declared.values() if spec.declared.positional and spec.name not in given), None)
+        if spec is None:
+            raise UsageError(f'unexpected argument "{unknown[0]}": options look like --name value')
+        given[spec.name] = unknown if spec.is_sequence or unknown[1:] else unknown[0]
+    if missing := [f"--{name}" for name, spec in declared.items() if spec.declared.required and name not in given]:
+        raise UsageError(f"{' and '.join(missing)} must be given")
+    config, print_config = (given.pop(name, None) if family else None for name in ("config", "print_config"))
     flags = dict(read_option(options_class, key, text) for key, text in given.items())
 
     layers = _config_layers(options_class, config, family, flags) if family else []
     values: dict[str, Any] = {}
     for layer in (*layers, flags):
         cleared = {CLEARS[name] for name in layer.keys() & CLEARS if layer[name] is not None}
-        values |= dict.fromkeys(cleared & specs(options_class).keys()) | layer
+        values |= dict.fromkeys(cleared & declared.keys()) | layer
     options = options_class(**values)
     if print_config:
         print(to_yaml(plain_values(options)), end="")
@@ -100,7 +106,8 @@ def _parser(options_class: type, family: str | None) -> argparse.ArgumentParser:
         parser.add_argument("--print_config", action="store_true", help="print the options as YAML, and stop")
     for name, (spec, negated) in spellings(options_class).items():
         if name == spec.name:
-            help = f"{spec.declared.help} (default: {spec.default})".replace("%", "%%")
+            shows_default = not spec.declared.required and spec.default not in (None, ())
+            help = (spec.declared.help + f" (default: {spec.default})" * shows_default).replace("%", "%%")
         elif name == f"no_{spec.name}":
             help = argparse.SUPPRESS
         else:

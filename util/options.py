@@ -1,6 +1,7 @@
 """Options are fields of frozen dataclasses. Each is declared once; flags and YAML keys come from the declaration."""
 
 import dataclasses
+import inspect
 import math
 import re
 import types
@@ -26,6 +27,8 @@ class Declaration:
     opposite: str | None = None  # another name for "false", as `cls_token` is for `global_pool`
     unset: str | None = None  # another spelling of "not given", as -1 is in the original programs
     bare: str | None = None  # what the flag means with no value after it
+    required: bool = False
+    positional: bool = False  # may also be given without its flag
     runtime: bool = False  # says how or where a run executes, and does not change what it computes
 
 
@@ -65,6 +68,8 @@ class Spec:
             if self.is_sequence:
                 return ()
             raise ValueError("needs a value")
+        if self.kind == tuple[str, ...]:
+            return (text,) if isinstance(text, str) else tuple(text)
         if self.is_sequence:
             parts = re.split(r"[\s,x×]+", (text if isinstance(text, str) else " ".join(text)).strip())
             return tuple(self._scalar(typing.get_args(self.kind)[0], part) for part in parts)
@@ -119,7 +124,9 @@ def _number(kind: type, text: str) -> float:
 
 @cache
 def specs(options_class: type) -> dict[str, Spec]:
-    hints = typing.get_type_hints(options_class)
+    hints: dict[str, Any] = {}
+    for owner in reversed(options_class.__mro__):  # `Any` keeps an inherited type, where only the default changes
+        hints |= {name: kind for name, kind in inspect.get_annotations(owner).items() if kind is not Any}
     found = {}
     for field in dataclasses.fields(options_class):
         kind = hints[field.name]

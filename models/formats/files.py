@@ -30,9 +30,9 @@ def locate(source: str | Path) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         return path
-    if path.suffix in WEIGHT_SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
-        if not name.startswith("timm/"):
-            raise ModelError(f"{name} does not exist")
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix not in WEIGHT_SUFFIXES
+    if not is_hub_name or (path.parent.is_dir() and not name.startswith("timm/")):
+        raise ModelError(f"{name} does not exist")
     return _from_hub(name)
 
 

@@ -1,0 +1,26 @@
+# The published ImageNet 128×128 recipe of BigGAN-PyTorch (Brock et al. 2019). Not run here. It takes --data_path.
+resolution: 128
+epochs: 100
+batch_size: 256
+num_D_accumulations: 8
+num_G_accumulations: 8
+num_D_steps: 1
+G_lr: 1e-4
+D_lr: 4e-4
+G_ch: 96
+D_ch: 96
+G_shared: true
+shared_dim: 128
+hier: true
+dim_z: 120
+G_attn: 64
+D_attn: 64
+G_init: ortho
+D_init: ortho
+SN_eps: 1e-6
+adam_eps: 1e-6
+ema: true
+ema_start: 20000
+extractor: inception
+eval_interval: 3
+ckpt_minutes: 30

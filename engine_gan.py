@@ -1,0 +1,217 @@
+"""One epoch and one evaluation of a GAN."""
+
+import warnings
+from collections.abc import Iterable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.diffaugment import diff_augment
+from data_pipeline.image_set import ImageSet, TensorImages
+from data_pipeline.loaders import EvalLoader
+from data_pipeline.splits import at_most
+from data_pipeline.views import CentreView
+from evaluation.generation import as_pixels, generate, noise, pixel_distance, within_class_deviation
+from evaluation.inference import normalised_for
+from evaluation.pictures import sheet
+from evaluation.scores import Scorer
+from models.biggan import Generator, GeneratorDiscriminator, hinge_d, hinge_g, orthogonal_penalty_, standing_statistics
+from training.averaging import WeightAverage
+from training.checkpoints import BEST, restore
+from training.loop import train_epoch
+from training.phase import Phase
+from training.placement import seeded
+from training.run import Run
+from util import misc
+
+SHEET_CLASSES, SHEET_COLUMNS, WATCHED_IMAGES = 10, 10, 500
+COLLAPSE_SHARE = 0.5  # of the greatest variety so far
+SCORES = {
+    "inception": ["fid", "kid", "inception_score"],
+    "dinov2": ["dinov2_distance", "dinov2_kid", "dinov2_precision", "dinov2_recall"],
+    "none": [],
+}
+
+
+def train_one_epoch(
+    model: GeneratorDiscriminator,
+    data_loader: Iterable[Any],
+    optimizers: tuple[torch.optim.Optimizer, torch.optim.Optimizer],
+    device: torch.device,
+    epoch: int,
+    loss_scaler: Any,
+    log_writer: Any = None,
+    args: Any = None,
+    ema: WeightAverage | None = None,
+    fed_to_D: list[Tensor] | None = None,
+) -> dict[str, float]:
+    """A step is `num_D_steps` updates of D and one of G, on batches of `(imgs, labels)`. `optimizers` are G's and D's.
+
+    `fed_to_D`, if given, always holds the images of D's latest update, as D saw them.
+    """
+    G: Any = model.G
+    augment = diff_augment if args.diffaugment else None
+
+    def fake_inputs(count: int) -> tuple[Tensor, Tensor]:
+        z = torch.randn(count, G.dim_z, device=device) * args.z_var**0.5
+        return z, (torch.rand(count, device=device) * G.config.n_classes).long().clamp(max=G.config.n_classes - 1)
+
+    def prepare_D(batch: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+        model.D.requires_grad_(True)
+        return *fake_inputs(len(batch[0])), normalised_for(G, batch[0]), batch[1]
+
+    def prepare_G(nothing: None) -> tuple[Tensor, ...]:
+        model.D.requires_grad_(False)  # G's update needs no gradients of D's weights
+        return fake_inputs(args.G_batch_size)
+
+    def D_loss(batch: tuple[Tensor, ...]) -> Tensor:
+        seen: list[Tensor] = []
+
+        def watched(images: Tensor) -> Tensor:
+            seen.append(augment(images) if augment else images)
+            return seen[-1]
+
+        fake, real, _ = model(*batch, split_D=args.split_D, augment=watched)
+        if fed_to_D is not None:
+            fed_to_D[:] = [torch.cat(seen).detach()]
+        return hinge_d(fake.float(), real.float())
+
+    def G_loss(batch: tuple[Tensor, ...]) -> Tensor:
+        return hinge_g(model(*batch, train_G=True, augment=augment).fake_scores.float())
+
+    D_phase = Phase(
+        model.D,
+        optimizers[1],
+        D_loss,
+        lambda epoch: args.D_lr,
+        prepare=prepare_D,
+        name="D",
+        accum_iter=args.num_D_accumulations,
+        before_update=partial(orthogonal_penalty_, model.D, args.D_ortho) if args.D_ortho else None,
+    )
+    G_phase = Phase(
+        G,
+        optimizers[0],
+        G_loss,
+        lambda epoch: args.G_lr,
+        prepare=prepare_G,
+        name="G",
+        accum_iter=args.num_G_accumulations,
+        takes_data=False,
+        before_update=partial(orthogonal_penalty_, G, args.G_ortho) if args.G_ortho else None,
+        after_update=ema.update if ema else None,
+    )
+    phases = [D_phase] * args.num_D_steps + [G_phase]
+    return train_epoch(phases, data_loader, device, epoch, loss_scaler, log_writer, args)
+
+
+class Evaluation:
+    """Samples from fixed noise, a watch on their variety, and scores.
+
+    All of it uses a copy of G and random generators of its own, so training cannot tell whether it ran.
+    """
+
+    def __init__(self, G: Any, real: ImageSet, run: Run, args: Any) -> None:
+        self.source, self.real, self.run, self.args = G, real, run, args
+        self.size = (G.config.resolution, G.config.resolution)
+        self.fed_to_D: list[Tensor] | None = [] if args.show_D_inputs else None
+        with seeded(0):
+            self.G = Generator(G.config).requires_grad_(False).to(run.device)
+        self.extractor = {"auto": "inception" if args.eval_steps else "none"}.get(args.extractor, args.extractor)
+        self.scorer: Scorer | None = None
+        self.metrics = [*SCORES[self.extractor], "pixel_distance", "variety"]
+        if not misc.on_master(self._load_scorer):
+            self.metrics.insert(0, "pixel_distance")
+        elif self.extractor == "inception" and (args.no_fid or args.which_best == "IS"):
+            self.metrics.insert(0, "inception_score")
+        self._varieties: list[float] = []
+
+    def _load_scorer(self) -> bool:
+        if self.extractor == "none":
+            return False
+        args = self.args
+        try:
+            self.scorer = Scorer(
+                self.extractor,
+                self.real,
+                real_split="train",
+                device=self.run.device,
+                weights=args.extractor_weights,
+                max_real=args.num_inception_images,
+                size=self.size,
+            )
+        except Exception as error:
+            if args.eval:
+                raise
+            misc.warn(f"training goes on without {self.extractor} scores, and pixel_distance picks the best: {error}")
+        return self.scorer is not None
+
+    def __call__(self) -> dict[str, Any]:
+        self.draw()
+        real, labels = self._real_sample
+        return misc.on_master(lambda: self._quick_figures(real, labels) | self._scores())
+
+    def draw(self) -> None:
+        """Refreshes the copy of G, and the pictures."""
+        args, names, classes = self.args, self.source.card.class_names, self.G.config.n_classes
+        restore(self.G, misc.backend().fetch(self.source.state_dict()), "G")
+        if args.accumulate_stats:
+            batches, generator = args.num_standing_accumulations, torch.Generator().manual_seed(0)
+            standing_statistics(self.G, batches, args.G_batch_size, generator, args.z_var**0.5)
+        shown = torch.linspace(0, classes - 1, min(classes, SHEET_CLASSES) if classes > 1 else SHEET_CLASSES).long()
+        row_names = [names[label][:20] for label in shown] if classes > 1 else []
+        labels = shown.repeat_interleave(SHEET_COLUMNS)
+        self.run.picture("samples", lambda: sheet(self._generate(labels), SHEET_COLUMNS, row_names))
+        if self.fed_to_D:
+            fake, real = (half[: 4 * SHEET_COLUMNS] for half in misc.backend().fetch(self.fed_to_D[0]).chunk(2))
+            picture = partial(sheet, as_pixels(torch.cat([fake, real])), min(len(fake), SHEET_COLUMNS))
+            self.run.picture("D_inputs", partial(picture, caption="generated, then real"))
+
+    def _generate(self, labels: Tensor) -> Tensor:
+        z = noise(len(labels), self.G.dim_z, self.args.seed) * self.args.z_var**0.5
+        return generate(self.G, z, labels, self.args.G_batch_size)
+
+    @cached_property
+    def _real_sample(self) -> tuple[Tensor, Tensor]:
+        images = self.real
+        if images.labels is not None:  # a few classes, so that each has enough images to vary
+            few = np.isin(images.labels, np.unique(images.labels)[:: -(-self.G.config.n_classes // SHEET_CLASSES)])
+            images = images if few.all() else images.subset(np.flatnonzero(few))
+        loader = EvalLoader(
+            at_most(images, WATCHED_IMAGES), CentreView(self.size), self.args, batch_size=WATCHED_IMAGES
+        )
+        (pixels, labels), indices = next(iter(loader))
+        pixels, labels, indices = misc.all_gather_cat(tuple(rows[indices >= 0] for rows in (pixels, labels, indices)))
+        return pixels[indices.argsort()], labels[indices.argsort()]
+
+    def _quick_figures(self, real: Tensor, labels: Tensor) -> dict[str, float]:
+        fake = self._generate(labels)
+        variety = within_class_deviation(fake, labels) / max(within_class_deviation(real, labels), 1e-6)
+        earlier = [line["variety"] for line in self.run.history if "variety" in line] + self._varieties
+        # An untrained generator's noise varies more than real images do, and leaving it behind is no collapse.
+        if earlier and variety < COLLAPSE_SHARE * min(1.0, max(earlier)):
+            misc.warn(
+                f"the generator may be collapsing: its samples vary {variety:.2f} times as much as real images, "
+                f"down from {max(earlier):.2f}. {BEST} keeps the best weights so far. Try --diffaugment or lower rates"
+            )
+        self._varieties.append(variety)
+        return {"variety": variety, "pixel_distance": pixel_distance(real, fake)}
+
+    def _scores(self) -> dict[str, Any]:
+        if self.scorer is None:
+            return {}
+        try:
+            labels = torch.arange(self.args.num_inception_images) % self.G.config.n_classes
+            with warnings.catch_warnings(action="ignore"):  # the record has them
+                record = self.scorer.score(TensorImages.numbered(self._generate(labels), None, "generated"))
+        except Exception as error:
+            if self.args.eval:
+                raise
+            misc.warn(f"scoring failed at step {self.run.step}, and training goes on: {error}")
+            return {"score_error": str(error)}
+        for caution in record["warnings"]:
+            misc.warn(caution)
+        return record

@@ -1,0 +1,177 @@
+"""Writing a model in other libraries' layouts, which then load with none of our code."""
+
+import json
+import math
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ..architectures import EncoderConfig, MAEConfig, NamedNetConfig, ViTConfig
+from ..biggan import BigGANConfig, Generator
+from ..build import describe
+from ..errors import ModelError
+from ..named_nets import OWN_NAMES, head_name, timm_recipe
+from .transformers_vit import to_transformers
+
+TIMM_EPS = 1e-6
+_WRITES_TO_RESIDUAL = ("cls_token", "pos_embed", "patch_embed.", ".attn.proj.", ".mlp.fc2.")
+
+
+def obstacles(model: Any) -> dict[str, str | None]:
+    """For each format, why it cannot express this model, or None if it can."""
+    config = model.config
+    foreign = isinstance(config, BigGANConfig) or getattr(config, "model", None) in OWN_NAMES
+    transformers = None
+    if not isinstance(config, EncoderConfig):
+        transformers = "it takes only our ViTs"
+    elif isinstance(config, ViTConfig) and config.global_pool:
+        transformers = "it has no mean-pooled ViT classifier (fine-tune with --cls_token for that)"
+    elif isinstance(config, MAEConfig) and config.decoder_downsampling > 1:
+        transformers = "it has no downsampled decoder"
+    elif isinstance(config, MAEConfig) and config.input_size[0] != config.input_size[1]:
+        transformers = "its ViT-MAE takes only square images"
+    return {
+        "timm": "it has no such architecture" if foreign else None,
+        "transformers": transformers,
+        "safetensors": None,
+        "onnx": "only a BigGAN's generator is exported" if foreign and _entry(model) == "D" else None,
+    }
+
+
+def export(model: Any, format: str, folder: Path) -> list[str]:
+    """Writes into an empty `folder`, and returns what the user should know about the result."""
+    reasons = obstacles(model)
+    if reasons[format]:
+        others = ", ".join(name for name, reason in reasons.items() if reason is None)
+        raise ModelError(f"{format} cannot express this model: {reasons[format]}. These formats can: {others}")
+    return _WRITERS[format](model, folder)
+
+
+def _write_timm(model: Any, folder: Path) -> list[str]:
+    config, card, state, notes = model.config, model.card, _plain_state(model), []
+    theirs: dict[str, Any] = {"num_classes": getattr(config, "nb_classes", 0)}
+    if isinstance(config, NamedNetConfig):
+        theirs["architecture"], theirs["model_args"] = timm_recipe(config)
+    else:
+        is_mae = isinstance(config, MAEConfig)
+        shared = ("patch_size", "in_chans", "embed_dim", "depth", "num_heads", "mlp_ratio")
+        theirs["architecture"] = "vit_base_patch16_224"
+        theirs["model_args"] = {name: getattr(config, name) for name in shared} | {
+            "img_size": config.input_size,
+            "global_pool": "avg" if is_mae or config.global_pool else "token",
+            "fc_norm": not is_mae and config.global_pool,
+        }
+        theirs["vision_recipes"] = {"num_heads": config.num_heads, "input_size": config.input_size}
+        if is_mae:
+            state = {key: value for key, value in state.items() if not key.startswith(("decoder", "mask_token"))}
+            notes.append("timm has no decoder, so this is the encoder. It returns the features that `embed` does")
+        if config.norm_eps != TIMM_EPS:
+            # timm's files cannot set eps. LayerNorm(x, eps) is LayerNorm(s·x, s²·eps), so scaling the residual does.
+            scale = math.sqrt(TIMM_EPS / config.norm_eps)
+            scaled = [key for key in state if any(part in key for part in _WRITES_TO_RESIDUAL)]
+            state |= {key: state[key] * scale for key in scaled}
+            notes.append(
+                f"timm fixes LayerNorm's eps at {TIMM_EPS:g}, and this model has {config.norm_eps:g}. To give the same "
+                f"outputs, the residual stream is scaled by {scale:g}: run the export in fp32 or bf16, not fp16, "
+                "and fine-tune from the checkpoint, not from the export"
+            )
+    if card.class_names:
+        theirs["label_names"] = card.class_names
+    theirs["pretrained_cfg"] = _preprocessing(model) | {"crop_mode": "center", "num_classes": theirs["num_classes"]}
+    _write_files(folder, state, {"config.json": theirs})
+    return notes
+
+
+def _write_transformers(model: Any, folder: Path) -> list[str]:
+    tensors, config, preprocessor = to_transformers(model.config, _plain_state(model), model.card)
+    _write_files(folder, tensors, {"config.json": config, "preprocessor_config.json": preprocessor})
+    return []
+
+
+def _write_safetensors(model: Any, folder: Path) -> list[str]:
+    description = describe(model) | {"entry": _entry(model)}
+    _write_files(folder, model.state_dict(), {"model.json": description}, vision_recipes=json.dumps(description))
+    return []
+
+
+class _Features(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images, output="features")
+
+
+def _write_onnx(model: Any, folder: Path) -> list[str]:
+    try:
+        import onnxscript  # noqa: F401
+    except ImportError:
+        raise ModelError("--format onnx needs the `onnx` extra: pip install onnx onnxscript") from None
+    description = {"class_names": model.card.class_names}
+    if isinstance(model, Generator):
+        module, output = model, "images"
+        inputs = {"z": torch.zeros(2, model.dim_z), "labels": torch.zeros(2, dtype=torch.long)}
+    else:
+        module, output = (model, "logits") if getattr(model.config, "nb_classes", 0) else (_Features(model), "features")
+        inputs = {"images": torch.zeros(2, model.config.in_chans, *model.config.input_size)}
+        description |= _preprocessing(model)
+    with warnings.catch_warnings(action="ignore"):
+        program: Any = torch.onnx.export(
+            module.eval(),
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=[output],
+            dynamic_shapes=[{0: "batch"} for _ in inputs],
+            dynamo=True,
+            verbose=False,
+        )
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in description.items()})
+    program.save(folder / "model.onnx")
+    (folder / "model.json").write_text(json.dumps(description, indent=2) + "\n")
+    return [f"model.onnx takes {' and '.join(inputs)}, and gives {output}"]
+
+
+_WRITERS: dict[str, Callable[[Any, Path], list[str]]] = {
+    "timm": _write_timm,
+    "transformers": _write_transformers,
+    "safetensors": _write_safetensors,
+    "onnx": _write_onnx,
+}
+
+
+def _entry(model: Any) -> str:
+    return ("G" if isinstance(model, Generator) else "D") if isinstance(model.config, BigGANConfig) else "model"
+
+
+def _preprocessing(model: Any) -> dict[str, Any]:
+    card = {name: getattr(model.card, name) for name in ("mean", "std", "crop_pct", "interpolation")}
+    return card | {"input_size": (model.config.in_chans, *model.config.input_size)}
+
+
+def _plain_state(model: Any) -> dict[str, Tensor]:
+    """The same function with the usual parameters: one qkv bias, and a probe's batch norm folded into its head."""
+    state = {key: value for key, value in model.state_dict().items() if not key.endswith((".q_bias", ".v_bias"))}
+    if isinstance(model.config, NamedNetConfig):
+        state = model.state_dict()
+    else:
+        biases = {name: module.qkv_bias() for name, module in model.named_modules() if hasattr(module, "qkv_bias")}
+        state |= {f"{name}.qkv.bias": bias.detach() for name, bias in biases.items()}
+    if getattr(model.config, "probe_head", False):
+        head, (norm, linear) = head_name(model), model.get_classifier()
+        weight = linear.weight.detach() / (norm.running_var + norm.eps).sqrt()
+        state = {key: value for key, value in state.items() if not key.startswith(f"{head}.")}
+        state |= {f"{head}.weight": weight, f"{head}.bias": linear.bias.detach() - weight @ norm.running_mean}
+    return state
+
+
+def _write_files(folder: Path, tensors: dict[str, Tensor], documents: dict[str, Any], **metadata: str) -> None:
+    dense = {key: value.contiguous() for key, value in tensors.items()}
+    save_file(dense, folder / "model.safetensors", metadata={"format": "pt", **metadata})
+    for name, content in documents.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,48 @@
+import importlib.util
+import ipaddress
+import os
+import socket
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+os.environ.update(OMP_NUM_THREADS="1", PJRT_DEVICE="CPU", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # for the processes that tests start
+os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from support import write_photos  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("xla") and importlib.util.find_spec("torch_xla") is None:
+        pytest.skip("torch_xla is not installed")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
+    """Each test has its own folder and caches. Only those marked `hub` may look up a host that is not loopback."""
+    monkeypatch.chdir(tmp_path)
+    caches = tmp_path_factory.mktemp("caches")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(caches))
+    monkeypatch.setenv("TORCH_HOME", str(caches))
+    if request.node.get_closest_marker("hub"):
+        return
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **keywords):
+        assert host in (None, "localhost") or (host[0] in "1:" and ipaddress.ip_address(host).is_loopback), host
+        return resolve(host, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three classes that differ in colour: 48 training and 13 held-out images of 16×16."""
+    root = tmp_path_factory.mktemp("photos")
+    write_photos(root / "train", {"red": 16, "green": 16, "blue": 16})
+    write_photos(root / "val", {"red": 4, "green": 4, "blue": 5}, seed=1)
+    return root

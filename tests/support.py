@@ -1,0 +1,238 @@
+"""Tiny recipes, tiny data, and real processes that start quickly."""
+
+import functools
+import http.server
+import json
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils._pytree import tree_flatten_with_path
+
+ROOT = Path(__file__).resolve().parent.parent
+REFERENCE = ROOT / "tests" / "reference"
+
+_VIT = "--embed_dim 16 --depth 2 --num_heads 2 --epochs 2 --warmup_epochs 0.5 --batch_size 8"
+TINY = {
+    "pretrain": f"--model mae_vit_micro_patch4 {_VIT} --decoder_embed_dim 8 --decoder_num_heads 2 --lr 3e-3",
+    "finetune": f"--model vit_micro_patch4 {_VIT} --lr 1e-2 --mixup 0.8 --cutmix 1 --model_ema --model_ema_decay 0.9",
+    "linprobe": f"--model vit_micro_patch4 {_VIT} --lr 1",
+    "cifar": "--config quickstart --widths 8 8 --epochs 2 --batch_size 8",
+    "biggan": "--config quickstart --G_ch 2 --D_ch 2 --dim_z 8 --epochs 2 --batch_size 8 --ema_start 2",
+}
+
+
+def arguments(recipe, data, output, flags=""):
+    return f"{TINY[recipe]} --precision fp32 --device cpu --data_path {data} --output_dir {output} {flags}".split()
+
+
+def main(name, argv):
+    import vision_recipes
+
+    module = getattr(vision_recipes, f"main_{name}" if name in TINY else name)
+    return module.main(argv.split() if isinstance(argv, str) else argv)
+
+
+def train(recipe, data, output, flags=""):
+    return main(recipe, arguments(recipe, data, output, flags))
+
+
+def checkpoint(folder, name="last"):
+    return torch.load(Path(folder) / f"checkpoint-{name}.pth", weights_only=True)
+
+
+def log_lines(folder):
+    return [json.loads(line) for line in (Path(folder) / "log.txt").read_text().splitlines()]
+
+
+def tensors(nested):
+    return {str(path): leaf for path, leaf in tree_flatten_with_path(nested)[0] if isinstance(leaf, torch.Tensor)}
+
+
+def assert_same_run(ours, theirs):
+    torch.testing.assert_close(tensors(checkpoint(ours)), tensors(checkpoint(theirs)), rtol=0, atol=0)
+    assert log_lines(ours) == log_lines(theirs)
+
+
+def assert_same_moments(ours, theirs, tolerance=1e-4):
+    """Adam's update hides a wrongly scaled gradient, and its moments do not."""
+    states = [checkpoint(folder)["optimizer"]["state"] for folder in (ours, theirs)]
+    for key in states[1][0].keys() - {"step"}:
+        found, expected = (torch.cat([state[index][key].flatten() for index in sorted(state)]) for state in states)
+        assert (found - expected).norm() <= tolerance * expected.norm(), key
+
+
+def write_photos(folder, counts, size=(16, 16), seed=0, suffix="png"):
+    """Smooth noise over a colour that the class's name decides."""
+    generator = np.random.default_rng(seed)
+    for name, count in counts.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        colour = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}.get(name, (120, 120, 120))
+        for index in range(count):
+            coarse = np.clip(generator.normal(colour, 35, (4, 4, 3)), 0, 255).astype(np.uint8)
+            Image.fromarray(coarse).resize(size[::-1], Image.Resampling.BICUBIC).save(
+                folder / name / f"{index:03}.{suffix}"
+            )
+
+
+def hub_folder(name):
+    from models import ModelError
+    from models.formats.files import locate
+
+    try:
+        return locate(name)
+    except ModelError as error:
+        pytest.skip(f"the Hub cannot be reached: {error}")
+
+
+@contextmanager
+def serving(folder):
+    """Yields a loopback URL of the folder, and the list of the paths that are asked for."""
+    requests = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *arguments):
+            pass
+
+        def do_GET(self):
+            requests.append(self.path)
+            super().do_GET()
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder))
+    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.server_port}", requests
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+def command(*words, **environment):
+    """A fresh interpreter, as a user starts one."""
+    return subprocess.run(
+        [sys.executable, *map(str, words)], capture_output=True, text=True, timeout=600, env=os.environ | environment
+    )
+
+
+@dataclass
+class Ended:
+    status: int
+    output: str
+    result: object
+
+    @property
+    def value(self):
+        assert self.status == 0, self.output
+        return self.result
+
+
+def _process(function, arguments, environment, cwd, prefix):
+    from util.cli import exit_with
+
+    os.chdir(cwd)
+    os.environ.update(environment)
+    log = os.open(f"{prefix}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1), os.dup2(log, 2)
+    exit_with(lambda: Path(f"{prefix}.pickle").write_bytes(pickle.dumps(function(*arguments))))
+
+
+class Processes:
+    """Ranks with torchrun's variables, forked from a server that has done the slow imports."""
+
+    def __init__(self, function, *arguments, ranks=1, env=None):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([*(f"main_{recipe}" for recipe in TINY), *_SLOW_IMPORTS])
+        self.folder = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix=".ranks-"))
+        self.processes = []
+        for rank in range(ranks):
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks} if ranks > 1 else {}
+            place |= {"VISION_RECIPES_MEETING_PLACE": (self.folder / "meeting").as_uri(), "GLOO_SOCKET_IFNAME": "lo"}
+            environment = dict(os.environ) | {name: str(value) for name, value in (place | (env or {})).items()}
+            job = (function, arguments, environment, Path.cwd(), self.folder / str(rank))
+            self.processes.append(context.Process(target=_process, args=job))
+            self.processes[-1].start()
+
+    def output(self, rank=0):
+        log = self.folder / f"{rank}.log"
+        return log.read_text() if log.exists() else ""
+
+    def wait_for(self, text):
+        deadline = time.monotonic() + 300
+        while text not in self.output():
+            assert self.processes[0].is_alive() and time.monotonic() < deadline, self.output()
+            time.sleep(0.01)
+
+    def wait(self, seconds=600):
+        deadline, ended = time.monotonic() + seconds, []
+        try:
+            for rank, process in enumerate(self.processes):
+                process.join(max(0, deadline - time.monotonic()))
+                assert not process.is_alive(), f"rank {rank} hangs:\n{self.output(rank)}"
+                result = self.folder / f"{rank}.pickle"
+                value = pickle.loads(result.read_bytes()) if result.exists() else None
+                ended.append(Ended(process.exitcode, self.output(rank), value))
+        finally:
+            for process in self.processes:
+                process.kill()
+        return ended
+
+
+_SLOW_IMPORTS = ["support", "timm", "matplotlib.figure", "torch.utils.tensorboard", "torch.distributed.fsdp"]
+
+
+def in_processes(function, *arguments, ranks=1, env=None):
+    return Processes(function, *arguments, ranks=ranks, env=env).wait()
+
+
+def at_step(step, fault, rank=0):
+    """Makes `fault(run)` happen on one rank, as that step begins. For use inside a process that a test started."""
+    from training.run import Run
+    from util import misc
+
+    start_step = Run.start_step
+
+    def faulty(run):
+        if run.step + 1 == step and misc.get_rank() == rank:
+            fault(run)
+        start_step(run)
+
+    Run.start_step = faulty
+
+
+def poison_steps(steps, rank=0, patch=setattr):
+    """Gives those steps a NaN loss on one rank, through their input."""
+    import engine_finetune
+    import engine_gan
+    import engine_pretrain
+    from training.run import Run
+    from util import misc
+
+    start_step, normalised_for, now = Run.start_step, engine_pretrain.normalised_for, {}
+
+    def noting(run):
+        now["bad"] = run.step + 1 in steps and misc.get_rank() == rank
+        start_step(run)
+
+    def poisoned(model, images):
+        return normalised_for(model, images) * (float("nan") if now.pop("bad", False) else 1.0)
+
+    patch(Run, "start_step", noting)
+    for engine in (engine_pretrain, engine_finetune, engine_gan):
+        patch(engine, "normalised_for", poisoned)
+
+
+def train_poisoned(steps, rank, *run):
+    poison_steps(steps, rank)
+    return train(*run)

@@ -1,0 +1,38 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from data_pipeline.audit import audit, contact_sheet
+from data_pipeline.options import SourceOptions
+from data_pipeline.splits import find_splits
+from util.config import parse_options
+from util.errors import UsageError
+from util.files import write_picture
+from util.options import option
+
+
+@dataclass(frozen=True)
+class CheckDataOptions(SourceOptions):
+    """Read every image, and report classes, counts, sizes, channel statistics and problems."""
+
+    output: str = option("contact_sheet.png", "where the contact sheet goes")
+    strict: bool = option(False, "exit with status 2 if there is a problem")
+
+
+def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
+    options = parse_options(CheckDataOptions, argv)
+    if not options.output.lower().endswith((".png", ".jpg")):
+        raise UsageError(f"--output must end in .png or .jpg, and is {options.output}")
+    splits = find_splits(options, options.in_chans)
+    findings = audit(splits)
+    print(findings.report())
+    output = Path(options.output).resolve()
+    if options.data_path and output.is_relative_to(Path(options.data_path).resolve()):
+        print("no contact sheet, since it would become part of the data: give an --output elsewhere")
+    else:
+        write_picture(output, contact_sheet(splits))
+        print(f"contact sheet: {options.output}")
+    if options.strict and findings.problems:
+        raise UsageError(f"{splits.description} has {len(findings.problems)} problems")
+    return findings.as_dict()

@@ -1,0 +1,109 @@
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from evaluation.generation import generate, noise
+from evaluation.pictures import sheet
+from models.biggan import Generator, interpolate, standing_statistics
+from tools.inputs import CheckpointOptions
+from util import misc
+from util.config import parse_options
+from util.errors import UsageError, did_you_mean
+from util.files import write_arrays, write_picture
+from util.launch import DeviceOptions, launch
+from util.options import option, redefault
+
+
+@dataclass(frozen=True)
+class SampleOptions(CheckpointOptions, DeviceOptions):
+    """Draw images from a BigGAN, into an .npz file, one .png sheet, or a folder with a .png for each."""
+
+    num: int = option(100, "images in all", low=1)
+    classes: tuple[str, ...] = option((), "names or numbers; unset: every class in turn")
+    layout: Literal["mixed", "sheet", "interpolation"] = option(
+        "mixed", "sheet: a row for each class, from the same noise; interpolation: rows that walk between two noises"
+    )
+    columns: int | None = option(None, "images in a row; unset: what suits the layout", low=1)
+    truncation: float | None = option(None, "redraw noise beyond this size: better images, less variety", above=0)
+    z_var: float | None = option(None, "the variance of the noise; unset: the one that it was trained with", above=0)
+    standing_stats: int = option(0, "recompute batch norm's statistics from this many batches", low=0, bare="16")
+    batch_size: int = option(64, "images at a time", low=1)
+    seed: int = option(0, "decides the noise", low=0)
+    precision: Any = redefault(DeviceOptions, "precision", "fp32")
+
+
+def chosen_classes(G: Any, wanted: Sequence[str]) -> Tensor:
+    names, count = G.card.class_names, G.config.n_classes
+    labels = []
+    for word in (part for text in wanted for part in ([text] if text in names else text.split(","))):
+        if word not in names and not (word.isdecimal() and int(word) < count):
+            raise UsageError(f'there is no class "{word}": they run from 0 to {count - 1}.{did_you_mean(word, names)}')
+        labels.append(names.index(word) if word in names else int(word))
+    return torch.tensor(labels or range(count))
+
+
+def plan(G: Any, options: SampleOptions) -> tuple[Tensor, Tensor, int]:
+    """Noise, labels, and the length of a row."""
+    classes, num = chosen_classes(G, options.classes), options.num
+
+    def draw(count: int) -> Tensor:
+        return noise(count, G.dim_z, options.seed, options.truncation)
+
+    if options.layout == "mixed":
+        return draw(num), classes[torch.arange(num) % len(classes)], options.columns or math.ceil(math.sqrt(num))
+    columns = options.columns or (math.ceil(num / len(classes)) if options.layout == "sheet" else min(num, 10))
+    rows = math.ceil(num / columns)
+    if options.layout == "sheet":
+        z = draw(columns * math.ceil(rows / len(classes))).unflatten(0, (-1, columns))[
+            torch.arange(rows) // len(classes)
+        ]
+    else:
+        z = interpolate(*draw(2 * rows).unflatten(0, (rows, 2)).unbind(1), columns)
+    labels = classes[torch.arange(rows) % len(classes)].repeat_interleave(columns)
+    return z.flatten(0, 1)[:num], labels[:num], columns
+
+
+def write(output: Path, images: Tensor, arrays: dict[str, np.ndarray], columns: int, row_names: list[str]) -> None:
+    if output.suffix.lower() == ".npz":
+        write_arrays(output, arrays)
+    elif output.suffix.lower() == ".png":
+        write_picture(output, sheet(images, columns, row_names))
+    else:
+        for index, (image, label) in enumerate(zip(arrays["images"], arrays["labels"], strict=True)):
+            pixels = image[..., 0] if image.shape[2] == 1 else image
+            write_picture(output / f"{index:06}-class{label}.png", Image.fromarray(pixels))
+
+
+def sample(options: SampleOptions) -> dict[str, np.ndarray]:
+    G, output = options.load_model(), Path(options.output)
+    if not isinstance(G, Generator):
+        raise UsageError(f"{options.checkpoint} holds no BigGAN generator")
+    if output.suffix.lower() not in (".npz", ".png"):
+        if output.is_file() or any(output.glob("*")):  # images of an earlier call would be scored with these
+            raise UsageError(f"{output} is not an empty folder, and does not end in .npz or .png")
+        if G.config.channels not in (1, 3, 4):
+            raise UsageError(f"a PNG file cannot hold {G.config.channels} channels: write an .npz file")
+    card: Any = G.card
+    deviation = (options.z_var or card.z_var) ** 0.5
+    G.to(misc.backend().device)
+    if options.standing_stats:
+        standing_statistics(G, options.standing_stats, 64, torch.Generator().manual_seed(0), deviation)
+    z, labels, columns = plan(G, options)
+    images = generate(G, z * deviation, labels, options.batch_size, options.resolved_precision())
+    arrays = {"images": images.permute(0, 2, 3, 1).numpy(), "labels": labels.numpy()}
+    named = card.class_names and options.layout != "mixed"
+    row_names = [card.class_names[label][:20] for label in labels[::columns]] if named else []
+    misc.on_master(lambda: write(output, images, arrays, columns, row_names))
+    misc.say(f"wrote {len(images):,} images to {output}")
+    return arrays
+
+
+def main(argv: Sequence[object] | None = None) -> dict[str, np.ndarray]:
+    return launch(sample, parse_options(SampleOptions, argv))
