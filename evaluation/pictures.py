@@ -13,6 +13,7 @@ from evaluation.inference import evaluating, normalised_for
 from models.mae import patch_statistics
 from models.patches import patchify, unpatchify
 from util import misc
+from util.batches import split_batch
 
 LEAST_SIDE, GAP, LINE = 64, 2, 14
 BORROWED = "norm_pix_loss: each hidden patch's mean and contrast are borrowed from the original."
@@ -44,8 +45,9 @@ def reconstruct(model: Any, images: Tensor, ids_keep: Tensor, ids_restore: Tenso
     """uint8 [3, images, channels, height, width]: the originals, what the model saw, and that with its predictions."""
     backend, config = misc.backend(), model.config
     imgs = normalised_for(model, images)
-    with evaluating(model):
-        pred = backend.fetch(model(*backend.send((imgs, ids_keep, ids_restore), backend.device))[1]).float()
+    with evaluating(model):  # one at a time, which fits wherever training does
+        singles = split_batch((imgs, ids_keep, ids_restore), len(imgs))
+        pred = torch.cat([backend.fetch(model(*backend.send(one, backend.device))[1]) for one in singles])
     if config.norm_pix_loss:
         mean, deviation = patch_statistics(patchify(imgs, model.pred_size))
         pred = pred * deviation + mean

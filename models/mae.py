@@ -25,10 +25,10 @@ class MaskedAutoencoder(Encoder):
         self.decoder_pos_embed = nn.Parameter(sincos_positions(config.decoder_grid, width), requires_grad=False)
         self.decoder_embed = nn.Linear(config.embed_dim, width)
         self.decoder_downsample = nn.Conv2d(width, width, down, down) if down > 1 else None
+        self.decoder_upsample = nn.ConvTranspose2d(width, width, up, up) if up > 1 else None
         self.decoder_blocks = nn.ModuleList(
             Block(config, width, config.decoder_num_heads) for _ in range(config.decoder_depth)
         )
-        self.decoder_upsample = nn.ConvTranspose2d(width, width, up, up) if up > 1 else None
         self.decoder_norm = nn.LayerNorm(width, eps=config.norm_eps)
         self.decoder_pred = nn.Linear(width, self.pred_size**2 * config.in_chans)
         self.initialise()

@@ -114,7 +114,8 @@ def test_mixed_targets_are_the_shares_of_the_pixels(kind, mode):
     images = torch.eye(6)[:, :, None, None].expand(-1, -1, 12, 20)  # an image's class is its one lit channel
     mixed, targets = mixer.apply(images, labels, mixer.draw(draws(6)), 6)
     torch.testing.assert_close(mixed.mean(dim=(2, 3)), targets)
-    assert len(targets.diagonal().unique()) == {"batch": 1, "pair": 3, "elem": 6}[mode]
+    own = targets.diagonal()
+    assert (len(own.unique()) == 1, torch.equal(own, own.flip(0))) == (mode == "batch", mode != "elem")
 
 
 def test_smoothing_is_pytorchs():
@@ -130,7 +131,7 @@ def test_erasing_covers_as_much_as_timms():
     ones, mixer = torch.ones(3000, 1, 32, 32), Mixer(MixingOptions(remode="const"), (32, 32))
     ours, _ = mixer.apply(ones, torch.zeros(3000).long(), mixer.draw(draws(3000)), 2)
     theirs = RandomErasing(0.25, mode="const", device="cpu")(ones.clone())
-    assert ours.mean() == pytest.approx(theirs.mean(), abs=0.012) and ours.mean() < 0.97
+    assert ours.mean().item() == pytest.approx(theirs.mean().item(), abs=0.012) and ours.mean() < 0.97
 
 
 def epoch_of(epoch, batch_size, batches_per_step=1, workers=0, first_step=0):

@@ -127,7 +127,7 @@ def test_the_originals_fine_tuning_command_line_runs_on_its_weights(photos):
         "--recount 1 --resplit --mixup 0.8 --cutmix 1.0 --cutmix_minmax 0.2 0.8 --mixup_prob 1 --mixup_switch_prob 0.5 "
         f"--mixup_mode batch --global_pool --nb_classes 3 --dist_eval --pin_mem --data_path {photos}"
     )
-    assert main("finetune", f"{flags} --num_heads 2 --decoder_num_heads 4")["steps"] == 3
+    assert main("finetune", f"{flags} --num_heads 2")["steps"] == 3
 
 
 def test_train_images_is_a_seeded_balanced_subset(photos, monkeypatch):
@@ -142,7 +142,8 @@ def test_train_images_is_a_seeded_balanced_subset(photos, monkeypatch):
 @pytest.mark.parametrize("flags", ["", "--cache_features"])
 def test_the_probe_leaves_the_encoder_bit_identical(flags, pretrained, photos):
     results = main(
-        "linprobe", f"--finetune {pretrained} --data_path {photos} {QUICK} --epochs 6 --lr 20 --output_dir run {flags}"
+        "linprobe",
+        f"--finetune {pretrained} --data_path {photos} {QUICK} --epochs 25 --lr 5 --eval_interval 25 --output_dir run {flags}",
     )
     before, after = torch.load(pretrained)["model"], checkpoint("run")["model"]
     assert all(torch.equal(value, before[key]) for key, value in after.items() if not key.startswith("head."))

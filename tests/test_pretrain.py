@@ -43,7 +43,9 @@ def test_with_no_arguments_it_trains_on_the_sample_in_a_fresh_folder_each_time(c
 
 
 def test_a_run_learns_and_leaves_the_documented_files(photos):
-    results = train("pretrain", photos, "run", "--epochs 20 --lr 1e-2 --eval_interval 10 --probe_interval 10")
+    results = train(
+        "pretrain", photos, "run", "--epochs 20 --lr 1e-2 --eval_interval 10 --probe_interval 10 --log_interval 6"
+    )
     assert results["val_loss"] < 0.6 * results["val_loss_baseline"] and results["probe_acc1"] > 90
     assert results == json.loads(Path("run/results.json").read_text())
     assert (results["steps"], results["devices"], results["n"]) == (120, 1, 13) and results["images_per_second"] > 0
@@ -182,6 +184,7 @@ def test_a_command_line_of_the_long_sequence_program_runs_unchanged(photos):
 
 def test_the_picture_keeps_visible_patches_and_owns_up_to_borrowed_statistics():
     model = models.load(REFERENCE / "mae_norm_pix/checkpoint.pth", num_heads=2, decoder_num_heads=4)
+    model.card = models.ModelCard((0.5,) * 3, (0.5,) * 3)  # so that a grey patch has no contrast to borrow
     images = torch.full((2, 3, 32, 32), 200, dtype=torch.uint8)
     rows = reconstruct(model, *WithMasks(model.config)(images, None, Draws(0, 0, np.arange(2))))
     assert (rows[1] == 128).float().mean() == 0.75 and (rows[2].int() - 200).abs().max() <= 1

@@ -48,6 +48,8 @@ class ModelOptions(ScheduleOptions):
 def starting_weights(run: Run, options: ModelOptions, source: str | None) -> Weights | None:
     """Those of the checkpoint that the run resumes, or else of `source`, or else none."""
     hints = options.given({"input_size", "num_heads", "decoder_num_heads"})
+    if not hasattr(options, "decoder_num_heads"):
+        hints["decoder_num_heads"] = 1  # this recipe drops the decoder, so nobody should be asked about it
     if run.resumed is not None:
         return weights_in(run.resumed, str(run.resume_from), hints)
     if not source:

@@ -38,8 +38,8 @@ class ProgressBar:
         if self.bar is None:
             misc.say(f"{self.title}  {self.done}/{self.steps}  {'  '.join(parts)}")
         else:
-            self.bar.set_postfix_str("  ".join(parts), refresh=False)
-            self.bar.update(steps)
+            self.bar.n = self.done
+            self.bar.set_postfix_str("  ".join(parts))
 
     def close(self) -> None:
         if self.bar is not None:

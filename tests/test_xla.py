@@ -1,0 +1,123 @@
+"""The real torch_xla on its CPU device. test_distributed.py holds it to eager PyTorch's numbers."""
+
+import ast
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, checkpoint, in_processes, log_lines, train, train_poisoned
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from util import misc
+
+pytestmark = [pytest.mark.xla, pytest.mark.processes]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags"),
+    [
+        ("pretrain", "--depth 1 --log_interval 4 --xla_debug"),
+        ("finetune", "--mixup_prob 0.5 --clip_grad 1"),
+        ("linprobe", "--depth 1"),
+        ("cifar", "--widths 8"),
+        ("biggan", "--diffaugment --ema_start 8 --sample_every 4"),
+    ],
+)
+def test_nothing_compiles_after_the_first_epoch_and_nothing_falls_back(recipe, flags, photos):
+    [ended] = in_processes(train, recipe, photos, "run", f"--xla --epochs 3 {flags}")
+    results, compiles = ended.value, [line["xla_compiles"] for line in log_lines("run")]
+    assert 0 < compiles[0] == results["xla_compiles"] <= 8 and results["xla_fallbacks"] == []
+    assert "XLA's CPU device" in ended.output and EventAccumulator("run").Reload().Scalars("train_loss")
+    assert ("Metric: CompileTime" in ended.output) == ("--xla_debug" in flags)
+    assert all(value.device.type == "cpu" for value in checkpoint("run").get("model", {}).values())
+
+
+def own_script_on_xla():
+    import copy
+
+    import torch_xla
+    import torch_xla.debug.metrics as metrics
+    from test_loop import own_script
+
+    from engine_pretrain import train_one_epoch
+    from training.optimizers import adamw, decay_groups
+
+    model, loader, optimizer, args = own_script(count=8)
+    on_xla = copy.deepcopy(model).to(torch_xla.device())
+    expected = train_one_epoch(model, loader, optimizer, "cpu", 0, None, args=args)
+    misc.XLA_CFG.update(is_xla=True, logging_interval=1)
+    found = train_one_epoch(
+        on_xla, loader, torch.optim.SGD(on_xla.parameters(), 1.0), torch_xla.device(), 0, None, args=args
+    )
+    assert found == pytest.approx(expected, rel=1e-4)
+
+    optimizer, counts = adamw(decay_groups(on_xla, 0.05), (0.0, 0.001)), []  # bias corrections reach 1 in a few steps
+    for epoch in range(5):
+        metrics.clear_all()
+        train_one_epoch(on_xla, loader, optimizer, torch_xla.device(), epoch, None, args=args)
+        counts.append((misc.backend().compilations(), metrics.metric_data("ExecuteTime")[0]))
+    return counts[1:]
+
+
+def test_a_users_own_script_switches_backend_and_a_step_is_one_graph():
+    assert in_processes(own_script_on_xla)[0].value == [(0, 2)] * 4
+
+
+def test_a_nan_is_caught_in_a_step_closure(photos):
+    [ended] = in_processes(train_poisoned, {2}, 0, "pretrain", photos, "run", "--xla --depth 1")
+    assert ended.status == 1 and "at step 2" in ended.output and "Traceback" not in ended.output
+    assert not list(Path("run").glob("checkpoint*"))
+
+
+def test_several_cpu_devices_without_spmd_are_refused(photos):
+    [ended] = in_processes(train, "pretrain", photos, "run", "--xla", env={"CPU_NUM_DEVICES": 2})
+    assert ended.status == 2 and "--spmd" in ended.output
+
+
+@pytest.mark.parametrize("recipe", ["cifar", "biggan"])
+def test_spmd_trains_networks_with_batch_norm(recipe, photos):
+    flags = "--effective_batch_size 16 --batch_size -1 --max_steps 2" + " --optimizer sgd --lr 0.01" * (
+        recipe == "cifar"
+    )
+    [ended] = in_processes(train, recipe, photos, "run", f"{flags} --xla --spmd", env={"CPU_NUM_DEVICES": 2})
+    assert (ended.value["devices"], ended.value["steps"]) == (2, 2)
+    if recipe == "cifar":
+        assert ended.value["loss"] == pytest.approx(train(recipe, photos, "eager", flags)["loss"], rel=1e-4)
+
+
+def tpu_calls(options):
+    """The branch that several TPU replicas take, on the one replica that a CPU device allows."""
+    backend = misc.backend()
+    type(backend)._native = True
+    assert misc.barrier("name", {"a": 1}) == [{"a": 1}] and misc.broadcast([2]) == [2]
+    assert (misc.get_rank(), backend.local_rank, misc.all_reduce(3.0), misc.all_reduce(3.0, "max")) == (0, 0, 3, 3)
+    model = torch.nn.Linear(2, 1).to(backend.device)
+    before = model.weight.cpu()
+    misc.broadcast_weights(model)
+    model(torch.ones(2, device=backend.device)).backward()
+    backend.reduce_gradients(torch.optim.SGD(model.parameters()))
+    assert torch.equal(model.weight.cpu(), before) and backend.sum_on_device(model.weight.grad).tolist() == [[1, 1]]
+    return os.getpid()
+
+
+def spawned_as_on_a_tpu():
+    from util.backends import xla
+    from util.launch import DeviceOptions, launch
+
+    xla.on_cpu = lambda: False  # here only: the process that torch_xla spawns imports the module anew
+    return launch(tpu_calls, DeviceOptions(xla=True)) != os.getpid()
+
+
+def test_the_real_launch_spawns_a_worker_whose_native_collectives_work():
+    assert in_processes(spawned_as_on_a_tpu)[0].value
+
+
+def test_no_script_imports_torch_xla_or_a_layer_above_it():
+    """import-linter sees only packages."""
+    for script in ROOT.glob("*.py"):
+        nodes = [
+            node for node in ast.walk(ast.parse(script.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
+        names = {getattr(node, "module", None) or alias.name for node in nodes for alias in node.names}
+        assert not [name for name in names if name.startswith(("torch_xla", "tools", "main_"))], script
