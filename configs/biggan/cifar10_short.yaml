@@ -4,7 +4,9 @@ base: quickstart.yaml
 G_ch: 6
 D_ch: 10
 batch_size: 32
-epochs: 2
+train_images: 25000
+epochs: 5
+ckpt_interval: 1
 ema_decay: 0.995
 ema_start: 200
 log_interval: 100

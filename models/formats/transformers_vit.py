@@ -48,6 +48,10 @@ _IN_BLOCK = {
     ".mlp.fc1.": ".intermediate.dense.",
     ".mlp.fc2.": ".output.dense.",
 }
+_OTHER_SPELLINGS = {
+    r"^(?=embeddings|encoder|layernorm)": "vit.",  # a bare encoder
+    r"\.decoder_encoder\.layer\.": ".decoder_layers.",  # as transformers 5 saves the decoder
+}
 _PROJECTIONS = (".query.", ".key.", ".value.")
 _PIL_FILTERS = {"bilinear": 2, "bicubic": 3}
 
@@ -60,12 +64,17 @@ def _renamed(key: str, prefixes: dict[str, str], parts: dict[str, str]) -> str:
     return next((key.replace(old, new) for old, new in parts.items() if old in key), key)
 
 
+def _published_name(key: str) -> str:
+    for pattern, replacement in _OTHER_SPELLINGS.items():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
 def read_transformers(folder: Path, source: str) -> Weights:
     theirs = read_json(folder / "config.json")
     if theirs.get("hidden_act", "gelu") != "gelu" or not theirs.get("qkv_bias", True):
         raise ModelError(f"{source} must use hidden_act gelu and qkv_bias, as MAE does")
-    stored = read_folder_state(folder)
-    stored = {re.sub(r"^(?=embeddings|encoder|layernorm)", "vit.", key): value for key, value in stored.items()}
+    stored = {_published_name(key): value for key, value in read_folder_state(folder).items()}
     prefixes, parts = ({new: old for old, new in table.items()} for table in (_PREFIXES, _IN_BLOCK))
     state = {}
     for key, value in stored.items():
