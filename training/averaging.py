@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from util import misc
+
 
 class WeightAverage:
     """`average` is a second model of the same architecture, placed and sharded as `model` is.
@@ -23,8 +25,8 @@ class WeightAverage:
                 average.copy_(value)
         averages, values = map(list, zip(*(pair for pair in pairs if pair[1].is_floating_point()), strict=True))
         share = 1.0 if step <= self.start else 1 - self.decay
-        if values[0].device.type == "xla":  # as data, or XLA would compile again at `start`
-            weight = torch.tensor([share]).to(values[0].device)[0]
+        if values[0].device.type == "xla":
+            [weight] = misc.backend().changing([share], values[0].device)
             for average, value in zip(averages, values, strict=True):
                 average.copy_(average * (1 - weight) + value * weight)
         else:

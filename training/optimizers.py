@@ -49,11 +49,7 @@ def adamw(groups: Groups, betas: tuple[float, float] = (0.9, 0.999), eps: float 
 
 
 class TracedAdamW(torch.optim.AdamW):
-    """AdamW whose changing factors reach the device as data.
-
-    As Python numbers they shape XLA's graph whenever one is 0, 1 or equal to another, so that a run would compile
-    again when a bias correction reaches 1 or two layers' decays round to the same value.
-    """
+    """AdamW for XLA, whose changing factors reach the device as data."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -69,7 +65,7 @@ class TracedAdamW(torch.optim.AdamW):
                 self.state[parameter]["step"] += 1
             (beta1, beta2), lr, count = group["betas"], group["lr"], int(self.state[trained[0]]["step"])
             factors = [1 - lr * group["weight_decay"], lr / (1 - beta1**count), (1 - beta2**count) ** -0.5]
-            shrink, rate, unbias = torch.tensor(factors).to(trained[0].device).unbind()
+            shrink, rate, unbias = misc.backend().changing(factors, trained[0].device)
             for parameter in trained:
                 mean, square = self.state[parameter]["exp_avg"], self.state[parameter]["exp_avg_sq"]
                 mean.mul_(beta1).add_(parameter.grad * (1 - beta1))
@@ -99,6 +95,7 @@ class LARS(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            [lr] = misc.backend().changing([group["lr"]], group["params"][0].device)
             for parameter in group["params"]:
                 if (update := parameter.grad) is None:
                     continue
@@ -108,7 +105,7 @@ class LARS(torch.optim.Optimizer):
                     trust = torch.where((size > 0) & (change > 0), group["trust_coefficient"] * size / change, 1.0)
                     update = update * trust
                 velocity = _buffer(self, parameter, "mu").mul_(group["momentum"]).add_(update)
-                parameter.sub_(velocity * group["lr"])
+                parameter.sub_(velocity * lr)
 
 
 class Muon(torch.optim.Optimizer):
@@ -121,6 +118,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            [lr] = misc.backend().changing([group["lr"]], group["params"][0].device)
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
@@ -131,7 +129,7 @@ class Muon(torch.optim.Optimizer):
                     parameter.mul_(len(parameter) ** 0.5 / whole(parameter.norm()))
                     update = orthogonalised(whole(update).flatten(1)).view(parameter.shape)
                     update = misc.backend().like(update, parameter) if hasattr(parameter, "placements") else update
-                parameter.sub_(update * group["lr"])
+                parameter.sub_(update * lr)
 
 
 def orthogonalised(matrix: Tensor, iterations: int = 3) -> Tensor:

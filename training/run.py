@@ -86,7 +86,7 @@ class Run(Monitor):
         misc.say(
             f"devices: {misc.backend().describe()}, {self.precision}\n"
             f"data: {splits.description}, {len(splits.train):,} training{held_out} images{classes}\n"
-            f"model: {type(model).__name__}, {parameters / 1e6:.2f} M parameters, images of {shape}\n"
+            f"model: {type(model).__name__.removeprefix('FSDP')}, {parameters / 1e6:.2f} M parameters, images of {shape}\n"
             f"batch: {batches}\n"
             f"learning rate: {rates}\n"
             f"output: {self.folder}"

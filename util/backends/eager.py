@@ -196,6 +196,10 @@ class EagerBackend:
         """Whole CPU copies of nested tensors. Every rank must call it, because sharded tensors are gathered."""
         return tree_map_only(Tensor, lambda tensor: whole(tensor.detach()).to("cpu", copy=True), nested)
 
+    def changing(self, numbers: list[float], device: torch.device) -> Sequence[Any]:
+        """Numbers that differ from step to step, in the form in which they may enter a computation."""
+        return numbers
+
     def run_pending(self) -> None:
         """Ends a graph, where the backend builds graphs."""
 

@@ -26,6 +26,7 @@ def _has_tpu() -> bool:
 
 
 os.environ.setdefault("PJRT_DEVICE", "TPU" if _has_tpu() else "CPU")  # torch_xla reads it on import
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or SPMD repeats a deprecation notice at every compilation
 try:
     import torch_xla
     import torch_xla.core.xla_model as xm
@@ -91,7 +92,7 @@ class XlaBackend(EagerBackend):
 
     @property
     def device_count(self) -> int:
-        return self.world_size if self._mesh is None else self._mesh.size()
+        return self.world_size if self._mesh is None else int(self._mesh.size())
 
     @property
     def votes_are_cheap(self) -> bool:
@@ -217,6 +218,11 @@ class XlaBackend(EagerBackend):
         for index, copy in zip(on_device, copies, strict=True):
             leaves[index] = copy
         return super().fetch(tree_unflatten(leaves, layout))
+
+    def changing(self, numbers: list[float], device: torch.device) -> Sequence[Any]:
+        # A Python number shapes the graph whenever it is 0, 1 or equal to another. A run would compile again when
+        # Adam's bias correction reaches 1, or when two layers' decays round to the same value.
+        return torch.tensor(numbers).to(device).unbind()
 
     def run_pending(self) -> None:
         torch_xla.sync()

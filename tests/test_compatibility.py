@@ -1,0 +1,35 @@
+"""Checkpoints and configs of released format versions. The files under compatibility/ are never rewritten.
+
+Each was made by `train(recipe, photos, folder, "--max_steps 3")`, and outputs.safetensors by `outputs_of`.
+"""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import ROOT, checkpoint, main
+
+import models
+
+RUNS = sorted(ROOT.glob("tests/compatibility/v*/*/checkpoint-last.pth"))
+
+
+def outputs_of(file):
+    model = models.load(file)
+    if file.parent.name == "biggan":
+        return model(torch.linspace(-1, 1, 16).view(2, 8), torch.tensor([0, 2]))
+    return model(torch.linspace(-1, 1, 2 * 3 * 16 * 16).view(2, 3, 16, 16), output="features")
+
+
+def test_every_recipe_has_a_version_1_checkpoint():
+    assert {file.parent.name for file in RUNS if file.parts[-3] == "v1"} == {"pretrain", "finetune", "linprobe", "cifar", "biggan"}
+
+
+@pytest.mark.parametrize("file", RUNS, ids=lambda file: "/".join(file.parts[-3:-1]))
+def test_a_released_checkpoint_computes_the_same_and_resumes_under_its_config(file, photos, capsys):
+    recipe, expected = file.parent.name, load_file(file.parent.parent / "outputs.safetensors")
+    torch.testing.assert_close(outputs_of(file), expected[recipe], rtol=0, atol=1e-4)
+    flags = f"--config {file.parent}/config.yaml --resume {file} --data_path {photos} --max_steps 4 --output_dir run"
+    assert main(recipe, flags)["steps"] == 4
+    assert "change the run: data_path photos -> " + str(photos) + "\n" in capsys.readouterr().err
+    before, after = (saved["optimizer"]["state"] for saved in (checkpoint(file.parent), checkpoint("run")))
+    assert before.keys() == after.keys() and after[0].get("step", 4) == 4
