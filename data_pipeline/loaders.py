@@ -71,12 +71,15 @@ def _load(batches: _Batches, keys: list[Draws], options: ReadingOptions) -> Iter
         # On a CPU, workers would only take cores from the model.
         shares_cores = device.type == "cpu" or (device.type == "xla" and not misc.backend().has_bf16())
         workers = 0 if is_cheap or shares_cores else min(10, usable_cores() // max(1, torch.cuda.device_count()))
+    workers = min(workers, len(keys), usable_cores())
     loader = DataLoader(
         batches,
         batch_size=None,
         sampler=keys,
         collate_fn=_unchanged,
-        num_workers=min(workers, len(keys), usable_cores()),
+        num_workers=workers,
+        # Forked workers start at once and share the file list. A rank that was itself spawned would spawn them too.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         pin_memory=options.pin_mem and device.type == "cuda",
         worker_init_fn=_leave_signals_to_the_parent,
         generator=torch.Generator(),  # or each epoch would draw a seed from the global stream

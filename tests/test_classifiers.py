@@ -58,7 +58,8 @@ def test_the_quick_probe_matches_scikit_learns_ridge():
 def test_fine_tuning_takes_everything_from_the_checkpoint_and_says_so(pretrained, photos, capsys):
     results = main(
         "finetune",
-        f"--config quickstart --finetune {pretrained} --data_path {photos} {QUICK} --epochs 5 --lr 1e-2 --input_size 24 16",
+        f"--config quickstart --finetune {pretrained} --data_path {photos} {QUICK} "
+        "--epochs 5 --lr 1e-2 --input_size 24 16",
     )
     shown, model = capsys.readouterr().out, models.load(results["output_dir"])
     assert (
@@ -121,7 +122,8 @@ def test_a_head_for_other_classes_is_replaced_even_when_their_count_is_the_same(
 
 def test_the_originals_fine_tuning_command_line_runs_on_its_weights(photos):
     flags = (
-        f"--finetune {REFERENCE}/mae_no_k_bias/checkpoint.pth --no_k_bias_in_vit --batch_size 8 --accum_iter 2 --epochs 1 "
+        f"--finetune {REFERENCE}/mae_no_k_bias/checkpoint.pth --no_k_bias_in_vit --batch_size 8 "
+        "--accum_iter 2 --epochs 1 "
         "--input_size 32 --drop_path 0.1 --clip_grad 1 --weight_decay 0.05 --blr 5e-4 --layer_decay 0.65 --min_lr 1e-6 "
         "--warmup_epochs 0 --color_jitter 0.4 --aa rand-m9-mstd0.5-inc1 --smoothing 0.1 --reprob 0.25 --remode pixel "
         "--recount 1 --resplit --mixup 0.8 --cutmix 1.0 --cutmix_minmax 0.2 0.8 --mixup_prob 1 --mixup_switch_prob 0.5 "
@@ -143,7 +145,8 @@ def test_train_images_is_a_seeded_balanced_subset(photos, monkeypatch):
 def test_the_probe_leaves_the_encoder_bit_identical(flags, pretrained, photos):
     results = main(
         "linprobe",
-        f"--finetune {pretrained} --data_path {photos} {QUICK} --epochs 25 --lr 5 --eval_interval 25 --output_dir run {flags}",
+        f"--finetune {pretrained} --data_path {photos} {QUICK} --epochs 25 --lr 5 "
+        f"--eval_interval 25 --output_dir run {flags}",
     )
     before, after = torch.load(pretrained)["model"], checkpoint("run")["model"]
     assert all(torch.equal(value, before[key]) for key, value in after.items() if not key.startswith("head."))

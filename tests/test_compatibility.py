@@ -21,7 +21,13 @@ def outputs_of(file):
 
 
 def test_every_recipe_has_a_version_1_checkpoint():
-    assert {file.parent.name for file in RUNS if file.parts[-3] == "v1"} == {"pretrain", "finetune", "linprobe", "cifar", "biggan"}
+    assert {file.parent.name for file in RUNS if file.parts[-3] == "v1"} == {
+        "pretrain",
+        "finetune",
+        "linprobe",
+        "cifar",
+        "biggan",
+    }
 
 
 @pytest.mark.parametrize("file", RUNS, ids=lambda file: "/".join(file.parts[-3:-1]))

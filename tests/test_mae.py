@@ -15,9 +15,8 @@ from training.checkpoints import restore
 from training.optimizers import TracedAdamW, adamw, decay_groups
 
 CASES = sorted(path.name for path in REFERENCE.glob("mae_*"))
-SMALL = dict(
-    patch_size=4, embed_dim=16, depth=1, num_heads=2, decoder_embed_dim=8, decoder_depth=2, decoder_num_heads=2
-)
+SMALL = {"patch_size": 4, "embed_dim": 16, "depth": 1, "num_heads": 2}
+SMALL |= {"decoder_embed_dim": 8, "decoder_depth": 2, "decoder_num_heads": 2}
 
 
 def close(found, expected):

@@ -134,9 +134,14 @@ def test_saved_options_read_back_unchanged(seed):
     choose = random.Random(seed).choice
     texts = ["007", "1e3", "yes", "a: b", "#x", "é ü", "C:\\data"]
     options = FinetuneOptions(
-        data_path=choose(texts), aa=choose([None, "v0"]), lr=choose([None, 1e-7, 0.1 + 0.2]), global_pool=choose([None, True, False]),
-        input_size=choose([(), (32,), (64, 256)]), cutmix_minmax=choose([(), (0.2, 0.8)]), seed=choose([0, 2**62 + 1]),
-    )  # fmt: skip
+        data_path=choose(texts),
+        aa=choose([None, "v0"]),
+        lr=choose([None, 1e-7, 0.1 + 0.2]),
+        global_pool=choose([None, True, False]),
+        input_size=choose([(), (32,), (64, 256)]),
+        cutmix_minmax=choose([(), (0.2, 0.8)]),
+        seed=choose([0, 2**62 + 1]),
+    )
     assert from_file(to_yaml(plain_values(options)), FinetuneOptions) == options
 
 
@@ -150,7 +155,8 @@ def test_every_command_explains_itself(name, capsys):
 
 
 SHRUNK = {
-    "mae": "--embed_dim 16 --depth 1 --num_heads 2 --decoder_embed_dim 8 --decoder_depth 1 --decoder_num_heads 2 --patch_size 4 --input_size 16",
+    "mae": "--embed_dim 16 --depth 1 --num_heads 2 --decoder_embed_dim 8 --decoder_depth 1 "
+    "--decoder_num_heads 2 --patch_size 4 --input_size 16",
     "finetune": "--embed_dim 16 --depth 1 --num_heads 2 --patch_size 4 --input_size 16",
     "cifar": "",
     "biggan": "--G_ch 4 --D_ch 4 --resolution 32 --extractor none --num_D_accumulations 2 --num_G_accumulations 2",

@@ -150,7 +150,8 @@ def test_init_continues_at_another_size_and_says_what_is_new(photos, capsys):
     torch.save({"model": {k: v for k, v in state.items() if not k.startswith(("decoder", "mask"))}}, "encoder.pth")
     main(
         "pretrain",
-        f"--init encoder.pth --num_heads 2 --input_size 16 24 --data_path {photos} --lr 0 --batch_size 8 --max_steps 1 --output_dir run",
+        f"--init encoder.pth --num_heads 2 --input_size 16 24 --data_path {photos} "
+        "--lr 0 --batch_size 8 --max_steps 1 --output_dir run",
     )
     assert "resized: pos_embed\n  new: mask_token, decoder_pos_embed" in capsys.readouterr().out
     saved = checkpoint("run")["model"]

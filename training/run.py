@@ -82,11 +82,12 @@ class Run(Monitor):
         shape = "×".join(map(str, _image_shape(model.config)))
         classes = f", {len(splits.class_names)} classes" if splits.class_names else ""
         held_out = f" and {len(splits.val):,} held-out" if splits.val else ""
+        name = type(model).__name__.removeprefix("FSDP")
         parameters = sum(parameter.numel() for parameter in model.parameters())
         misc.say(
             f"devices: {misc.backend().describe()}, {self.precision}\n"
             f"data: {splits.description}, {len(splits.train):,} training{held_out} images{classes}\n"
-            f"model: {type(model).__name__.removeprefix('FSDP')}, {parameters / 1e6:.2f} M parameters, images of {shape}\n"
+            f"model: {name}, {parameters / 1e6:.2f} M parameters, images of {shape}\n"
             f"batch: {batches}\n"
             f"learning rate: {rates}\n"
             f"output: {self.folder}"
