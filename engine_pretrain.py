@@ -75,6 +75,7 @@ class Evaluation:
         masks = WithMasks(model.config)
         self.loader = EvalLoader(self.val, centre_view(model), args, batch_size=args.batch_size, collate=masks)
         self.metrics = ["val_loss"] + ["probe_acc1"] * bool(args.probe_interval)
+        run.also_evaluate_every.append(args.probe_interval)
         if args.probe_interval and (splits.train.labels is None or self.val.labels is None):
             raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
 

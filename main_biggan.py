@@ -38,7 +38,7 @@ def architecture(options: BigGANOptions, splits: Splits, resumed: dict[str, Any]
     elif options.eval:
         raise UsageError("--eval needs weights to score: give a checkpoint with --resume")
     side = max(native_size(splits.train) or (128,))
-    from_data = {"channels": splits.train.channels, "n_classes": max(1, len(splits.class_names))}
+    from_data: dict[str, Any] = {"channels": splits.train.channels, "n_classes": max(1, len(splits.class_names))}
     from_data["resolution"] = options.resolution or next(size for size in (32, 64, 128) if side <= size)
     given: dict[str, Any] = {name: getattr(options, name) for name in field_names(BigGANConfig) - from_data.keys()}
     return BigGANConfig(**given | from_data)

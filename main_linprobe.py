@@ -68,7 +68,7 @@ def linprobe(options: ProbeOptions) -> dict[str, Any]:
         run.announce(splits, model, batches, f"{args.lr:.3g}")
 
         if args.cache_features:
-            encoding = (args, args.batch_size, args.precision, Path(args.cache_dir or cache_folder()))
+            encoding = (args, batches.per_rank, args.precision, Path(args.cache_dir or cache_folder()))
             val, left_out = cached_features(model, splits.held_out, *encoding)
             train, unreadable = (val, []) if args.eval else cached_features(model, splits.train, *encoding)
             check_unreadable(unreadable, len(splits.train), args.max_unreadable)

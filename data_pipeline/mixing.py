@@ -5,7 +5,7 @@ Shapes and control flow never depend on what was drawn, so XLA compiles one grap
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -86,7 +86,7 @@ class Mixer:
         chosen = draws.uniform("erase at all")[:, :, None] < self.options.reprob
         return (torch.stack([top, top + tall, left, left + wide], dim=2) * chosen).float()
 
-    def _mix(self, generator: np.random.Generator) -> tuple[float, ...]:
+    def _mix(self, generator: np.random.Generator) -> tuple[Any, ...]:
         """The share of an image that is its own outside the box, and the box."""
         options, (height, width) = self.options, self.size
         if generator.random() >= options.mixup_prob:
@@ -95,7 +95,8 @@ class Mixer:
         if options.mixup and not (cuts and generator.random() < options.mixup_switch_prob):
             return generator.beta(options.mixup, options.mixup), 0, 0, 0, 0
         if options.cutmix_minmax:
-            tall, wide = (int(side * generator.uniform(*options.cutmix_minmax)) for side in self.size)
+            least, greatest = options.cutmix_minmax
+            tall, wide = (int(side * generator.uniform(least, greatest)) for side in self.size)
             top, left = generator.integers(height - tall + 1), generator.integers(width - wide + 1)
             return 1, top, top + tall, left, left + wide
         side = math.sqrt(1 - generator.beta(options.cutmix, options.cutmix))

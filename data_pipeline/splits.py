@@ -73,7 +73,8 @@ def _in_memory(images: ImageSet) -> tuple[ImageSet, list[str]]:
     """Small images of one size as one tensor, and the errors of those left out. Other sets stay as they are."""
     if isinstance(images, TensorImages):
         return images, []
-    pixels, kept, unreadable = None, [], []
+    pixels, unreadable = None, []
+    kept: list[int] = []
     for index in range(len(images)):
         try:
             image = images.read(index)

@@ -48,7 +48,7 @@ class CentreView(View):
         if resized != (height, width):
             kernel = Image.Resampling[self.interpolation.upper()]
             planes = [Image.fromarray(plane).resize(resized[::-1], kernel) for plane in images.flatten(0, 1).numpy()]
-            images = torch.from_numpy(np.stack(planes)).unflatten(0, images.shape[:2])
+            images = torch.from_numpy(np.stack([np.asarray(plane) for plane in planes])).unflatten(0, images.shape[:2])
         top, left = (round((have - want) / 2) for have, want in zip(resized, self.size, strict=True))
         return images[:, :, top : top + self.size[0], left : left + self.size[1]]
 

@@ -8,7 +8,7 @@ from evaluation.distances import Gaussian, frechet_distance
 from evaluation.inference import evaluating
 from models.biggan import truncated_noise
 from util import misc
-from util.errors import RunError
+from util.errors import NotFinite
 
 THUMBNAIL = 8
 
@@ -31,7 +31,7 @@ def generate(G: nn.Module, z: Tensor, labels: Tensor, batch_size: int, precision
             rows = torch.arange(start, start + batch_size).clamp(max=len(z) - 1)
             images = backend.fetch(G(*backend.send((z[rows], labels[rows]), backend.device)))[: len(z) - start]
             if not images.isfinite().all():
-                raise RunError("the generator's images are not finite")
+                raise NotFinite("the generator's images are not finite")
             parts.append(as_pixels(images))
     return torch.cat(parts)
 

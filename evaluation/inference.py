@@ -16,7 +16,7 @@ from data_pipeline.views import CentreView
 from util import misc
 from util.backends.eager import is_sharded
 from util.batches import batch_length, split_batch
-from util.errors import RunError, UsageError
+from util.errors import NotFinite, RunError, UsageError
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def collect(
         raise UsageError(f"none of the {len(loader.images)} images can be read. The first: {left_out[0]}")
     if not values.isfinite().all():
         name = loader.images.name(int(indices[~values.reshape(len(values), -1).isfinite().all(dim=1)].min()))
-        raise RunError(f"the model's output is not finite, first for {name}")
+        raise NotFinite(f"the model's output is not finite, first for {name}")
     for why in left_out[:10] if not loader.reported else ():
         misc.warn(f"{why}. Left out, as {len(left_out)} of {len(loader.images)} images are")
     loader.reported = True

@@ -24,7 +24,7 @@ def build_named_net(config: NamedNetConfig) -> nn.Module:
     import timm  # takes a second, which the other models need not pay
 
     name, arguments = timm_recipe(config)
-    rate = {"drop_path_rate": config.drop_path} if config.drop_path else {}
+    rate: dict[str, Any] = {"drop_path_rate": config.drop_path} if config.drop_path else {}
     try:
         model: Any = timm.create_model(name, num_classes=config.nb_classes, **arguments, **rate)
     except TypeError as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.update(OMP_NUM_THREADS="1", PJRT_DEVICE="CPU", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # for the processes that tests start
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # tiny models spend their time compiling
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 import pytest  # noqa: E402

@@ -199,6 +199,30 @@ def test_early_stopping_ends_on_the_best_weights(photos, monkeypatch):
     )
 
 
+def test_with_patience_a_run_that_reaches_its_last_epoch_also_ends_on_the_best_weights(photos, monkeypatch):
+    script, score = iter([70.0, 60.0, 70.0]), engine_finetune.summarise
+    monkeypatch.setattr(engine_finetune, "summarise", lambda *a: (score(*a)[0] | {"acc1": next(script)}, score(*a)[1]))
+    assert train("finetune", photos, "run", "--patience 5 --no_model_ema")["loss"] == log_lines("run")[0]["loss"]
+
+
+def test_the_originals_fine_tuning_checkpoint_resumes_with_each_moment_on_its_own_tensor():
+    saved = models.loading.open_source(REFERENCE / "vit_global_pool/checkpoint.pth")
+    groups = {}  # as the original numbers them: by (layer, decays), in order of first appearance
+    for key, value in saved["model"].items():
+        layer = key.split(".")[1] if key.startswith("blocks") else key.startswith(("head", "fc_norm"))
+        groups.setdefault((layer, value.ndim > 1 and "." in key), []).append(value)
+    ordered = [value for group in groups.values() for value in group]
+    state = {n: {"step": 9, "exp_avg": value, "exp_avg_sq": value * 0 + 1e3 * n} for n, value in enumerate(ordered)}
+    torch.save(saved | {"optimizer": {"state": state, "param_groups": [{"params": list(state)}]}}, "original.pth")
+    write_photos(Path("seven"), dict.fromkeys("abcdefg", 2))
+    main(
+        "finetune",
+        "--resume original.pth --num_heads 2 --data_path seven --batch_size 7 --max_steps 9 --output_dir run",
+    )
+    after = checkpoint("run")["optimizer"]["state"]
+    assert [round(after[n]["exp_avg_sq"].mean().item() / 999) for n in after] == list(state) and after[0]["step"] == 10
+
+
 def test_the_best_loss_is_the_lowest(photos):
     train("finetune", photos, "run", "--epochs 3 --best_metric loss")
     assert checkpoint("run", "best")["epoch"] == min(log_lines("run"), key=lambda line: line["loss"])["epoch"]

@@ -34,6 +34,7 @@ def from_file(content, kind=PretrainOptions):
         CLEAN.replace("norm_pix_loss", "norm-pix-loss").replace("[32, 64]", "32x64"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(": ", ":\xa0"),
         CLEAN.encode("cp1252"),
         json.dumps(
             {"blr": 1e-3, "epochs": 7, "norm_pix_loss": True, "input_size": [32, 64], "data_path": "café"}, indent="\t"
@@ -61,13 +62,14 @@ def test_a_config_means_the_same_however_it_is_typed(content):
         ("base: c.yaml", "c.yaml: base makes a cycle"),
         ("model:\n  name: x", "nested"),
         ("- a", "key: value"),
+        ("", "is empty"),
         ("epochs: [", "not valid YAML"),
         ("seed: !!python/object/apply:os.mkdir [ran]", "plain values"),
         ("a: " + "[" * 100_000, "nests deeper"),
         ("a: &a [x, x]\nb: &b [*a, *a]", "alias"),
         ("#" * 2**21, "larger than"),
     ],
-    ids=range(17),
+    ids=lambda text: text[:20],
 )
 def test_a_bad_config_is_refused_quickly_with_its_file_and_key(content, message):
     started = time.process_time()

@@ -44,7 +44,7 @@ def test_with_no_arguments_it_trains_on_the_sample_in_a_fresh_folder_each_time(c
 
 def test_a_run_learns_and_leaves_the_documented_files(photos):
     results = train(
-        "pretrain", photos, "run", "--epochs 20 --lr 1e-2 --eval_interval 10 --probe_interval 10 --log_interval 6"
+        "pretrain", photos, "run", "--epochs 20 --lr 1e-2 --eval_interval 20 --probe_interval 10 --log_interval 6"
     )
     assert results["val_loss"] < 0.6 * results["val_loss_baseline"] and results["probe_acc1"] > 90
     assert results == json.loads(Path("run/results.json").read_text())

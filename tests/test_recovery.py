@@ -163,6 +163,17 @@ def test_a_bare_resume_takes_the_runs_own_options(photos):
     )
 
 
+def test_resuming_a_folder_never_falls_back_to_the_quickstarts_data(photos):
+    train("pretrain", photos, "run", "--max_steps 4")
+    assert main("pretrain", "--resume auto --output_dir run")["n"] == 13
+
+
+def test_weights_whose_output_is_not_finite_do_not_replace_the_last_good_checkpoint(photos):
+    with pytest.raises(RunError, match=r"after step 1, the model's output is not finite.*No checkpoint was saved"):
+        train("pretrain", photos, "run", "--lr 1e30 --weight_decay 0 --warmup_epochs 0 --max_steps 1")
+    assert not list(Path("run").glob("checkpoint*"))
+
+
 def test_the_last_n_every_nth_and_the_best_are_kept(photos):
     train(
         "pretrain",

@@ -14,7 +14,7 @@ from util.errors import UsageError
 from util.files import write_csv, write_picture
 from util.options import option
 
-FIGURES = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss")
+FIGURES: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss")
 FIGURES += ("fid", "inception_score", "dinov2_distance", "pixel_distance", "steps", "images_per_second")
 Row = dict[str, Any]
 

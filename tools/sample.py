@@ -65,7 +65,8 @@ def plan(G: Any, options: SampleOptions) -> tuple[Tensor, Tensor, int]:
             torch.arange(rows) // len(classes)
         ]
     else:
-        z = interpolate(*draw(2 * rows).unflatten(0, (rows, 2)).unbind(1), columns)
+        ends = draw(2 * rows)
+        z = interpolate(ends[0::2], ends[1::2], columns)
     labels = classes[torch.arange(rows) % len(classes)].repeat_interleave(columns)
     return z.flatten(0, 1)[:num], labels[:num], columns
 

@@ -1,9 +1,10 @@
 """The autoencoder that pretraining starts from."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from data_pipeline.image_set import Splits
-from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, ViTConfig
+from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, ModelCard, ViTConfig
 from models.architectures import default_decoder
 from models.build import field_names
 from models.formats.weights import Weights
@@ -40,6 +41,7 @@ def build_autoencoder(
     if name not in MAE_SIZES:
         raise UsageError(f'there is no autoencoder named "{name}".{did_you_mean(name, MAE_SIZES)}')
     given = options.given(field_names(MAEConfig))
+    fields: dict[str, Any]
     if weights is None:
         fields = MAE_SIZES[name] | fields_from_data(MAE_SIZES[name] | given, splits)
     elif isinstance(weights.config, MAEConfig | ViTConfig):
@@ -55,7 +57,7 @@ def build_autoencoder(
     with seeded(options.seed):
         model = MaskedAutoencoder(config)
     card = normalisation(options, splits, weights)
-    model.card = type(card)(card.mean, card.std)
+    model.card = ModelCard(card.mean, card.std)
     if weights and not resuming:
         report = transfer(weights, model)
         misc.say(str(report))

@@ -115,7 +115,7 @@ def _architecture(
         fields = {"model": name} | fields_from_data({}, splits)
         if name not in OWN_NAMES and native_size(splits.train) is None:
             fields["input_size"] = 224
-    head = {"nb_classes": len(splits.class_names), "drop_path": options.drop_path, "probe_head": probe}
+    head: dict[str, Any] = {"nb_classes": len(splits.class_names), "drop_path": options.drop_path, "probe_head": probe}
     return config_class(**fields | given | head)
 
 

@@ -13,13 +13,12 @@ from models.formats.files import locate, verify
 from training.checkpoints import newest_first
 from training.options import RunOptions
 from util import misc
-from util.config import read_config
+from util.config import AUTOMATIC, read_config
 from util.errors import UsageError
 from util.files import PARTIAL_PREFIX
 from util.options import plain_values
 
 DEFAULT_PARENT = Path("output_dir")
-AUTOMATIC = ("auto", "automatic")
 LOCK_SECONDS = 6  # a killed run's loader workers hold its lock for up to 5 more
 BATCH_OPTIONS = {"batch_size", "effective_batch_size", "accum_iter"}
 

@@ -20,10 +20,10 @@ _OLD = "accepted for old command lines: "
 class BigGANOptions(RunOptions):
     """Train a BigGAN."""
 
-    dataset: Literal[  # type: ignore[assignment]
+    dataset: Literal[
         "auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10",
         "C10", "C100", "I32", "I64", "I128", "I256", "I32_hdf5", "I64_hdf5", "I128_hdf5", "I256_hdf5",
-    ] = redefault(RunOptions, "dataset", "auto")  # fmt: skip
+    ] = redefault(RunOptions, "dataset", "auto")  # type: ignore[assignment]  # fmt: skip
     init: str | None = option(None, "start from a checkpoint's weights, or from a folder with G.pth and D.pth")
 
     model: Literal["BigGAN", "BigGANdeep"] = option("BigGAN", "the architecture")

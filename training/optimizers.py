@@ -26,7 +26,7 @@ def layer_decay_groups(model: nn.Module, weight_decay: float, layer_decay: float
     if not isinstance(model, Encoder):
         from timm.optim import param_groups_layer_decay
 
-        spared = getattr(model, "no_weight_decay", set)()
+        spared: set[str] = getattr(model, "no_weight_decay", set)()
         return param_groups_layer_decay(model, weight_decay, no_weight_decay_list=spared, layer_decay=layer_decay)
     depth = len(model.blocks)
     groups: dict[tuple[int, bool], dict[str, Any]] = {}

@@ -26,7 +26,7 @@ from training.report import Report, provenance
 from training.stopping import Best, Clock
 from util import misc
 from util.backends.eager import is_sharded
-from util.errors import Interrupted, RunError, UsageError
+from util.errors import Interrupted, NotFinite, RunError, UsageError
 from util.options import plain_values
 from util.signals import handling_stop_signals
 
@@ -47,6 +47,7 @@ class Run(Monitor):
         self.history: list[Figures] = []  # the lines of log.txt
         self.figures: Figures = {}  # of the last evaluation
         self.stopped_by: str | None = None
+        self.also_evaluate_every: list[int | None] = []  # epochs, beside --eval_interval
         self._parts: dict[str, Any] = {}
         self._periodic: list[tuple[int, Callable[[], object]]] = []
         self._clock, self._cleanup = Clock(options), ExitStack()
@@ -210,7 +211,7 @@ class Run(Monitor):
             misc.barrier("saved")  # a launcher ends all ranks when the first one leaves
             raise Interrupted(
                 f"{signal.Signals(verdict.signal).name} after step {self.step}, which is saved. "
-                f"Continue with --resume auto --output_dir {self.folder}",
+                f"To continue, add --resume auto --output_dir {self.folder}",
                 128 + verdict.signal,
             )
         if verdict.out_of_time:
@@ -247,13 +248,15 @@ class Run(Monitor):
         """Evaluates if that is due, writes the epoch's line of log.txt, and saves."""
         options, is_whole = self.options, self.epoch_step == self.epoch_steps
         is_last = is_whole and self.epoch + 1 == options.epochs
-        is_due = is_last or (is_whole and (self.epoch + 1) % options.eval_interval == 0)
+        is_due = is_last or self._ends_epoch_of(options.eval_interval, *self.also_evaluate_every)
         try:
             self._loader.pool_unreadable()
             if is_due:
                 self._evaluate()
             elif self.stopped_by and self._evaluated_at != self.step:
                 self._show_evaluation()  # out of turn, so it must not change the run that resumes from here
+        except NotFinite as error:
+            raise self.failure(f"after step {self.step}, {error}") from None
         except Exception:
             if misc.get_world_size() == 1:  # the epoch's work is sound
                 self._save()
@@ -266,12 +269,15 @@ class Run(Monitor):
         self._epoch_is_closed = is_whole
         if self.writer:
             self.writer.write_log(self.history if is_whole else [*self.history, line | {"partial": True}])
-        if self.stopped_by == "patience":
+        if self.stopped_by == "patience" or (is_last and options.patience and self._best.since):
             self._return_to_best()
-        intervals = [options.ckpt_interval, options.keep_every or options.ckpt_interval]
-        self._save(numbered=is_last or (is_whole and any((self.epoch + 1) % every == 0 for every in intervals)))
+        self._save(numbered=is_last or self._ends_epoch_of(options.ckpt_interval, options.keep_every))
         if not self.stopped_by and not is_last:
             self._consult_clock()
+
+    def _ends_epoch_of(self, *intervals: int | None) -> bool:
+        is_whole = self.epoch_step == self.epoch_steps
+        return is_whole and any(interval and (self.epoch + 1) % interval == 0 for interval in intervals)
 
     def _return_to_best(self) -> None:
         self._writer.wait()

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import yaml
 
@@ -13,6 +13,7 @@ from util.errors import UsageError
 from util.options import Spec, plain_values, read_option, specs, spellings
 
 Options = TypeVar("Options")
+AUTOMATIC = ("auto", "automatic")  # values of --resume
 
 # Two ways to say one thing: giving the key clears what an earlier layer said with the other.
 CLEARS = {"blr": "lr", "batch_size": "effective_batch_size", "effective_batch_size": "batch_size"}
@@ -27,7 +28,7 @@ def parse_options(options_class: type[Options], argv: Sequence[object] | None, f
     """`family` is a recipe's folder under `configs/`. Tools have none, and take no config file."""
     words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
     parsed, unknown = _parser(options_class, family).parse_known_args([_underscored(word) for word in words])
-    given, declared = vars(parsed), specs(options_class)
+    given, declared = vars(parsed), specs(cast(type, options_class))
     for word in unknown:
         if word.startswith("--"):
             read_option(options_class, word[2:].partition("=")[0], "")  # raises, with a suggestion
@@ -66,8 +67,9 @@ def _config_layers(options_class: type, config: str | None, family: str, flags: 
     if "dataset" in flags or "data_path" in flags:
         return []
     resume = flags.get("resume")
-    if resume and (saved := Path(resume).parent / "config.yaml").is_file() and Path(resume).is_file():
-        # A bare `--resume FILE` means "that run", on whatever devices the flags now name.
+    source = flags.get("output_dir") if resume in AUTOMATIC else resume
+    if source and (saved := (Path(source).parent if Path(source).is_file() else Path(source)) / "config.yaml").exists():
+        # A bare `--resume` means "that run", on whatever devices the flags now name.
         declared = specs(options_class)
         return [
             {name: value for name, value in layer.items() if not declared[name].declared.runtime}

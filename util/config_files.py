@@ -35,6 +35,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
+    text = text.replace(":\N{NO-BREAK SPACE}", ": ")  # as pasted from a web page
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not
     try:
@@ -45,7 +46,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         where = f", line {mark.line + 1}" if mark else ""
         raise UsageError(f"{path}{where}: not valid YAML: {getattr(error, 'problem', None) or error}") from None
     if node is None:
-        return {}
+        raise UsageError(f"{path} is empty")
     if not isinstance(node, yaml.MappingNode):
         raise UsageError(f"{path} must hold lines of the form `key: value`")
     return _plain(node, path, set())

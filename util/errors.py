@@ -19,6 +19,10 @@ class RunError(RuntimeError):
     exit_status = 1
 
 
+class NotFinite(RunError):
+    """A model's output holds a NaN or an infinity."""
+
+
 class Interrupted(Exception):
     """A signal stopped the run, after its checkpoint was saved."""
 

@@ -165,9 +165,10 @@ def read_option(options_class: type, key: str, text: Text, *, file: str | None =
 
 def plain_values(options: Any, *, runtime: bool = True) -> dict[str, Any]:
     """Options as YAML and checkpoints hold them. `runtime=False` keeps only those that define the run."""
+    options_class: type = type(options)
     values = {
         name: getattr(options, name)
-        for name, spec in specs(type(options)).items()
+        for name, spec in specs(options_class).items()
         if runtime or not spec.declared.runtime
     }
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}

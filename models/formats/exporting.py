@@ -114,6 +114,7 @@ def _write_onnx(model: Any, folder: Path) -> list[str]:
     except ImportError:
         raise ModelError("--format onnx needs the `onnx` extra: pip install onnx onnxscript") from None
     description = {"class_names": model.card.class_names}
+    module: nn.Module
     if isinstance(model, Generator):
         module, output = model, "images"
         inputs = {"z": torch.zeros(2, model.dim_z), "labels": torch.zeros(2, dtype=torch.long)}

@@ -112,7 +112,7 @@ def to_transformers(
     config: MAEConfig | ViTConfig, state: dict[str, Tensor], card: ModelCard
 ) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, Any]]:
     """The contents of model.safetensors, config.json and preprocessor_config.json."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, value in state.items():
         name = _renamed(key, _PREFIXES, _IN_BLOCK)
         pieces = zip(_PROJECTIONS, value.chunk(3), strict=True) if ".query." in name else [(".query.", value)]
