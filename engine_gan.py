@@ -20,11 +20,12 @@ from evaluation.pictures import sheet
 from evaluation.scores import Scorer
 from models.biggan import Generator, GeneratorDiscriminator, hinge_d, hinge_g, orthogonal_penalty_, standing_statistics
 from training.averaging import WeightAverage
-from training.checkpoints import BEST, restore
+from training.checkpoints import BEST
 from training.loop import train_epoch
 from training.phase import Phase
 from training.placement import seeded
 from training.run import Run
+from training.state import restore
 from util import misc
 
 SHEET_CLASSES, SHEET_COLUMNS, WATCHED_IMAGES = 10, 10, 500

@@ -16,11 +16,11 @@ from models.build import field_names
 from models.loading import holds_biggan
 from training.averaging import WeightAverage
 from training.batching import Batches, plan_batches, training_loader
-from training.checkpoints import restore
 from training.gan_options import BigGANOptions
 from training.optimizers import adamw
 from training.placement import place, seeded
 from training.run import Run
+from training.state import restore
 from util import misc
 from util.cli import exit_with
 from util.config import parse_options

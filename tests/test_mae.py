@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import models
 from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, ModelError
 from models.patches import masks_from_noise, patchify, sincos_positions, unpatchify
-from training.checkpoints import restore
 from training.optimizers import TracedAdamW, adamw, decay_groups
+from training.state import restore
 
 CASES = sorted(path.name for path in REFERENCE.glob("mae_*"))
 SMALL = {"patch_size": 4, "embed_dim": 16, "depth": 1, "num_heads": 2}

@@ -27,7 +27,7 @@ class Batches:
         return self.per_device * self.devices // misc.get_world_size()  # an SPMD process feeds all its devices
 
     def __str__(self) -> str:
-        parts = f"{self.per_device} × {self.devices} devices × {self.accum_iter} accumulated"
+        parts = f"{self.per_device} images × {self.devices} device(s) × {self.accum_iter} accumulated"
         return f"effective batch {self.effective} = {parts}"
 
 

@@ -1,4 +1,4 @@
-"""Writing checkpoints while training goes on, and putting their contents back into live objects."""
+"""A run's checkpoint files: their names, and writing them while training goes on."""
 
 import os
 import re
@@ -9,12 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from training.options import RunOptions
-from util import misc
-from util.errors import RunError, UsageError
+from util.errors import RunError
 from util.files import replacing
 
 LAST, BEST = "checkpoint-last.pth", "checkpoint-best.pth"
@@ -30,15 +27,6 @@ def numbered(folder: Path) -> dict[int, Path]:
 def newest_first(folder: Path) -> list[Path]:
     candidates = [folder / LAST, folder / PREVIOUS, *reversed(numbered(folder).values()), folder / BEST]
     return [path for path in candidates if path.exists()]
-
-
-def not_finite(checkpoint: dict[str, Any]) -> list[str]:
-    """The entries that hold a NaN or an infinity."""
-    return [
-        name
-        for name, entry in checkpoint.items()
-        if not all(leaf.isfinite().all() for leaf in tree_leaves(entry) if isinstance(leaf, Tensor))
-    ]
 
 
 class CheckpointWriter:
@@ -103,38 +91,3 @@ class CheckpointWriter:
         for epoch, path in list(reversed(numbered(self.folder).items()))[self.options.keep_last :]:
             if not (self.options.keep_every and (epoch + 1) % self.options.keep_every == 0):
                 path.unlink()
-
-
-def restore(target: Any, state: dict[str, Any], name: str) -> None:
-    """Loads a whole CPU state into a module, optimizer or scaler, however that is placed and sharded."""
-    if isinstance(target, nn.Module):
-        own = target.state_dict()
-        if misfits := [key for key in own.keys() | state.keys() if _shape(own.get(key)) != _shape(state.get(key))]:
-            raise UsageError(f"the checkpoint's {name} does not fit these options, in {', '.join(sorted(misfits)[:5])}")
-        target.load_state_dict({key: misc.backend().like(state[key], value) for key, value in own.items()})
-    elif isinstance(target, torch.optim.Optimizer):
-        _restore_optimizer(target, state, name)
-    elif state:
-        target.load_state_dict(state)
-
-
-def _shape(tensor: Tensor | None) -> torch.Size | None:
-    return None if tensor is None else tensor.shape
-
-
-def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], name: str) -> None:
-    """Takes the moments alone. Rates, decay and the choice of kernel belong to this run's options and device."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    if len(numbers) != len(parameters):
-        raise UsageError(f"the checkpoint's {name} is for {len(numbers)} tensors, and this run has {len(parameters)}")
-    for number, parameter in zip(numbers, parameters, strict=True):
-        for key, value in saved["state"].get(number, {}).items():
-            if key == "step":
-                counted_on = parameter.device if optimizer.defaults.get("fused") else "cpu"
-                value = torch.tensor(float(value), device=counted_on)
-            elif isinstance(value, Tensor):
-                if value.shape != parameter.shape:
-                    raise UsageError(f"the checkpoint's {name} orders its tensors otherwise than this recipe does")
-                value = misc.backend().like(value, parameter)
-            optimizer.state[parameter][key] = value

@@ -10,8 +10,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from data_pipeline.image_set import Splits
 from evaluation.plots import plot_curves
+from models.biggan import BigGANConfig
+from training.batching import Batches
 from training.options import RunOptions
+from util import misc
 from util.config import to_yaml
 from util.errors import UsageError
 from util.files import to_json, write_picture, write_text
@@ -86,7 +90,24 @@ class Report:
             self._wandb.finish()
 
 
+def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, precision: str) -> str:
+    config = model.config
+    is_gan = isinstance(config, BigGANConfig)
+    shape = (config.channels, config.resolution, config.resolution) if is_gan else (config.in_chans, *config.input_size)
+    held_out = f" and {len(splits.val):,} held-out" if splits.val else ""
+    classes = f", {len(splits.class_names)} classes" if splits.class_names else ""
+    name, millions = type(model).__name__.removeprefix("FSDP"), sum(p.numel() for p in model.parameters()) / 1e6
+    return (
+        f"devices: {misc.backend().describe()}, {precision}\n"
+        f"data: {splits.description}, {len(splits.train):,} training{held_out} images{classes}\n"
+        f"model: {name}, {millions:.2f} M parameters, images of {'×'.join(map(str, shape))}\n"
+        f"batch: {batches}\n"
+        f"learning rate: {rates}"
+    )
+
+
 def provenance() -> dict[str, Any]:
+    """What a run's figures were computed on."""
     versions = {"python": platform.python_version()}
     for package in ("vision-recipes", "torch", "torchvision", "torch_xla", "timm"):
         with suppress(metadata.PackageNotFoundError):
@@ -96,4 +117,12 @@ def provenance() -> dict[str, Any]:
         with suppress(OSError, subprocess.SubprocessError):
             command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
             commit = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
-    return {"versions": versions, "git_commit": commit}
+    backend = misc.backend()
+    return {
+        "devices": backend.device_count,
+        "hardware": backend.describe(),
+        "xla_compiles": backend.compilations(),
+        "xla_fallbacks": backend.fallbacks(),
+        "versions": versions,
+        "git_commit": commit,
+    }

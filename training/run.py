@@ -10,22 +10,22 @@ from typing import Any, Self
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 import models
 from data_pipeline.image_set import Splits
 from data_pipeline.loaders import TrainLoader
-from models.formats.files import read_file, state_of
+from models.formats.files import read_file
 from training import checkpoints
 from training.batching import Batches
 from training.folder import RunFolder, changed_options
 from training.monitor import Monitor
 from training.options import RunOptions
 from training.progress import ProgressBar
-from training.report import Report, provenance
+from training.report import Report, opening_lines, provenance
+from training.state import TrainingState, not_finite
 from training.stopping import Best, Clock
 from util import misc
-from util.backends.eager import is_sharded
 from util.errors import Interrupted, NotFinite, RunError, UsageError
 from util.options import plain_values
 from util.signals import handling_stop_signals
@@ -48,7 +48,6 @@ class Run(Monitor):
         self.figures: Figures = {}  # of the last evaluation
         self.stopped_by: str | None = None
         self.also_evaluate_every: list[int | None] = []  # epochs, beside --eval_interval
-        self._parts: dict[str, Any] = {}
         self._periodic: list[tuple[int, Callable[[], object]]] = []
         self._clock, self._cleanup = Clock(options), ExitStack()
         self._is_best, self._evaluated_at, self._epoch_is_closed = False, -1, False
@@ -80,19 +79,7 @@ class Run(Monitor):
     # Setting up
 
     def announce(self, splits: Splits, model: Any, batches: Batches, rates: str) -> None:
-        shape = "×".join(map(str, _image_shape(model.config)))
-        classes = f", {len(splits.class_names)} classes" if splits.class_names else ""
-        held_out = f" and {len(splits.val):,} held-out" if splits.val else ""
-        name = type(model).__name__.removeprefix("FSDP")
-        parameters = sum(parameter.numel() for parameter in model.parameters())
-        misc.say(
-            f"devices: {misc.backend().describe()}, {self.precision}\n"
-            f"data: {splits.description}, {len(splits.train):,} training{held_out} images{classes}\n"
-            f"model: {name}, {parameters / 1e6:.2f} M parameters, images of {shape}\n"
-            f"batch: {batches}\n"
-            f"learning rate: {rates}\n"
-            f"output: {self.folder}"
-        )
+        misc.say(f"{opening_lines(splits, model, batches, rates, self.precision)}\noutput: {self.folder}")
 
     def track(self, metrics: Sequence[str], **parts: Any) -> None:
         """Names what checkpoints hold: modules, optimizers, anything with a state dict. The first is the model.
@@ -100,23 +87,19 @@ class Run(Monitor):
         `metrics` are the figures that may pick the best checkpoint, the default first.
         """
         self._best = Best(self.options, metrics)
-        self._parts = {name: part for name, part in (parts | {"scaler": self.scaler}).items() if part is not None}
+        self._state = TrainingState(parts | {"scaler": self.scaler})
 
     def every(self, steps: int | None, action: Callable[[], object]) -> None:
         if steps:
             self._periodic.append((steps, action))
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
-        optimizers = [name for name, part in self._parts.items() if isinstance(part, torch.optim.Optimizer)]
-        if checkpoint.get("recipe", self.recipe) != self.recipe or not all(name in checkpoint for name in optimizers):
+        if checkpoint.get("recipe", self.recipe) != self.recipe or not self._state.can_resume_from(checkpoint):
             raise UsageError(
                 f"{self.resume_from} is not a training checkpoint of {self.recipe}: "
                 "to start a new run from its weights, use --init or --finetune"
             )
-        self.load_weights(checkpoint)
-        for name, part in self._parts.items():
-            if name in checkpoint and not isinstance(part, nn.Module):
-                checkpoints.restore(part, checkpoint[name], name)
+        self._state.load(checkpoint)
         args, per_step = checkpoint.get("args", {}), self._loader.images_per_step
         changes = changed_options(args if isinstance(args, dict) else vars(args), self.options)
         self.epoch = checkpoint["epoch"] + 1  # the original programs saved only at the end of an epoch
@@ -135,12 +118,6 @@ class Run(Monitor):
         misc.say(f"resumed: {self.resume_from}, at epoch {self.epoch} after step {self.step}")
         if changes:
             misc.warn(f"these differ from the checkpoint's, and change the run: {'; '.join(changes)}")
-
-    def load_weights(self, checkpoint: dict[str, Any]) -> None:
-        model_name = next(iter(self._parts))
-        for name, part in self._parts.items():
-            if isinstance(part, nn.Module):  # an average that the checkpoint lacks starts from the model
-                checkpoints.restore(part, state_of(checkpoint, name if name in checkpoint else model_name), name)
 
     # Epochs and steps
 
@@ -229,9 +206,7 @@ class Run(Monitor):
             self.stopped_by = "patience"
 
     def _show_evaluation(self) -> None:
-        for part in self._parts.values():
-            if isinstance(part, nn.Module):  # ranks gather their own batch statistics, and must score one model
-                misc.backend().copy_from_master(part.buffers())
+        self._state.adopt_masters_statistics()
         self.figures = misc.broadcast(self._evaluation())
         for name, value in _scalars(self.figures).items():
             if self.writer:
@@ -286,19 +261,16 @@ class Run(Monitor):
             misc.warn(f"{best} is missing, so the run ends on its last weights")
             return
         misc.say(f"no better {self._best.metric} in {self._best.since} evaluations: back to epoch {self._best.epoch}")
-        self.load_weights(misc.on_master(lambda: read_file(best)))
+        self._state.load_weights(misc.on_master(lambda: read_file(best)))
         self._show_evaluation()
 
     # Saving and finishing
 
     def _save(self, numbered: bool = False) -> None:
         self.catch_up()
-        model = next(iter(self._parts.values()))
-        checkpoint: dict[str, Any] = {}
         self._writer.wait()  # so that two copies of the state are never in memory
-        if misc.is_main_process() or is_sharded(model) or misc.XLA_CFG["is_xla"]:
-            checkpoint = misc.backend().fetch({name: part.state_dict() for name, part in self._parts.items()})
-        if broken := misc.broadcast(checkpoints.not_finite(checkpoint)):
+        checkpoint = self._state.snapshot()
+        if broken := misc.broadcast(not_finite(checkpoint)):
             raise self.failure(f"step {self.step} left values that are not finite in the {broken[0]}")
         progress = {
             "epoch_step": None if self._epoch_is_closed else self.epoch_step,
@@ -311,7 +283,8 @@ class Run(Monitor):
             "best": self._best.state_dict(),
             "skipped": self.skipped,
         }
-        checkpoint |= models.describe(model) | {"recipe": self.recipe, "epoch": self.epoch, "step": self.step}
+        checkpoint |= models.describe(self._state.model)
+        checkpoint |= {"recipe": self.recipe, "epoch": self.epoch, "step": self.step}
         checkpoint |= {"args": plain_values(self.options), "progress": deepcopy(progress)}
         is_best = self._is_best or (self._best.value is None and self._best.metric in self.figures)
         if misc.is_main_process():
@@ -327,7 +300,7 @@ class Run(Monitor):
         """For `--eval`."""
         self._evaluation = evaluation
         if self.resumed:
-            self.load_weights(self.resumed)
+            self._state.load_weights(self.resumed)
             self.step = self.resumed.get("step", 0)
         self._show_evaluation()
         return self.finish()
@@ -342,13 +315,9 @@ class Run(Monitor):
             "steps": self.step,
             "stopped_by": self.stopped_by,
             "skipped_steps": self.skipped,
-            "devices": backend.device_count,
-            "hardware": backend.describe(),
             "dtype": self.precision,
             "seconds": round(time.monotonic() - self._clock.started, 1),
             "images_per_second": self._images / self._seconds if self._images else None,
-            "xla_compiles": backend.compilations(),
-            "xla_fallbacks": backend.fallbacks(),
             **provenance(),
             "best": self._best.state_dict() if self._best.value is not None else None,
             **self.figures,
@@ -368,9 +337,3 @@ class Run(Monitor):
 
 def _scalars(figures: Figures) -> dict[str, float]:
     return {name: value for name, value in figures.items() if isinstance(value, float)}
-
-
-def _image_shape(config: Any) -> tuple[int, ...]:
-    if hasattr(config, "resolution"):
-        return config.channels, config.resolution, config.resolution
-    return config.in_chans, *config.input_size
