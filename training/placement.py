@@ -33,8 +33,7 @@ def place(model: Module, options: RunOptions) -> Module:
     misc.broadcast_weights(model)
     if backend.device.type in ("cpu", "cuda") and not isinstance(model, Encoder):
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if options.sync_bn:
-        synchronise_batch_norm(model)
+    synchronise_batch_norm(model, across_ranks=options.sync_bn)
     blocks = [module for module in model.modules() if isinstance(module, Block)]
     if options.activation_checkpointing:
         _recompute(model, blocks)

@@ -1,6 +1,10 @@
-"""Batch norm over the batches of all ranks, on every backend. `nn.SyncBatchNorm` takes only CUDA tensors."""
+"""Batch norm that is the same on every backend, over one rank's batch or over all of them.
+
+`nn.SyncBatchNorm` takes only CUDA tensors, and torch_xla's own batch norm stores the biased variance.
+"""
 
 import types
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +25,7 @@ class _SumOverRanks(torch.autograd.Function):
         return misc.backend().sum_on_device(gradient)
 
 
-def sync_batch_norm(
+def batch_norm(
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -30,18 +34,19 @@ def sync_batch_norm(
     training: bool,
     momentum: float,
     eps: float,
+    across_ranks: bool,
 ) -> Tensor:
-    """`F.batch_norm`, with the statistics of all ranks. Their batches may differ in size."""
-    if not training or misc.get_world_size() == 1:
+    """`F.batch_norm`, with the statistics of all ranks if `across_ranks`. Their batches may differ in size."""
+    if not training:
         return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     axes, per_channel = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
-    values = x.float()
-    sums = _SumOverRanks.apply(torch.cat([values.sum(axes), values.new_full((1,), x.numel() // x.shape[1])]))
+    values, total = x.float(), _SumOverRanks.apply if across_ranks else torch.clone
+    sums = total(torch.cat([values.sum(axes), values.new_full((1,), x.numel() // x.shape[1])]))
     count = sums[-1].detach()
     mean = sums[:-1] / count
     # A second reduction, because E[x²] - E[x]² loses the variance where the mean is large.
     centred = values - mean.view(per_channel)
-    variance = _SumOverRanks.apply(centred.square().sum(axes)) / count
+    variance = total(centred.square().sum(axes)) / count
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
             running_mean.mul_(1 - momentum).add_(mean * momentum)
@@ -51,23 +56,26 @@ def sync_batch_norm(
     return (normalised if bias is None else normalised + bias.view(per_channel)).to(x.dtype)
 
 
-def _synchronised_forward(norm: _BatchNorm, x: Tensor) -> Tensor:
+def _forward(norm: _BatchNorm, x: Tensor, across_ranks: bool) -> Tensor:
     momentum = norm.momentum
     if norm.training and norm.num_batches_tracked is not None:
         norm.num_batches_tracked.add_(1)
         momentum = 1 / float(norm.num_batches_tracked) if momentum is None else momentum
     from_batch = norm.training or norm.running_mean is None
-    x = sync_batch_norm(
-        x, norm.running_mean, norm.running_var, norm.weight, norm.bias, from_batch, momentum or 0.0, norm.eps
-    )
+    state = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    x = batch_norm(x, *state, from_batch, momentum or 0.0, norm.eps, across_ranks)
     return norm.act(norm.drop(x)) if hasattr(norm, "act") else x  # type: ignore[operator]  # timm's BatchNormAct2d
 
 
-def synchronise_batch_norm(model: nn.Module) -> nn.Module:
-    """Makes every batch norm in `model` use the statistics of all ranks. Its state dict keeps its keys."""
+def synchronise_batch_norm(model: nn.Module, across_ranks: bool = True) -> nn.Module:
+    """Makes every batch norm in `model` use `batch_norm`, where that differs from its own. Its keys stay."""
+    across_ranks = across_ranks and misc.get_world_size() > 1
+    if not (across_ranks or misc.XLA_CFG["is_xla"]):
+        return model
+    module: Any
     for module in model.modules():
         if callable(getattr(module, "batch_norm", None)) and not isinstance(module.batch_norm, nn.Module):
-            module.batch_norm = sync_batch_norm  # type: ignore[assignment]  # BigGAN's norms offer this hook
+            module.batch_norm = partial(batch_norm, across_ranks=across_ranks)  # BigGAN's norms offer this hook
         elif isinstance(module, _BatchNorm):
-            module.forward = types.MethodType(_synchronised_forward, module)  # type: ignore[method-assign]
+            module.forward = types.MethodType(partial(_forward, across_ranks=across_ranks), module)  # type: ignore[method-assign]
     return model
