@@ -139,4 +139,4 @@ def _optional(module: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0].replace("_", "-")
-        raise UsageError(f'scoring needs {package} ({error}). Run: pip install "vision-recipes[scores]"') from error
+        raise UsageError(f"scoring needs the `scores` extra ({error}): pip install {package}") from error

@@ -254,7 +254,7 @@ def test_unusable_weights_are_refused_with_the_cause_and_the_flag(tmp_path):
 @pytest.mark.parametrize("module", ["torch_fidelity", "transformers"])
 def test_a_missing_library_is_answered_with_what_to_install(module, scorer, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(UsageError, match=r"pip install .vision-recipes\[scores\]"):
+    with pytest.raises(UsageError, match=r"`scores` extra .*: pip install"):
         scorer(pictures(2, 0))
 
 
