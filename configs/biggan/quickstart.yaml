@@ -1,5 +1,6 @@
 # A small class-conditional BigGAN for a few minutes on two CPU cores.
 # The values come from a short search on the first 10,000 Fashion-MNIST training images at 32 pixels.
+# Measured: see docs/results.md.
 model: BigGAN
 resolution: 32
 G_ch: 4

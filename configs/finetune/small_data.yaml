@@ -1,5 +1,5 @@
 # For a few hundred photographs and a pretrained model: small batches, gentle crops, and early layers held back.
-# The values are ours, scaled down from the ImageNet recipe. It takes --data_path and --finetune.
+# The values are ours, scaled down from the ImageNet recipe, and not tuned. It takes --data_path and --finetune.
 epochs: 15
 warmup_epochs: 2
 batch_size: 16
