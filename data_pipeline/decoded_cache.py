@@ -40,6 +40,9 @@ class CachedImages(ImageSet):
     def name(self, index: int) -> str:
         return self.source.name(index)
 
+    def key(self, index: int) -> str:
+        return self.source.key(index)
+
     def stamp(self, index: int) -> bytes:
         return self.source.stamp(index) + f"at most {self.side}".encode()
 

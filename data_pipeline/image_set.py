@@ -25,6 +25,10 @@ class ImageSet(ABC):
     def name(self, index: int) -> str:
         """The file's path, or whatever else lets a person find the image."""
 
+    def key(self, index: int) -> str:
+        """The image's lasting name: relative to the data's root, and so the same wherever the data is mounted."""
+        return str(index)
+
     @abstractmethod
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
         """uint8 [channels, height, width], in any memory layout. Raises `UnreadableImage`.
@@ -67,6 +71,9 @@ class Subset(ImageSet):
     def name(self, index: int) -> str:
         return self.whole.name(int(self.indices[index]))
 
+    def key(self, index: int) -> str:
+        return self.whole.key(int(self.indices[index]))
+
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
         return self.whole.read(int(self.indices[index]), at_least)
 
@@ -80,8 +87,11 @@ class Subset(ImageSet):
 class TensorImages(ImageSet):
     """A small set held as one uint8 tensor, which can be augmented by the batch."""
 
-    def __init__(self, pixels: Tensor, labels: np.ndarray | None, names: np.ndarray) -> None:
+    def __init__(
+        self, pixels: Tensor, labels: np.ndarray | None, names: np.ndarray, keys: np.ndarray | None = None
+    ) -> None:
         self.pixels, self.labels, self.names = pixels, labels, names  # [images, channels, height, width]
+        self.keys = np.arange(len(pixels)) if keys is None else keys
         self.channels = pixels.shape[1]
 
     @classmethod
@@ -94,12 +104,15 @@ class TensorImages(ImageSet):
     def name(self, index: int) -> str:
         return str(self.names[index])
 
+    def key(self, index: int) -> str:
+        return str(self.keys[index])
+
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
         return self.pixels[index]
 
     def subset(self, indices: np.ndarray) -> "TensorImages":
         labels = None if self.labels is None else self.labels[indices]
-        return TensorImages(self.pixels[torch.from_numpy(indices)], labels, self.names[indices])
+        return TensorImages(self.pixels[torch.from_numpy(indices)], labels, self.names[indices], self.keys[indices])
 
 
 @dataclass(frozen=True)
@@ -111,6 +124,7 @@ class Splits:
     class_names: tuple[str, ...]  # empty for unlabelled images
     description: str  # "built-in sample", "cifar10", or the path
     notes: list[str] = field(default_factory=list)  # what was ignored or assumed, to be shown once
+    label_source: str = ""  # such as 'column "species" of train.csv', or "folder names"
 
     @property
     def held_out(self) -> ImageSet:
