@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,8 @@ def train_one_epoch(
 
     def fake_inputs(count: int) -> tuple[Tensor, Tensor]:
         z = torch.randn(count, G.dim_z, device=device) * args.z_var**0.5
-        return z, (torch.rand(count, device=device) * G.config.n_classes).long().clamp(max=G.config.n_classes - 1)
+        labels = (torch.rand(count, device=device) * G.config.n_classes).long().clamp(max=G.config.n_classes - 1)
+        return misc.backend().send((z, labels), device)  # they are there already, but under SPMD this shards them
 
     def prepare_D(batch: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
         model.D.requires_grad_(True)
@@ -129,6 +130,7 @@ class Evaluation:
         elif self.extractor == "inception" and (args.no_fid or args.which_best == "IS"):
             self.metrics.insert(0, "inception_score")
         self._varieties: list[float] = []
+        self._watched: tuple[Tensor, Tensor] | None = None
 
     def _load_scorer(self) -> bool:
         if self.extractor == "none":
@@ -152,7 +154,8 @@ class Evaluation:
 
     def __call__(self) -> dict[str, Any]:
         self.draw()
-        real, labels = self._real_sample
+        # Not a cached_property: on Python 3.11 its one lock would deadlock replicas that are threads.
+        real, labels = self._watched = self._watched or self._real_sample()
         return misc.on_master(lambda: self._quick_figures(real, labels) | self._scores())
 
     def draw(self) -> None:
@@ -175,7 +178,6 @@ class Evaluation:
         z = noise(len(labels), self.G.dim_z, self.args.seed) * self.args.z_var**0.5
         return generate(self.G, z, labels, self.args.G_batch_size)
 
-    @cached_property
     def _real_sample(self) -> tuple[Tensor, Tensor]:
         images = self.real
         if images.labels is not None:  # a few classes, so that each has enough images to vary

@@ -101,7 +101,7 @@ def test_a_loss_that_is_not_finite_is_named_as_Ds_or_Gs(photos, monkeypatch):
 
 def test_a_collapse_is_reported_and_the_best_checkpoint_survives(photos, monkeypatch, capsys):
     def healthy_then_collapsed(evaluation, labels):
-        real = evaluation._real_sample[0]
+        real = evaluation._watched[0]
         return real[torch.arange(len(labels)) % (len(real) if evaluation.run.epoch == 0 else 1)]
 
     monkeypatch.setattr(engine_gan.Evaluation, "_generate", healthy_then_collapsed)
