@@ -11,6 +11,8 @@ class ReadingOptions:
     """How image files are read, by recipes and tools alike."""
 
     ignore_exif: bool = option(False, "leave photographs as stored, not turned upright, as the original programs did")
+    path_column: str | None = option(None, "a table's column of images, by heading or number; unset: it is found")
+    encoding: str | None = option(None, "a table's, such as gbk; unset: UTF-8, UTF-16 or Windows-1252")
     num_workers: int | None = option(None, "loader processes; unset: as many as help", low=0, runtime=True)
     pin_mem: bool = option(True, "pin batches, for faster copies to a GPU", runtime=True)
 
@@ -20,9 +22,11 @@ class SourceOptions(ReadingOptions):
     dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10"] = option(
         "auto", "a set to download into --data_path; auto is whatever is there, or else the built-in sample"
     )
-    data_path: str | None = option(None, "a folder, CSV file, array or folder of tar shards", aliases=("data_root",))
+    data_path: str | None = option(None, "a folder, table, array, Parquet file or tar shard", aliases=("data_root",))
     mirror: str | None = option(None, "download from this URL of a folder, and from nowhere else", runtime=True)
     in_chans: int | None = option(None, "channels; unset: the checkpoint's, or else the data's", low=1)
+    label_column: str | None = option(None, "a table's column of labels, by heading or number; unset: it is found")
+    label_key: str | None = option(None, "where tar shards keep labels: a key of .json members, or a member's suffix")
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.images import SUFFIXES
+from data_pipeline.options import ReadingOptions, SourceOptions
 from data_pipeline.sources.arrays import array_images, open_arrays, with_label_file
 from data_pipeline.sources.combined import Chained, with_channels
 from data_pipeline.sources.files import EncodedImages, ImageFiles, Reading
@@ -24,6 +26,9 @@ def open_source(
     channels: int | None = None,
     ignore_exif: bool = False,
     unlabelled: bool = False,
+    options: SourceOptions | None = None,
+    labels: Literal["needed", "optional", "ignored"] | None = None,
+    scoring: bool = False,
 ) -> Splits:
     """Lists a data set, without downloading it or decoding its files.
 
@@ -44,10 +49,14 @@ def open_source(
         splits.notes.extend(splits.train.probe_depth())
     train = with_channels(splits.train, channels, splits.description)
     val = None if splits.val is None else with_channels(splits.val, channels, splits.description)
+    if scoring:
+        train = val = train if val is None else val
     return replace(splits, train=train, val=val)
 
 
-def open_inputs(path: str | Path, *, channels: int | None, ignore_exif: bool = False) -> ImageSet:
+def open_inputs(
+    path: str | Path, *, channels: int | None, ignore_exif: bool = False, options: ReadingOptions | None = None
+) -> ImageSet:
     """Every image at `path`, in file order and whatever its split, without labels."""
     path, reading = Path(path).expanduser(), Reading(channels, ignore_exif)
     files, notes = _files_at(path), list[str]()
