@@ -1,7 +1,6 @@
 """One epoch and one evaluation of a masked autoencoder."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -74,7 +73,8 @@ class Evaluation:
         self.val = at_most(splits.held_out, args.val_images)
         masks = WithMasks(model.config)
         self.loader = EvalLoader(self.val, centre_view(model), args, batch_size=args.batch_size, collate=masks)
-        self.metrics = ["val_loss"] + ["probe_acc1"] * bool(args.probe_interval)
+        self.metrics = ["val_loss", "probe_acc1"] if args.probe_interval else ["val_loss"]
+        self._baseline: float | None = None
         run.also_evaluate_every.append(args.probe_interval)
         if args.probe_interval and (splits.train.labels is None or self.val.labels is None):
             raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
@@ -96,9 +96,15 @@ class Evaluation:
         self._draw(outputs.indices)
         return figures | {"n": len(outputs.values), "left_out": outputs.left_out}
 
-    @cached_property
+    @property
     def baseline(self) -> float:
         """The loss of predicting the mean training target everywhere, under the same masks. It needs no device."""
+        # Python 3.11's cached_property has one lock for all instances, on which replicas that are threads deadlock.
+        if self._baseline is None:
+            self._baseline = self._loss_of_the_mean_target()
+        return self._baseline
+
+    def _loss_of_the_mean_target(self) -> float:
         model, sample = self.model, at_most(self.train, MEAN_IMAGE_FROM[isinstance(self.train, TensorImages)])
         total, count = torch.zeros(()), 0
         for (images, _), indices in EvalLoader(sample, centre_view(model), self.args, batch_size=self.args.batch_size):

@@ -10,8 +10,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -128,11 +128,11 @@ def _start_xla_replicas(job: Callable[[Options], object], options: Options, outc
         xla.launch(_worker, arguments)
         return
     strangers = set(multiprocessing.active_children())
-    with ThreadPoolExecutor(1) as pool:
-        launching = pool.submit(xla.launch, _worker, arguments)
-        _supervise(lambda: set(multiprocessing.active_children()) - strangers, launching.done, outcomes)
+    with ThreadPool(1) as pool:
+        launching = pool.apply_async(xla.launch, (_worker, arguments))
+        _supervise(lambda: set(multiprocessing.active_children()) - strangers, launching.ready, outcomes)
     if not any(outcomes.glob("error-*")):
-        launching.result()
+        launching.get()
 
 
 def _start_processes(job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
