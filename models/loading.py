@@ -12,14 +12,12 @@ from .build import KINDS, build, field_names
 from .card import ModelCard
 from .errors import ModelError
 from .formats.files import locate, read_file, read_json, state_of
+from .formats.folders import main_file
 from .formats.original import read_original
 from .formats.timm_folder import read_timm
 from .formats.transformers_vit import read_transformers
 from .formats.weights import Weights
 from .transfer import summarise, transfer
-
-# In a folder without a config.json: a run of ours, an export, or a run of the original BigGAN.
-_MAIN_FILES = ("checkpoint-last.pth", "model.safetensors", "G_ema.pth", "G.pth")
 
 
 def load(source: str | Path, **overrides: Any) -> nn.Module:
@@ -60,10 +58,7 @@ def open_source(source: str | Path) -> dict[str, Any] | Path:
         return read_file(path)
     if (path / "config.json").exists():
         return path
-    for name in _MAIN_FILES:
-        if (path / name).exists():
-            return read_file(path / name)
-    raise ModelError(f"the folder {source} holds none of config.json, {', '.join(_MAIN_FILES)}")
+    return read_file(path / main_file([file.name for file in path.iterdir()], source))
 
 
 def weights_in(content: dict[str, Any] | Path, source: str, hints: dict[str, Any], entry: str | None = None) -> Weights:

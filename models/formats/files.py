@@ -14,8 +14,11 @@ from safetensors import SafetensorError, safe_open
 
 from ..build import check_format
 from ..errors import ModelError
-
-WEIGHT_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")
+from .folders import WEIGHT_SUFFIXES as WEIGHT_SUFFIXES
+from .folders import tensor_files
+from .hub import from_hub, is_hub_name
+from .mirror import mirror
+from .remote import is_remote
 
 
 def is_url(source: str) -> bool:
@@ -23,17 +26,18 @@ def is_url(source: str) -> bool:
 
 
 def locate(source: str | Path) -> Path:
-    """The local file or folder for a path, a URL or a Hub name."""
-    name = str(source)
+    """The local file or folder for a path, a URL or a Hub name. Of a remote folder, only its model is fetched."""
+    name = str(source).removeprefix("file://")
     if is_url(name):
         return _download(name)
+    if is_remote(name):
+        return mirror(name)
     path = Path(name).expanduser()
     if path.exists():
         return path
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix not in WEIGHT_SUFFIXES
-    if not is_hub_name or (path.parent.is_dir() and not name.startswith("timm/")):
+    if not is_hub_name(name):
         raise ModelError(f"{name} does not exist")
-    return _from_hub(name)
+    return from_hub(name)
 
 
 def _download(url: str) -> Path:
@@ -48,27 +52,6 @@ def _download(url: str) -> Path:
             target.unlink(missing_ok=True)
             raise ModelError(f"cannot download {url}: {error}") from None
     return target
-
-
-def _from_hub(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    def optional(file: str) -> bool:
-        try:
-            return bool(hf_hub_download(name, file))
-        except Exception:  # the Hub client has many kinds; a missing weights file is reported by the reader
-            return False
-
-    try:
-        config = Path(hf_hub_download(name, "config.json"))
-    except Exception as error:
-        reason = str(error).strip().splitlines()[0]
-        raise ModelError(f"{name} is not a local path, and the Hugging Face Hub did not give it: {reason}") from None
-    if not optional("model.safetensors"):
-        optional("pytorch_model.bin")
-    if not name.startswith("timm/"):
-        optional("preprocessor_config.json")
-    return config.parent
 
 
 def verify(path: Path) -> None:
@@ -125,10 +108,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_folder_state(folder: Path) -> dict[str, torch.Tensor]:
     """The tensors of a folder in the Hub's layout."""
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    if not files:
-        raise ModelError(f"{folder} has neither model.safetensors nor pytorch_model.bin")
-    return {key: tensor for file in files for key, tensor in state_of(read_file(file)).items()}
+    files = tensor_files([path.name for path in folder.iterdir()], lambda name: (folder / name).read_bytes(), folder)
+    return {key: tensor for file in files for key, tensor in state_of(read_file(folder / file)).items()}
 
 
 def state_of(checkpoint: dict[str, Any], entry: str = "model") -> dict[str, torch.Tensor]:

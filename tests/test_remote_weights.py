@@ -1,0 +1,110 @@
+"""Weights at fsspec URLs."""
+
+import io
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import pytest
+import torch
+from fsspec.implementations.memory import MemoryFileSystem
+from support import ROOT
+
+import models
+from models import ModelError
+from models.formats.files import locate
+
+RUN = ROOT / "tests/compatibility/v1/finetune"
+
+
+class Bucket(MemoryFileSystem):
+    protocol = "weightbucket"
+    cachable = False
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("weightbucket://"))
+
+    def get_file(self, remote, local, **keywords):
+        self.fetched.append(remote.rpartition("/")[2])
+        super().get_file(remote, local, **keywords)
+        self.after_download(local)
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    for name, value in {"store": {}, "pseudo_dirs": [""], "fetched": [], "after_download": lambda *_: None}.items():
+        monkeypatch.setattr(Bucket, name, value, raising=False)
+    fsspec.register_implementation("weightbucket", Bucket, clobber=True)
+    return Bucket()
+
+
+def with_bias(value):
+    """Checkpoints of one size, as a run's are."""
+    content, file = torch.load(RUN / "checkpoint-last.pth"), io.BytesIO()
+    content["model"]["head.bias"].fill_(value)
+    torch.save(content, file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("end", ["", "/", "/checkpoint-last.pth"])
+def test_a_run_in_memory_loads_as_it_does_from_a_disk(end, tmp_path):
+    url = f"memory://{tmp_path.name}/run"
+    fsspec.filesystem("memory").put(str(RUN), url, recursive=True)
+    torch.testing.assert_close(models.load(url + end).state_dict(), models.load(f"file://{RUN}").state_dict())
+
+
+def test_only_the_needed_checkpoint_is_downloaded_and_only_once(bucket):
+    bucket.pipe({f"/run/{name}": b"other" for name in ("checkpoint-best.pth", ".partial-1-checkpoint-last.pth")})
+    bucket.pipe("/run/checkpoint-last.pth", with_bias(1))
+    Bucket.after_download = lambda *_: time.sleep(0.1)
+    with ThreadPoolExecutor(4) as ranks:
+        copies = set(ranks.map(locate, ["weightbucket://run"] * 4))
+    assert bucket.fetched == ["checkpoint-last.pth"] and models.load(copies.pop()).head.bias[0] == 1 and not copies
+
+
+@pytest.mark.parametrize("tells_versions", [True, False])
+def test_a_file_that_changed_is_never_served_from_the_cache(bucket, monkeypatch, tells_versions):
+    if not tells_versions:
+        monkeypatch.setattr(Bucket, "info", lambda *path: MemoryFileSystem.info(*path) | {"created": None})
+    for value in (1, 2):
+        bucket.pipe("/run/checkpoint-last.pth", with_bias(value))
+        assert models.load("weightbucket://run").head.bias[0] == value
+
+
+def test_a_file_that_is_replaced_during_its_download_is_fetched_again(bucket):
+    bucket.pipe("/a.pth", with_bias(1))
+    Bucket.after_download = lambda *_: len(bucket.fetched) == 1 and bucket.pipe("/a.pth", with_bias(2))
+    assert models.load("weightbucket://a.pth").head.bias[0] == 2
+
+
+def test_a_download_that_was_cut_short_is_reported_and_not_kept(bucket):
+    bucket.pipe("/a.pth", with_bias(1))
+    Bucket.after_download = lambda _, local: io.FileIO(local, "w").close()
+    with pytest.raises(ModelError, match=r"cannot download weightbucket://a\.pth: 0 of the"):
+        models.load("weightbucket://a.pth")
+    Bucket.after_download = lambda *_: None
+    assert models.load("weightbucket://a.pth").head.bias[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [("run", "holds none of"), ("run/.partial-1-checkpoint-last.pth", "not finished"), ("typo", "does not exist")],
+)
+def test_an_unfinished_upload_is_never_taken(bucket, path, message):
+    bucket.pipe("/run/.partial-1-checkpoint-last.pth", with_bias(1))
+    with pytest.raises(ModelError, match=message):
+        models.load(f"weightbucket://{path}")
+
+
+def test_a_sharded_transformers_folder_in_a_bucket_gives_transformers_logits(bucket):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    theirs = ViTForImageClassification(ViTConfig(**sizes, image_size=16, patch_size=4, initializer_range=0.3)).eval()
+    theirs.save_pretrained("vit", max_shard_size="8KB")
+    bucket.put("vit", "/vit", recursive=True)
+    bucket.pipe({"/vit/optimizer.pt": b"large", "/vit/model-00001-of-00099.safetensors": b"of an earlier save"})
+    images = torch.randn(2, 3, 16, 16)
+    torch.testing.assert_close(models.load("weightbucket://vit")(images), theirs(images).logits, rtol=0, atol=1e-4)
+    assert len(bucket.fetched) > 3 and not {"optimizer.pt", "model-00001-of-00099.safetensors"} & set(bucket.fetched)
