@@ -4,7 +4,7 @@ from .combined import GeneratorDiscriminator, Scores
 from .config import BigGANConfig
 from .discriminator import Discriminator
 from .generator import Generator
-from .loading import from_state_dict, is_biggan
+from .loading import from_architecture, from_state_dict, is_biggan
 from .losses import hinge_d, hinge_g, orthogonal_penalty_
 from .sampling import interpolate, standing_statistics, truncated_noise
 
@@ -14,6 +14,7 @@ __all__ = [
     "Generator",
     "GeneratorDiscriminator",
     "Scores",
+    "from_architecture",
     "from_state_dict",
     "hinge_d",
     "hinge_g",

@@ -15,7 +15,14 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "model": ("BigGAN", "BigGANdeep"),
     "resolution": tuple(G_WIDTHS),
     **dict.fromkeys(("G_nl", "D_nl"), ("relu", "inplace_relu")),
-    **dict.fromkeys(("G_init", "D_init"), ("ortho", "N02", "xavier")),
+    **dict.fromkeys(("G_init", "D_init"), ("ortho", "N02", "xavier", "default")),
+}
+# Far above every published BigGAN, whose widest has a `ch` of 128 and whose deepest has 2 blocks a stage.
+LIMITS = {
+    **dict.fromkeys(("G_ch", "D_ch"), 512),
+    **dict.fromkeys(("G_depth", "D_depth"), 32),
+    **dict.fromkeys(("channels", "dim_z", "shared_dim"), 16_384),
+    "n_classes": 10_000_000,
 }
 _POSITIVE = ("channels", "n_classes", "G_ch", "D_ch", "G_depth", "D_depth", "dim_z", "BN_eps", "SN_eps")
 
@@ -63,6 +70,9 @@ class BigGANConfig:
         for name in _POSITIVE:
             if not getattr(self, name) > 0:
                 raise ModelError(f"{name} must be positive, not {getattr(self, name)}")
+        for name, limit in LIMITS.items():
+            if getattr(self, name) > limit:
+                raise ModelError(f"{name} must be at most {limit}, not {getattr(self, name)}")
         if self.shared_dim < 0:
             raise ModelError(f"shared_dim must be positive, or 0 for dim_z, not {self.shared_dim}")
         if (self.hier or self.deep) and not self.G_shared:

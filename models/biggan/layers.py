@@ -68,14 +68,23 @@ class Attention(nn.Module):
         """Takes `condition`, and ignores it, so that G can call all its blocks alike."""
         maps = self.theta(x), F.max_pool2d(self.phi(x), 2), F.max_pool2d(self.g(x), 2)
         query, key, value = (m.flatten(2).mT[:, None].contiguous() for m in maps)  # [batch, 1, positions, width]
-        attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)
+        if x.is_cuda:  # a zero adds nothing to a product, and lets the fused kernels take it
+            query, key, value = map(_aligned, (query, key, value))
+        attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)[..., : self.g.out_channels]
         return x + self.gamma * self.o(attended[:, 0].mT.unflatten(2, x.shape[2:]))
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """With zeros appended to a width that is a multiple of 8, as CUDA's fused attention needs in half precision."""
+    missing = -x.shape[-1] % 8
+    return F.pad(x, (0, missing)) if missing else x
 
 
 _INITIALIZERS: dict[str, Callable[[Tensor], Tensor]] = {
     "ortho": nn.init.orthogonal_,
     "N02": partial(nn.init.normal_, std=0.02),
     "xavier": nn.init.xavier_uniform_,
+    "default": lambda weight: weight,  # as PyTorch's layers drew it
 }
 
 

@@ -1,4 +1,4 @@
-"""Networks from bare state dicts, such as BigGAN-PyTorch's `G.pth`, `G_ema.pth` and `D.pth`."""
+"""Networks from our checkpoints, and from bare state dicts such as BigGAN-PyTorch's `G.pth` and `D.pth`."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -28,13 +28,14 @@ def from_state_dict(state: State, **overrides: Any) -> Generator | Discriminator
     """
     if not is_biggan(state):
         raise ModelError("these weights are not a BigGAN generator's or discriminator's")
-    if unknown := overrides.keys() - {field.name for field in fields(BigGANConfig)}:
-        raise ModelError(f"BigGAN has no option {', '.join(sorted(unknown))}")
+    _check_names(overrides)
     generates = any(key.startswith("output_layer.") for key in state)
     try:
         config = replace(_generator_config(state) if generates else _discriminator_config(state), **overrides)
     except KeyError as error:
         raise ModelError(f"the BigGAN weights lack {error.args[0]}") from None
+    except (IndexError, TypeError, ValueError) as error:
+        raise ModelError(f"the weights have a BigGAN's names, but not its shapes ({error})") from None
 
     with torch.device("meta"):  # skips the initialisation, and so leaves the random stream alone
         network = Generator(config) if generates else Discriminator(config)
@@ -43,6 +44,28 @@ def from_state_dict(state: State, **overrides: Any) -> Generator | Discriminator
         for i, stage in enumerate(config.D_stages):
             if stage.attention and not _has_attention(state, i):
                 network.blocks[i] = nn.Sequential(*list(network.blocks[i].children())[:-1])
+    return _filled(network, state)
+
+
+def from_architecture(architecture: Mapping[str, Any], state: State, discriminator: bool) -> Generator | Discriminator:
+    """The network of a checkpoint's `architecture` entry, in eval mode. It gets memory only if `state` fits it."""
+    given = {name: value for name, value in architecture.items() if name != "kind"}
+    _check_names(given)
+    try:
+        with torch.device("meta"):
+            network = (Discriminator if discriminator else Generator)(BigGANConfig(**given))
+    except TypeError as error:
+        raise ModelError(f"the checkpoint's architecture is not a BigGAN's: {error}") from None
+    return _filled(network, state)
+
+
+def _check_names(given: Mapping[str, Any]) -> None:
+    if unknown := given.keys() - {field.name for field in fields(BigGANConfig)}:
+        raise ModelError(f"BigGAN has no option {', '.join(sorted(map(str, unknown)))}")
+
+
+def _filled(network: Generator | Discriminator, state: State) -> Generator | Discriminator:
+    """`network` is on the meta device."""
     _check_fit(state, network)
     network.to_empty(device="cpu").load_state_dict(state)
     return network.eval()
@@ -123,6 +146,11 @@ def _check_fit(state: State, network: nn.Module) -> None:
         f"{key} has shape {list(state[key].shape)}, not {list(value.shape)}"
         for key, value in expected.items()
         if key in state and state[key].shape != value.shape
+    ]
+    problems += [  # a view can repeat one number over any shape
+        f"{key} holds fewer numbers than its shape claims"
+        for key, value in state.items()
+        if key in expected and value.nbytes > value.untyped_storage().nbytes()
     ]
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""

@@ -24,11 +24,17 @@ def truncated_noise(count: int, dim: int, truncation: float | None, generator: t
 
 @torch.no_grad()
 def standing_statistics(
-    G: Generator, batches: int, batch_size: int, generator: torch.Generator, z_std: float = 1.0
+    G: Generator,
+    batches: int,
+    batch_size: int,
+    generator: torch.Generator,
+    z_std: float = 1.0,
+    rows: slice = slice(None),
 ) -> None:
     """Set G's running statistics to their mean over fresh batches of noise and classes, drawn from `generator`.
 
     Averaged weights need this: the statistics gathered in training belong to other weights. Nothing else changes.
+    Where G's batch norm spans several ranks, each takes its own `rows` of every batch.
     """
     if batches < 1 or batch_size < 1:
         raise ValueError(f"standing statistics need at least one batch of one image, not {batches} of {batch_size}")
@@ -44,7 +50,7 @@ def standing_statistics(
         for _ in range(batches):
             z = z_std * torch.randn(batch_size, G.dim_z, generator=generator)
             labels = torch.randint(G.config.n_classes, (batch_size,), generator=generator)
-            G(z.to(device), labels.to(device))
+            G(z[rows].to(device), labels[rows].to(device))
             for total, buffer in zip(totals, statistics, strict=True):
                 total += buffer
         for total, buffer in zip(totals, statistics, strict=True):
