@@ -13,6 +13,7 @@ class ModelCard:
     interpolation: str = "bicubic"
     class_names: tuple[str, ...] = ()
     z_var: float = 1.0  # of a generator's noise
+    crop_mode: str = "center"  # or "squash": the resizing before the crop does not keep the aspect
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "class_names"):  # files hold lists
