@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from data_pipeline.loaders import TrainLoader
 from training.monitor import Monitor
 from training.phase import Phase, Updater
 from util import misc
-from util.batches import batch_length
+from util.backends.eager import is_sharded
+from util.batches import Window
 from util.errors import UsageError
 
 
@@ -41,18 +43,19 @@ def train_epoch(
         phase.module.train()
         phase.optimizer.zero_grad()
     first = monitor.start_epoch(epoch, steps, [phase.name for phase in phases])
+    streamed_steps = _streamed_steps(loader, steps, phases)
     batches = backend.prefetched(loader, device)
     try:
         for index in range(first, steps):
             monitor.start_step()
             figures, images = [], 0
             for phase, updater in zip(phases, updaters, strict=True):
-                window = _next_window(batches, phase)
-                images += sum(map(batch_length, window)) if phase.takes_data else 0
+                window = _next_window(batches, phase, streamed=index < streamed_steps)
                 lr = phase.schedule(epoch + index * batches_per_step / len(loader))
                 for group in phase.optimizer.param_groups:
                     group["lr"] = lr * group.get("lr_scale", 1.0)
                 figures.append(updater.update(phase, window, device, scaler, precision, monitor.skips_bad_steps))
+                images += sum(window.lengths) if phase.takes_data else 0
                 if phase.after_update:
                     phase.after_update(monitor.step + 1)
                 if len(figures) < len(phases):
@@ -64,5 +67,18 @@ def train_epoch(
     return monitor.epoch_means()
 
 
-def _next_window(batches: Iterable[Any], phase: Phase) -> list[Any]:
-    return list(islice(batches, phase.accum_iter)) if phase.takes_data else [None] * phase.accum_iter
+def _streamed_steps(loader: Any, steps: int, phases: Sequence[Phase]) -> int:
+    """How many of the epoch's steps may compute their first batch before their last one is loaded."""
+    if isinstance(loader, TrainLoader):
+        return steps
+    # A user's loader without workers may draw from the model's random stream, so its turn must not move. And FSDP
+    # averages each batch's gradients over the ranks at once, so a wrong guess at their weight could not be mended.
+    if getattr(loader, "num_workers", None) == 0 or any(is_sharded(phase.module) for phase in phases):
+        return 0
+    return steps - 1  # the last window may be short
+
+
+def _next_window(batches: Iterable[Any], phase: Phase, streamed: bool) -> Window:
+    if not phase.takes_data:
+        return Window([None] * phase.accum_iter)
+    return Window(islice(batches, phase.accum_iter), phase.accum_iter if streamed else None)

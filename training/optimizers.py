@@ -15,10 +15,13 @@ Groups = list[dict[str, Any]]
 
 def decay_groups(model: nn.Module, weight_decay: float) -> Groups:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return [
+    groups = [
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
     ]
+    if scalars := [p for p in trained if p.ndim == 0]:  # last, so that older checkpoints number the others alike
+        groups.append({"params": scalars, "weight_decay": 0.0})
+    return groups
 
 
 def layer_decay_groups(model: nn.Module, weight_decay: float, layer_decay: float) -> Groups:
@@ -42,10 +45,22 @@ def layer_decay_groups(model: nn.Module, weight_decay: float, layer_decay: float
 
 def adamw(groups: Groups, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> torch.optim.Optimizer:
     """The loop sets the learning rate before each step."""
-    kind = groups[0]["params"][0].device.type
+    kind = next(parameter for group in groups for parameter in group["params"]).device.type
     if kind == "xla":
         return TracedAdamW(groups, 0.0, betas, eps, weight_decay=0.0)
     return torch.optim.AdamW(groups, 0.0, betas, eps, weight_decay=0.0, fused=kind in ("cpu", "cuda"))
+
+
+def zero_missing_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD allocates its momentum in the first step, and leaves it unwritten if the loss scaler skips that step.
+
+    Without dampening, a step from zero momentum is the same as SGD's first step.
+    """
+    if isinstance(optimizer, torch.optim.SGD):
+        for group in optimizer.param_groups:
+            if group["fused"] and group["momentum"] and not group["dampening"]:
+                for parameter in group["params"]:
+                    _buffer(optimizer, parameter, "momentum_buffer")
 
 
 class TracedAdamW(torch.optim.AdamW):
@@ -73,8 +88,39 @@ class TracedAdamW(torch.optim.AdamW):
                 parameter.mul_(shrink).sub_(rate * mean / (square.sqrt() * unbias + group["eps"]))
 
 
-class LARS(torch.optim.Optimizer):
+class _WithVelocity(torch.optim.Optimizer):
+    """Updates each parameter on its own. It skips an fp16 overflow on the device, so the scaler need not wait."""
+
+    _step_supports_amp_scaling = True  # GradScaler then sets `found_inf` and `grad_scale` for the time of a step
+    _velocity_name: str
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        overflows, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        for group in self.param_groups:
+            [lr] = misc.backend().changing([group["lr"]], group["params"][0].device)
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                gradient = parameter.grad if scale is None else parameter.grad / scale
+                velocity = _buffer(self, parameter, self._velocity_name)
+                if overflows is None:
+                    self._update(parameter, velocity, gradient, lr, group)
+                    continue
+                new_parameter, new_velocity = parameter.clone(), velocity.clone()
+                self._update(new_parameter, new_velocity, gradient, lr, group)
+                parameter.copy_(torch.where(overflows > 0, parameter, new_parameter))
+                velocity.copy_(torch.where(overflows > 0, velocity, new_velocity))
+
+    def _update(self, parameter: Tensor, velocity: Tensor, gradient: Tensor, lr: Any, group: dict[str, Any]) -> None:
+        """Changes `parameter` and `velocity` in place."""
+        raise NotImplementedError
+
+
+class LARS(_WithVelocity):
     """You et al. 2017. One-dimensional parameters are neither scaled nor decayed."""
+
+    _velocity_name = "mu"
 
     def __init__(
         self,
@@ -92,44 +138,34 @@ class LARS(torch.optim.Optimizer):
         }
         super().__init__(params, defaults)
 
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            [lr] = misc.backend().changing([group["lr"]], group["params"][0].device)
-            for parameter in group["params"]:
-                if (update := parameter.grad) is None:
-                    continue
-                if parameter.ndim > 1:
-                    update = update + group["weight_decay"] * parameter
-                    size, change = whole(parameter.norm()), whole(update.norm())
-                    trust = torch.where((size > 0) & (change > 0), group["trust_coefficient"] * size / change, 1.0)
-                    update = update * trust
-                velocity = _buffer(self, parameter, "mu").mul_(group["momentum"]).add_(update)
-                parameter.sub_(velocity * lr)
+    def _update(self, parameter: Tensor, velocity: Tensor, gradient: Tensor, lr: Any, group: dict[str, Any]) -> None:
+        if parameter.ndim > 1:
+            gradient = gradient + group["weight_decay"] * parameter
+            size, change = whole(parameter.norm()), whole(gradient.norm())
+            trust = torch.where((size > 0) & (change > 0), group["trust_coefficient"] * size / change, 1.0)
+            gradient = gradient * trust
+        velocity.mul_(group["momentum"]).add_(gradient)
+        parameter.sub_(velocity * lr)
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(_WithVelocity):
     """Nesterov SGD. In groups marked `orthogonal`, each update is orthogonalised and each filter bank kept at unit
     norm a filter (Jordan 2024). PyTorch's Muon takes matrices only, and no other parameters beside them."""
+
+    _velocity_name = "momentum_buffer"
 
     def __init__(self, groups: Groups, momentum: float) -> None:
         super().__init__(groups, {"lr": 0.0, "momentum": momentum, "weight_decay": 0.0, "orthogonal": False})
 
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            [lr] = misc.backend().changing([group["lr"]], group["params"][0].device)
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                gradient = parameter.grad + group["weight_decay"] * parameter
-                velocity = _buffer(self, parameter, "momentum_buffer").mul_(group["momentum"]).add_(gradient)
-                update = gradient + group["momentum"] * velocity
-                if group["orthogonal"]:
-                    parameter.mul_(len(parameter) ** 0.5 / whole(parameter.norm()))
-                    update = orthogonalised(whole(update).flatten(1)).view(parameter.shape)
-                    update = misc.backend().like(update, parameter) if hasattr(parameter, "placements") else update
-                parameter.sub_(update * lr)
+    def _update(self, parameter: Tensor, velocity: Tensor, gradient: Tensor, lr: Any, group: dict[str, Any]) -> None:
+        gradient = gradient + group["weight_decay"] * parameter
+        velocity.mul_(group["momentum"]).add_(gradient)
+        update = gradient + group["momentum"] * velocity
+        if group["orthogonal"]:
+            parameter.mul_(len(parameter) ** 0.5 / whole(parameter.norm()))
+            update = orthogonalised(whole(update).flatten(1)).view(parameter.shape)
+            update = misc.backend().like(update, parameter) if hasattr(parameter, "placements") else update
+        parameter.sub_(update * lr)
 
 
 def orthogonalised(matrix: Tensor, iterations: int = 3) -> Tensor:

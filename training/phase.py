@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from training.memory import OneImageTooLarge, has_batch_norm
+from training.optimizers import zero_missing_momentum
 from training.schedules import Schedule
 from util import misc
 from util.backends.eager import whole
-from util.batches import batch_length, split_batch
+from util.batches import Window, batch_length, split_batch
 from util.errors import RunError
 
 
@@ -67,12 +68,20 @@ class Updater:
         forward = self.objective if users_own else self.replica
         self.forward = torch.compile(forward, dynamic=False) if compile else forward
         self.pieces = 1  # of each batch; doubled when memory runs out
+        zero_missing_momentum(phase.optimizer)
 
     def update(
-        self, phase: Phase, window: list[Any], device: torch.device, scaler: Any, precision: str, skip_bad: bool
+        self,
+        phase: Phase,
+        window: Window | list[Any],
+        device: torch.device,
+        scaler: Any,
+        precision: str,
+        skip_bad: bool,
     ) -> Tensor:
         """Takes the step. Returns [loss, gradient norm] on the device, without waiting for either."""
         self.objective.loss = phase.loss
+        window = window if isinstance(window, Window) else Window(window)
         buffers = [(buffer, buffer.clone()) for buffer in phase.module.buffers()] if skip_bad else []
         loss = self._gradients(phase, window, device, scaler, precision)
         misc.backend().reduce_gradients(phase.optimizer)
@@ -80,7 +89,7 @@ class Updater:
             scaler.unscale_(phase.optimizer)
         if phase.before_update:
             phase.before_update()
-        trained = [p for group in phase.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        trained = _with_gradients(phase.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in trained])
         if phase.clip_grad:
             nn.utils.clip_grads_with_norm_(trained, phase.clip_grad, norm)
@@ -101,34 +110,40 @@ class Updater:
         phase.optimizer.zero_grad()
         return figures
 
-    def _gradients(self, phase: Phase, window: list[Any], device: torch.device, scaler: Any, precision: str) -> Tensor:
-        while True:
-            try:
-                return self._accumulate(phase, window, device, scaler, precision)
-            except (RuntimeError, MemoryError) as error:
-                if not misc.backend().is_out_of_memory(error):
-                    raise
-            # Outside the handler, whose traceback holds on to the activations.
+    def _gradients(self, phase: Phase, window: Window, device: torch.device, scaler: Any, precision: str) -> Tensor:
+        while (loss := self._accumulate(phase, window, device, scaler, precision)) is None:
             phase.optimizer.zero_grad()
-            self._halve_batches(phase, max(map(batch_length, window)), device)
+            self._halve_batches(phase, max(window.lengths), device)
+        return loss
 
-    def _accumulate(self, phase: Phase, window: list[Any], device: torch.device, scaler: Any, precision: str) -> Tensor:
-        backend, images = misc.backend(), sum(map(batch_length, window))
-        losses = []
+    def _accumulate(
+        self, phase: Phase, window: Window, device: torch.device, scaler: Any, precision: str
+    ) -> Tensor | None:
+        """The window's mean loss, or None if memory ran out."""
+        backend, images = misc.backend(), 0
+        losses: list[Tensor] = []
         for index, batch in enumerate(window, 1):
-            inputs = phase.prepare(backend.send(batch, device))
-            pieces = [inputs] if self.pieces == 1 else split_batch(inputs, self.pieces)
-            for piece in pieces:
-                share = batch_length(batch) / images * (batch_length(piece) / batch_length(inputs))
-                with self._reducing(index == len(window)):
-                    with backend.autocast(device, precision):
-                        loss = self.forward(piece).float() * share
-                    (scaler.scale(loss) if scaler else loss).backward()
-                losses.append(loss.detach())
-            if index < len(window):
+            expected, images = images, sum(window.lengths)
+            if losses and images != expected:  # the batches so far were weighted as if all had their length
+                for tensor in (*losses, *(parameter.grad for parameter in _with_gradients(phase.optimizer))):
+                    tensor.mul_(expected / images)
+            try:
+                inputs = phase.prepare(backend.send(batch, device))
+                for piece in [inputs] if self.pieces == 1 else split_batch(inputs, self.pieces):
+                    share = batch_length(batch) / images * (batch_length(piece) / batch_length(inputs))
+                    with self._reducing(index == window.size):
+                        with backend.autocast(device, precision):
+                            loss = self.forward(piece).float() * share
+                        (scaler.scale(loss) if scaler else loss).backward()
+                    losses.append(loss.detach())
                 losses = [sum(losses[1:], losses[0])]
-                backend.run_pending()
-        return sum(losses[1:], losses[0])
+                if index < window.size:
+                    backend.run_pending()
+            except (RuntimeError, MemoryError) as error:
+                if backend.is_out_of_memory(error):
+                    return None  # which lets go of the traceback, and so of the activations
+                raise
+        return losses[0]
 
     @contextmanager
     def _reducing(self, now: bool) -> Iterator[None]:
@@ -138,19 +153,21 @@ class Updater:
             yield
 
     def _halve_batches(self, phase: Phase, batch: int, device: torch.device) -> None:
-        has_batch_norm = any(isinstance(m, _BatchNorm) or hasattr(m, "batch_norm") for m in phase.module.modules())
+        if self.pieces >= batch:
+            raise OneImageTooLarge("out of memory, even at one image at a time")
         obstacles = {
-            "one image at a time does not fit: use --activation_checkpointing, --fsdp or a smaller --input_size": (
-                self.pieces >= batch
-            ),
-            "smaller batches would change batch norm's statistics": has_batch_norm or bool(phase.name),
+            "smaller batches would change batch norm's statistics": has_batch_norm(phase.module) or bool(phase.name),
             "the ranks cannot retry in step": misc.get_world_size() > 1,
             "XLA cannot retry a graph": device.type == "xla",
         }
         if reason := next((text for text, applies in obstacles.items() if applies), None):
             raise RunError(
                 f"out of memory at {-(-batch // self.pieces)} images a batch, and {reason}. "
-                "Halving --batch_size and doubling --accum_iter keeps the effective batch"
+                "Lower --batch_size, and raise --accum_iter by the same factor"
             )
         self.pieces = min(2 * self.pieces, batch)
         misc.warn(f"out of memory: now {-(-batch // self.pieces)} images at a time, at the same effective batch")
+
+
+def _with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]

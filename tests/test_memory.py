@@ -1,0 +1,91 @@
+"""The advice on a lack of memory, tested by following it."""
+
+import random
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import main_biggan
+from main_finetune import FinetuneOptions
+from main_pretrain import PretrainOptions
+from training.batching import resolve
+from training.gan_options import BigGANOptions
+from training.memory import explain_lack_of_memory
+from util import misc
+from util.config import parse_options
+
+IMAGENET = 1_281_167
+PLAIN_MODEL = (nn.Linear(1, 1),)
+ERROR = torch.OutOfMemoryError("CUDA out of memory")
+
+
+def flags_in(advice):
+    return re.search(r"add `(.*)`", str(advice))[1]
+
+
+def on_devices(count, monkeypatch):
+    monkeypatch.setattr(type(misc.backend()), "device_count", count)
+
+
+def advice_for(flags, kind=PretrainOptions, family="mae", modules=PLAIN_MODEL):
+    return str(explain_lack_of_memory(ERROR, parse_options(kind, flags.split(), family), None, modules))
+
+
+def test_the_imagenet_recipe_keeps_its_4096_images(monkeypatch):
+    on_devices(8, monkeypatch)
+    advice = advice_for("--config imagenet_base")
+    assert flags_in(advice) == "--batch_size 32 --accum_iter 16 --effective_batch_size 4096"
+    assert "not quite the same" not in advice
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_following_the_advice_again_and_again_keeps_the_batch_and_the_rate(seed, monkeypatch):
+    pick = random.Random(seed).choice
+    devices, size, accumulated = pick([1, 2, 8]), pick([2, 7, 12, 45, 64]), pick([1, 3])
+    on_devices(devices, monkeypatch)
+    effective = f"--effective_batch_size {size * devices * accumulated}"
+    flags = "--config imagenet_base " + pick(
+        [f"--batch_size {size} --accum_iter {accumulated}", effective, f"--batch_size {size} {effective}"]
+    )
+    images, is_planned = pick([(IMAGENET, False), (IMAGENET, True), (100, True)])
+    plans = []
+    while not plans or plans[-1][1].per_device > 1:
+        options = parse_options(PretrainOptions, flags.split(), "mae")
+        plans.append(resolve(options, images))
+        advice = explain_lack_of_memory(ERROR, options, plans[-1][1] if is_planned else None)
+        if "cannot be divided further" not in str(advice):
+            flags += f" {flags_in(advice)}"
+        assert len(plans) < 12
+    sizes = [batches.per_device for _, batches in plans]
+    assert sizes == sorted(set(sizes), reverse=True) and "--accum_iter" not in str(advice)
+    assert len({(args.lr, batches.effective) for args, batches in plans}) == 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--config imagenet128", "--config cifar10 --accum_iter 3 --G_batch_size 14", "--effective_batch_size 24"],
+)
+def test_biggans_advice_keeps_the_images_of_both_updates(flags, monkeypatch):
+    on_devices(2, monkeypatch)
+    advice = advice_for(flags, BigGANOptions, "biggan")
+    before, after = (
+        main_biggan.resolve(parse_options(BigGANOptions, words.split(), "biggan"), IMAGENET)[0]
+        for words in (flags, f"{flags} {flags_in(advice)}")
+    )
+    assert after.batch_size < before.batch_size and after.G_batch_size < before.G_batch_size
+    assert after.batch_size * after.num_D_accumulations == before.batch_size * before.num_D_accumulations
+    assert after.G_batch_size * after.num_G_accumulations == before.G_batch_size * before.num_G_accumulations
+    assert "not quite the same run: G's batch norm" in advice
+
+
+def test_what_depends_on_the_division_of_a_batch_is_named():
+    assert "batch norm takes" in advice_for("", modules=[nn.Sequential(nn.BatchNorm2d(1))])
+    assert "Mixup" in advice_for("--config imagenet_base", FinetuneOptions, "finetune")
+    assert "not quite" not in advice_for("--mixup 0 --cutmix 0", FinetuneOptions, "finetune")
+
+
+def test_batches_that_cannot_be_planned_do_not_hide_the_lack_of_memory():
+    advice = advice_for("--batch_size 5 --effective_batch_size 8", modules=())
+    assert advice.startswith("out of memory") and "--fsdp" in advice and "--accum_iter" not in advice
