@@ -4,8 +4,8 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -189,6 +189,18 @@ class EagerBackend:
         if self.device.type == "cuda":
             torch.set_float32_matmul_precision("high" if allowed else "highest")
             torch.backends.cudnn.allow_tf32 = allowed
+
+    @contextmanager
+    def full_fp32(self) -> Iterator[None]:
+        """Inside it no product is rounded to TF32, whatever the run's precision."""
+        products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(products)
+            torch.backends.cudnn.allow_tf32 = convolutions
 
     def autocast(self, device: torch.device, precision: str) -> AbstractContextManager[Any]:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
