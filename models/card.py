@@ -14,6 +14,7 @@ class ModelCard:
     class_names: tuple[str, ...] = ()
     z_var: float = 1.0  # of a generator's noise
     crop_mode: str = "center"  # or "squash": the resizing before the crop does not keep the aspect
+    full_precision: bool = False  # it takes 16-bit values over 65,535, or floats as stored, and then mean and std
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "class_names"):  # files hold lists
