@@ -1,6 +1,5 @@
 """Reading YAML and JSON configs. Scalars stay text, so `1e-3` and `32_64` mean what the option's type says."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import yaml
 from models.formats.remote import is_remote
 from util.errors import UsageError, did_you_mean
 from util.storage import Location
+from util.text import decode
 
 SHIPPED = Path(__file__).resolve().parent.parent / "configs"
 MAX_BYTES = 1 << 20
@@ -21,10 +21,7 @@ File = Path | Location
 
 
 def find_config(name: str | File, *, beside: File | None = None, family: str = "") -> File:
-    """A file of the user's, or a shipped one named `configs/mae/cifar10.yaml`, `mae/cifar10` or `cifar10`.
-
-    A file on a disk comes back as a `Path`, and one at a URL as a `Location`.
-    """
+    """A file of the user's, or a shipped one named `configs/mae/cifar10.yaml`, `mae/cifar10` or `cifar10`."""
     places = _places(str(name), beside or Path(), family)
     for place in places:
         for path in (place, type(place)(f"{place}.yaml")):
@@ -37,15 +34,16 @@ def find_config(name: str | File, *, beside: File | None = None, family: str = "
 
 def _places(name: str, beside: File, family: str) -> list[File]:
     if is_remote(name):
-        return [_as_file(name)]
+        return [as_file(name)]
     portable = Path(name.replace("\\", "/")).expanduser()
-    own = portable if portable.is_absolute() else _as_file(beside)
+    own = portable if portable.is_absolute() else as_file(beside)
     for part in () if portable.is_absolute() else portable.parts:
         own = own.parent if part == ".." and isinstance(own, Location) else own / part  # buckets have no `..`
     return [own, SHIPPED.parent / portable, SHIPPED / portable, SHIPPED / family / portable]
 
 
-def _as_file(name: str | File) -> File:
+def as_file(name: str | File) -> File:
+    """A `Path` on a disk, and a `Location` at a URL."""
     place = Location(name)
     return place if place.is_remote else Path(place.url)
 
@@ -61,22 +59,18 @@ def reading(place: File) -> Iterator[None]:
         raise UsageError(f"cannot read {place}: {str(error) or type(error).__name__}") from None
 
 
-def read_mapping(path: str | File) -> dict[str, Any]:
+def read_mapping(path: str | File, *, aliases: bool = True) -> dict[str, Any]:
     """The file's keys, with values that are text, lists or mappings. Nothing in it is executed."""
-    path = _as_file(path)
+    path = as_file(path)
     with reading(path):
         raw = Location(path).read_bytes(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the {MAX_BYTES >> 20} MB that a config may be")
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    text = text.replace(":\N{NO-BREAK SPACE}", ": ")  # as pasted from a web page
+    text = decode(raw, path).replace(":\N{NO-BREAK SPACE}", ": ")  # as pasted from a web page
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not
     try:
-        _refuse_excess(text, path)
+        _refuse_excess(text, path, aliases)
         node = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -89,7 +83,7 @@ def read_mapping(path: str | File) -> dict[str, Any]:
     return _plain(node, path)
 
 
-def _refuse_excess(text: str, path: File) -> None:
+def _refuse_excess(text: str, path: File, aliases: bool) -> None:
     """Reads only as far as the first limit that is passed, and expands no alias."""
     depth, values, expanded = 0, 0, len(text)
     lengths: dict[str | None, int | None] = {}  # by anchor; None for a list or a mapping
@@ -98,6 +92,8 @@ def _refuse_excess(text: str, path: File) -> None:
         values += isinstance(event, yaml.NodeEvent)
         if isinstance(event, yaml.AliasEvent):
             where = f"{path}, line {event.start_mark.line + 1}"
+            if not aliases:
+                raise UsageError(f"{where}: no run writes an alias: put the value in the place of *{event.anchor}")
             if (length := lengths.get(event.anchor, 0)) is None:  # nested ones can expand without bound
                 raise UsageError(f"{where}: an alias may repeat a single value, not a list or a mapping")
             if (expanded := expanded + length) > MAX_BYTES:
@@ -147,5 +143,5 @@ def read_with_bases(path: str | File) -> list[tuple[File, dict[str, Any]]]:
             visit(found, (*chain, file))
         layers.append((file, mapping))
 
-    visit(_as_file(path), ())
+    visit(as_file(path), ())
     return layers
