@@ -2,12 +2,16 @@
 
 import io
 import statistics
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
+
+from evaluation.lettering import class_labels, fonts_for, printable
 
 History = list[dict[str, Any]]  # the lines of a log.txt
 CURVES = (
@@ -23,6 +27,9 @@ CURVES = (
     "variety",
 )
 MAX_NAMED_CLASSES = 40
+MAX_LINES = 40  # ten colours in four styles
+_MAX_PANELS, _PANELS_ACROSS = 24, 4
+_NOT_CURVES = ("train_lr", "train_grad_norm")
 
 
 def _figure(width: float, height: float) -> Any:
@@ -37,42 +44,74 @@ def _rendered(figure: Any) -> Image.Image:
     return Image.open(buffer).convert("RGB")
 
 
-def plot_curves(groups: dict[str, list[History]]) -> Image.Image:
-    """A panel for each figure, and a line for each group: the mean of its runs, in a band from least to greatest."""
-    found = {name for runs in groups.values() for history in runs for line in history for name in line}
-    names = [name for name in CURVES if name in found] or ["train_loss"]
-    figure = _figure(max(6, 4 * len(names)), 3.2 + 0.22 * len(groups) * any(groups))
-    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        for colour, (label, runs) in enumerate(groups.items()):
-            by_epoch = defaultdict(list)
-            for line in (line for history in runs for line in history if line.get(name) is not None):
-                by_epoch[line["epoch"] + 1].append(line[name])
-            epochs = sorted(by_epoch)
-            low, mean, high = ([how(by_epoch[epoch]) for epoch in epochs] for how in (min, statistics.fmean, max))
-            axes.plot(epochs, mean, ".-", color=f"C{colour}", label=_literal(label) if name == names[0] else None)
-            axes.fill_between(epochs, low, high, color=f"C{colour}", alpha=0.2, linewidth=0)
-        axes.set(title="held-out loss" if name == "loss" else name, xlabel="epoch")
+def plot_curves(groups: dict[str, list[History]], names: Sequence[str] = ()) -> Image.Image:
+    """A panel for each figure, and a line for each group: the mean of its runs, in a band from least to greatest.
+
+    Without `names`, the figures are the main ones and whatever the loss reported.
+    """
+    groups = dict(list(groups.items())[:MAX_LINES])
+    found = dict.fromkeys(name for runs in groups.values() for history in runs for line in history for name in line)
+    wanted = names or [*CURVES, *(name for name in found if name.startswith("train_") and name not in _NOT_CURVES)]
+    names = [name for name in dict.fromkeys(wanted) if name in found][:_MAX_PANELS] or ["train_loss"]
+    across, down = min(len(names), _PANELS_ACROSS), -(-len(names) // _PANELS_ACROSS)
+    width = max(6, 4 * across)
+    families, lacking = fonts_for("".join([*groups, *names]))
+    legend = [textwrap.wrap(printable(label, lacking), 9 * width, max_lines=4, placeholder="…") for label in groups]
+    figure = _figure(width, 3.2 * down + 0.22 * sum(map(len, legend)))
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(down, across, place)
+        lines = [_draw_mean(axes, runs, name, index) for index, runs in enumerate(groups.values())]
+        axes.set_title("held-out loss" if name == "loss" else _literal(printable(name, lacking)), family=families)
+        axes.set_xlabel("epoch")
     if any(groups):
-        figure.legend(loc="outside lower center", frameon=False)
+        labels = [_literal("\n".join(label)) for label in legend]
+        figure.legend(lines, labels, loc="outside lower center", frameon=False, prop={"family": families})
     return _rendered(figure)
 
 
+def _draw_mean(axes: Any, runs: list[History], name: str, index: int) -> Any:
+    by_epoch = defaultdict(list)
+    for line in (line for history in runs for line in history if isinstance(line.get(name), int | float)):
+        by_epoch[line["epoch"] + 1].append(line[name])
+    epochs = sorted(by_epoch)
+    low, mean, high = ([how(by_epoch[epoch]) for epoch in epochs] for how in (min, statistics.fmean, max))
+    axes.fill_between(epochs, low, high, color=f"C{index}", alpha=0.2, linewidth=0)
+    return axes.plot(epochs, mean, (".-", "x--", "+:", "1-.")[index // 10], color=f"C{index}")[0]
+
+
 def plot_confusion(confusion: Tensor, class_names: Sequence[str]) -> Image.Image:
-    classes = len(class_names)
-    side = 3 + 0.3 * min(classes, 24)
+    """Of a sparse matrix, it draws the classes that are confused most often."""
+    numbers, totals, title = list(range(len(class_names))), confusion.sum(dim=1).to_dense(), ""
+    if confusion.is_sparse:
+        chosen = _most_confused(confusion.coalesce())
+        confusion, totals = confusion.index_select(0, chosen).index_select(1, chosen).to_dense(), totals[chosen]
+        numbers, title = chosen.tolist(), f"the {len(chosen)} most confused of {len(class_names):,} classes"
+    names = [class_names[number] for number in numbers] if len(numbers) <= MAX_NAMED_CLASSES else []
+    families, lacking = fonts_for("".join(names))
+    labels = class_labels(names, numbers, lacking) if names else []
+    side = 3 + 0.3 * min(len(numbers), 24) + 0.1 * max([0, *(len(label) - 12 for label in labels)])
     figure = _figure(side, side)
     axes = figure.subplots()
-    shares = confusion / confusion.sum(dim=1, keepdim=True).clamp(min=1)
+    shares = confusion / totals[:, None].clamp(min=1)
     axes.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1)
-    axes.set(xlabel="predicted", ylabel="true")
-    if classes <= MAX_NAMED_CLASSES:
-        names = [_literal(name[:24]) for name in class_names]
-        axes.set_xticks(range(classes), names, rotation=45, ha="right", fontsize=8)
-        axes.set_yticks(range(classes), names, fontsize=8)
+    if any(label.startswith("#") and label != name for label, name in zip(labels, names, strict=True)):
+        figure.supxlabel("#: see class_numbers in results.json", fontsize=8)
+    axes.set(xlabel="predicted", ylabel="true", title=title)
+    if labels:
+        labels = [_literal(label) for label in labels]
+        axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right", fontsize=8, family=families)
+        axes.set_yticks(range(len(labels)), labels, fontsize=8, family=families)
         for row, column in confusion.nonzero().tolist():
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, int(confusion[row, column]), ha="center", va="center", color=colour, fontsize=7)
     return _rendered(figure)
+
+
+def _most_confused(confusion: Tensor) -> Tensor:
+    cells = confusion.indices().T  # [cells, 2]: true and predicted
+    mistakes = confusion.values() * (cells[:, 0] != cells[:, 1])
+    commonest = cells[mistakes.argsort(descending=True, stable=True)[: MAX_NAMED_CLASSES**2]]
+    return torch.tensor(sorted(list(dict.fromkeys(commonest.flatten().tolist()))[:MAX_NAMED_CLASSES]))
 
 
 def plot_lr_range(rates: Sequence[float], losses: Sequence[float], suggestion: float) -> Image.Image:
