@@ -17,9 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from util.errors import UsageError
 
-# Long enough for the master to download a data set while the others wait. A rank that dies closes its sockets,
-# which ends the wait at once.
-PATIENCE = timedelta(hours=6)
+PATIENCE = timedelta(hours=6)  # for a master that downloads, lists or uploads while the others wait
+_USUAL_WAIT = timedelta(minutes=30)  # only a deadlock takes this long: `util.lifeline` notices a rank that fails
 
 
 class EagerBackend:
@@ -86,10 +85,10 @@ class EagerBackend:
         if world_size == 1 or _grouped():
             return
         rank = int(os.environ["RANK"])
-        dist.init_process_group(kind, init_method=dist_url, rank=rank, world_size=world_size, timeout=PATIENCE)
+        dist.init_process_group(kind, init_method=dist_url, rank=rank, world_size=world_size, timeout=_USUAL_WAIT)
         self._owns_group = True
         if kind != "gloo":
-            self._host_group = dist.new_group(backend="gloo", timeout=PATIENCE)
+            self._host_group = dist.new_group(backend="gloo", timeout=_USUAL_WAIT)
 
     def describe(self) -> str:
         if self.device.type == "cuda":
@@ -98,6 +97,19 @@ class EagerBackend:
         return f"{self.device_count} × {self.device.type.upper()}{threads}"
 
     # Collectives
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """Collectives on the host may wait for hours in this block. A user's own group keeps its time-out."""
+        if not self._owns_group:
+            yield
+            return
+        group: Any = self._host_group or dist.group.WORLD
+        group.set_timeout(PATIENCE)
+        try:
+            yield
+        finally:
+            group.set_timeout(_USUAL_WAIT)
 
     def gather(self, name: str, value: Any) -> list[Any]:
         """Every rank's `value` (plain objects and CPU tensors), in rank order."""
@@ -142,10 +154,13 @@ class EagerBackend:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
+        from util.backends.scalars import replicate_scalars
+
         mesh = init_device_mesh(self.device.type, (self.world_size,))
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]  # FSDP needs dense weights
+        scalars = replicate_scalars(model, mesh)
         for module in (*blocks, model):
-            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
 
     def replicate(self, module: nn.Module) -> nn.Module:
         """`module`, made to average its gradients over the ranks during the backward pass."""
