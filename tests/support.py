@@ -68,10 +68,12 @@ def assert_same_run(ours, theirs):
 
 def assert_same_moments(ours, theirs, tolerance=1e-4):
     """Adam's update hides a wrongly scaled gradient, and its moments do not."""
-    states = [checkpoint(folder)["optimizer"]["state"] for folder in (ours, theirs)]
-    for key in states[1][0].keys() - {"step"}:
-        found, expected = (torch.cat([state[index][key].flatten() for index in sorted(state)]) for state in states)
-        assert (found - expected).norm() <= tolerance * expected.norm(), key
+    saved = checkpoint(ours), checkpoint(theirs)
+    for name in ["optimizer", *(name for name in saved[1] if name.endswith("_optimizer"))]:
+        states = [each[name]["state"] for each in saved]
+        for key in states[1][0].keys() - {"step"}:
+            found, expected = (torch.cat([state[i][key].flatten() for i in sorted(state)]) for state in states)
+            assert (found - expected).norm() <= tolerance * expected.norm(), f"{key} of {name}"
 
 
 def write_photos(folder, counts, size=(16, 16), seed=0, suffix="png"):

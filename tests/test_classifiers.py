@@ -8,6 +8,7 @@ from PIL import Image
 from sklearn import metrics
 from sklearn.linear_model import Ridge
 from support import REFERENCE, checkpoint, hub_folder, log_lines, main, train, write_photos
+from torchvision import datasets, transforms
 
 import engine_finetune
 import models
@@ -242,7 +243,6 @@ def test_lr_find_plots_suggests_and_saves_nothing(photos):
     "flags",
     [
         "--config quickstart --widths 8 8",
-        "--max_steps 2",
         "--model test_convnext --optimizer adamw --lr 1e-3 --input_size 32",
     ],
 )
@@ -250,7 +250,15 @@ def test_cifar_trains_its_own_networks_and_timms(flags, photos):
     results = main("cifar", f"--data_path {photos} {QUICK} {flags}")
     logits = models.load(results["output_dir"])(torch.zeros(2, 3, 32, 32))
     assert logits.shape == (2, 3) and ("acc1_flips" in results) == ("quickstart" in flags)
-    assert results["acc1"] > 90 or "quickstart" not in flags
+    assert results["acc1"] > 90
+
+
+def test_cifars_default_resnet_learns_the_colours_in_one_epoch(photos):
+    results = main("cifar", f"--data_path {photos} {QUICK} --epochs 1 --lr 1e-2 --shift 0 --mean 0.5 --std 0.5")
+    held_out = datasets.ImageFolder(photos / "val", transforms.ToTensor())
+    images, labels = next(iter(torch.utils.data.DataLoader(held_out, 13)))
+    model = models.load(results["output_dir"]).train()  # running statistics lag behind so short a run
+    assert model.config.model == "resnet18_cifar" and torch.equal(model(2 * images - 1).argmax(1), labels)
 
 
 def test_resnet18_has_the_cifar_stem_and_its_published_size():
