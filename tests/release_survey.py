@@ -146,16 +146,18 @@ def command_lines():
     for command in (*(f"main_{name}" for name in FAMILIES), *vision_recipes.TOOLS):
         module = getattr(vision_recipes, command)
         [name] = [name for name in module.main.__code__.co_names if name.endswith("Options")]
+        options = getattr(module, name)
+        suffix = getattr(options, "suffix", "")  # that a tool's --output must have
         found[f"{module.__name__}:{name}"] = [
-            [flag, text] for flag, (spec, _) in spellings(getattr(module, name)).items() for text in _texts(spec)
+            [flag, text] for flag, (spec, _) in spellings(options).items() for text in _texts(spec, suffix)
         ]
     return found
 
 
-def _texts(spec):
+def _texts(spec, suffix):
     """Values of each kind, and the edges of the range. The release refuses some, and those promise nothing."""
     limits = spec.declared
-    usual = spec.choices or {bool: ["true", "no"], str: ["some text"]}.get(spec.kind, ["0.5", "4", "4 8"])
+    usual = spec.choices or {bool: ["true", "no"], str: [f"some text{suffix}"]}.get(spec.kind, ["0.5", "4", "4 8"])
     return [*usual, "none", *(str(edge) for edge in (limits.low, limits.high, limits.unset) if edge is not None)]
 
 
@@ -170,9 +172,7 @@ def readings(lines):
         path, _, name = full_name.partition(":")
         options = getattr(importlib.import_module(path), name)
         read = {f"the default of {name}": spec.default for name, spec in specs(options).items()}
-        required = [
-            word for name, spec in specs(options).items() if spec.declared.required for word in (f"--{name}", 1)
-        ]
+        required = [word for spec in specs(options).values() for word in _least_words(spec, options)]
         parsed = set()
         for flag, text in pairs:
             with contextlib.suppress(UsageError):
@@ -183,6 +183,11 @@ def readings(lines):
                     parsed.add(flag)
         found[full_name] = read
     return json.loads(json.dumps(found))
+
+
+def _least_words(spec, options):
+    text = spec.choices[0] if spec.choices else spec.name + getattr(options, "suffix", "")
+    return [f"--{spec.name}", text] if spec.declared.required else []
 
 
 def printed_config(recipe, *flags):

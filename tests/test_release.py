@@ -4,7 +4,6 @@ import importlib.util
 import json
 import os
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -15,7 +14,9 @@ from PIL import Image
 from release_survey import FAMILIES, REQUIRED, broken_names, broken_parameters, printed_config, readings
 from support import ROOT, checkpoint, command, in_processes, log_lines, main, tensors, write_photos
 
-RELEASE = "468f222"
+from benchmarks.against_release import RELEASE, compare, has_release, unpack_release
+from benchmarks.against_release import main as race
+
 pytestmark = pytest.mark.processes
 
 _VIT = "--embed_dim 16 --depth 2 --num_heads 2 --warmup_epochs 0.5"
@@ -60,17 +61,14 @@ def write_data(folder):
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
     """A folder with the release's code/, its survey.json, and its runs in stopped/ and ended/."""
-    git = ["git", "-C", ROOT]
-    if not shutil.which("git") or subprocess.run([*git, "cat-file", "-e", RELEASE], capture_output=True).returncode:
+    if not has_release():
         pytest.skip(f"this copy of the project has no history that holds the release, {RELEASE}")
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "release"  # one for all workers
     with FileLock(f"{folder}.lock"):
         if not (folder / "survey.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            subprocess.run([*git, "archive", "--output", folder / "code.zip", "-0", RELEASE], check=True)
-            shutil.unpack_archive(folder / "code.zip", folder / "code")
+            unpack_release(folder / "code")
             write_data(folder)
             runs = {name: [recipe, flags_of(name, folder), STOP] for name, (recipe, _, _) in RUNS.items()}
             (folder / "runs.json").write_text(json.dumps(runs))
@@ -123,7 +121,9 @@ def test_a_signature_counts_as_broken_only_where_an_old_call_could_notice(now, b
 
 
 def test_every_flag_and_config_key_parses_to_the_same_value_and_has_the_same_default(survey):
-    assert survey["readings"]["main_finetune:FinetuneOptions"]["--cls_token true"] is False
+    for name, lines in survey["lines"].items():
+        tried = {line.split()[0] for line in survey["readings"][name]}
+        assert {f"--{flag}" for flag, _ in lines} <= tried, name
     now = readings(survey["lines"])
     changed = {name: differences(read, now[name]) for name, read in survey["readings"].items()}
     assert not any(changed.values()), changed
@@ -160,3 +160,14 @@ def test_the_releases_scripts_and_engines_run_unchanged_on_these_packages(releas
     assert script.main([*flags, "--output_dir", "new", "--max_steps", STOP])["steps"] == STOP
     script.main([*flags, "--output_dir", shutil.copytree(release / "stopped" / recipe, "run"), "--resume", "auto"])
     assert_ends_as_under_the_release("run", release / "ended" / recipe)
+
+
+def test_the_race_pairs_its_rounds():
+    figures = compare(release=[1, 10, 2, 4, 3], new=[2, 5, 2, 6, 2.25], steps=2)
+    assert figures == {"release_ms": 1500, "new_ms": 1125, "ratio": 1, "quartiles": [0.75, 1.5], "of_totals": 0.8625}
+
+
+@pytest.mark.skipif(not has_release(), reason=f"this copy of the project has no history that holds {RELEASE}")
+def test_every_recipe_can_be_raced_against_the_release():
+    rows = race(["--trial"])
+    assert rows.keys() >= FAMILIES.keys() and all(row["ratio"] > 0 for row in rows.values())
