@@ -239,6 +239,16 @@ def test_lr_find_plots_suggests_and_saves_nothing(photos):
     assert suggest_rate([10.0**n for n in range(-8, 3)], [(n + 3) ** 2 for n in range(-8, 3)])[0] == pytest.approx(1e-4)
 
 
+def assert_every_tensor_is_trained(folder):
+    """Colours are so easy that one layer alone learns them."""
+    moments = [
+        state.get("exp_avg", state.get("momentum_buffer"))
+        for state in checkpoint(folder)["optimizer"]["state"].values()
+    ]
+    trainable = [parameter for parameter in models.load(folder).parameters() if parameter.requires_grad]
+    assert sorted(moment.shape for moment in moments if moment.any()) == sorted(each.shape for each in trainable)
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -251,6 +261,7 @@ def test_cifar_trains_its_own_networks_and_timms(flags, photos):
     logits = models.load(results["output_dir"])(torch.zeros(2, 3, 32, 32))
     assert logits.shape == (2, 3) and ("acc1_flips" in results) == ("quickstart" in flags)
     assert results["acc1"] > 90
+    assert_every_tensor_is_trained(results["output_dir"])
 
 
 def test_cifars_default_resnet_learns_the_colours_in_one_epoch(photos):
@@ -259,6 +270,7 @@ def test_cifars_default_resnet_learns_the_colours_in_one_epoch(photos):
     images, labels = next(iter(torch.utils.data.DataLoader(held_out, 13)))
     model = models.load(results["output_dir"]).train()  # running statistics lag behind so short a run
     assert model.config.model == "resnet18_cifar" and torch.equal(model(2 * images - 1).argmax(1), labels)
+    assert_every_tensor_is_trained(results["output_dir"])
 
 
 def test_resnet18_has_the_cifar_stem_and_its_published_size():
