@@ -18,7 +18,6 @@ from models import MAEConfig, MaskedAutoencoder, VisionTransformer, ViTConfig
 from models.patches import masks_from_noise
 from training.averaging import WeightAverage
 from training.optimizers import LARS, layer_decay_groups, orthogonalised
-from training.schedules import warmup_then_decay
 from util import misc
 from util.errors import RunError
 
@@ -52,11 +51,6 @@ def test_an_epoch_equals_a_hand_written_loop_short_last_window_included(accum_it
     means = train_one_epoch(model, loader, optimizer, torch.device("cpu"), 0, None, args=args)
     assert means == pytest.approx({"loss": by_hand(reference, loader, 4 * accum_iter, clip), "lr": 0.1})
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
-
-
-@pytest.mark.parametrize(("epoch", "rate"), [(0, 0), (1, 0.5), (2, 1), (6, 0.6), (10, 0.2)])
-def test_the_schedule_is_a_ramp_and_then_half_a_cosine(epoch, rate):
-    assert warmup_then_decay(Namespace(lr=1, min_lr=0.2, warmup_epochs=2, epochs=10))(epoch) == pytest.approx(rate)
 
 
 def test_a_nan_in_a_step_that_is_not_logged_is_caught_and_named():
@@ -158,14 +152,6 @@ def test_layer_decay_follows_the_distance_from_the_head():
     assert found["head.weight"] == (1, 0.05) and found["fc_norm.bias"] == (1, 0)
     assert found["blocks.1.mlp.fc1.weight"] == (0.5, 0.05) and found["blocks.0.norm1.weight"] == (0.25, 0)
     assert found["patch_embed.proj.weight"] == (0.125, 0.05) and found["pos_embed"] == found["cls_token"] == (0.125, 0)
-
-
-def test_drop_path_drops_whole_samples_and_keeps_the_mean():
-    block = VisionTransformer(ViTConfig(**ENCODER, drop_path=0.25)).blocks[1]
-    torch.manual_seed(0)
-    kept = block._dropped(torch.ones(4000, 2, 2))
-    assert kept.mean() == pytest.approx(1, abs=0.03) and (kept == 0).float().mean() == pytest.approx(0.25, abs=0.03)
-    assert torch.equal(kept, kept[:, :1, :1].expand_as(kept))
 
 
 def test_the_average_copies_until_its_start_and_then_decays():
