@@ -1,22 +1,26 @@
 """Trains a BigGAN. With no arguments it runs configs/biggan/quickstart.yaml on the built-in sample."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from data_pipeline.batches import images_and_labels
-from data_pipeline.image_set import Splits
-from data_pipeline.splits import native_size, open_splits, require_same_classes
+from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.splits import find_splits, native_size, open_splits, require_same_classes
 from data_pipeline.views import ShiftView
 from engine_gan import Evaluation, train_one_epoch
 from models import ModelCard, load
-from models.biggan import BigGANConfig, Discriminator, Generator, GeneratorDiscriminator
+from models.biggan import BigGANConfig, Discriminator, Generator, GeneratorDiscriminator, from_architecture
 from models.build import field_names
+from models.formats.files import is_url, state_of
 from models.loading import holds_biggan
 from training.averaging import WeightAverage
 from training.batching import Batches, plan_batches, training_loader
+from training.gan_flags import differences
 from training.gan_options import BigGANOptions
+from training.gan_records import log_singular_values
 from training.optimizers import adamw
 from training.placement import place, seeded
 from training.run import Run
@@ -26,6 +30,7 @@ from util.cli import exit_with
 from util.config import parse_options
 from util.errors import UsageError
 from util.launch import launch
+from util.storage import Location
 
 
 def architecture(options: BigGANOptions, splits: Splits, resumed: dict[str, Any] | None) -> BigGANConfig:
@@ -33,8 +38,10 @@ def architecture(options: BigGANOptions, splits: Splits, resumed: dict[str, Any]
         if "architecture" not in resumed or not holds_biggan(resumed):
             raise UsageError("--resume needs a checkpoint of this recipe: to start from G.pth and D.pth, use --init")
         require_same_classes(splits.class_names, resumed["class_names"], "the checkpoint")
-        if options.eval:
-            return BigGANConfig(**{name: resumed["architecture"][name] for name in field_names(BigGANConfig)})
+        if options.eval:  # its claims are held against its weights, before they cost any memory
+            claimed = resumed["architecture"]
+            from_architecture(claimed, state_of(resumed, "D"), discriminator=True)
+            return from_architecture(claimed, state_of(resumed, "G"), discriminator=False).config
     elif options.eval:
         raise UsageError("--eval needs weights to score: give a checkpoint with --resume")
     side = max(native_size(splits.train) or (128,))
@@ -50,9 +57,22 @@ def build(kind: type, config: BigGANConfig, options: BigGANOptions, splits: Spli
         network = kind(config)
     network.card = ModelCard(half, half, class_names=splits.class_names, z_var=options.z_var)
     if options.init:
-        bare = Path(options.init) / f"{name}.pth"
-        restore(network, (load(bare) if bare.exists() else load(options.init, weights=name)).state_dict(), name)
+        restore(network, _initial_weights(options.init, name, options.load_weights), name)
     return place(network, options)
+
+
+def _initial_weights(source: str, name: str, suffix: str | None) -> dict[str, Any]:
+    bare = Location(source) / (f"{name}_{suffix}.pth" if suffix else f"{name}.pth")
+    is_bare = suffix or (not is_url(source) and bare.is_file())  # a web server has no folders to look into
+    return (load(str(bare)) if is_bare else load(source, weights=name)).state_dict()
+
+
+def _held_out(options: BigGANOptions, splits: Splits) -> ImageSet | None:
+    if options.real_split == "train":
+        return None
+    if (val := find_splits(options, splits.train.channels).val) is None:
+        raise UsageError(f"--real_split val needs a val or test split, and {splits.description} has none")
+    return val
 
 
 def resolve(options: BigGANOptions, images: int) -> tuple[BigGANOptions, Batches]:
@@ -73,8 +93,14 @@ def resolve(options: BigGANOptions, images: int) -> tuple[BigGANOptions, Batches
     return replace(options, **derived), batches
 
 
-def train_biggan(options: BigGANOptions) -> dict[str, Any]:
+def train_biggan(options: BigGANOptions, cautions: Sequence[str] = ()) -> dict[str, Any]:
+    for caution in cautions:
+        misc.warn(caution)
     with Run(options, "biggan") as run:
+        if options.resume and not (run.resumed or options.init) and (Location(run.folder) / "G.pth").is_file():
+            raise UsageError(
+                f"a run of BigGAN-PyTorch's cannot be resumed: start from its weights, --init {run.folder}"
+            )
         splits = open_splits(options, options.seed, evaluates=False)
         args, batches = resolve(options, len(splits.train))
         config = architecture(options, splits, run.resumed)
@@ -87,9 +113,11 @@ def train_biggan(options: BigGANOptions) -> dict[str, Any]:
 
         view = ShiftView((config.resolution, config.resolution), shift=0, flip="random" if args.augment else "none")
         loader = training_loader(splits.train, view, images_and_labels, args)
-        evaluation = Evaluation(G_ema if G_ema and args.use_ema else G, splits.train, run, args)
+        sampled = G_ema if G_ema and args.use_ema else G
+        evaluation = Evaluation(sampled, splits.train, run, args, _held_out(options, splits))
         run.track(evaluation.metrics, G=G, D=D, G_ema=G_ema, optimizer=G_optimizer, D_optimizer=D_optimizer)
         run.every(args.sample_every, evaluation.draw)
+        log_singular_values(G, D, run, args)
         run.announce(splits, G, batches, f"G {args.G_lr:.3g}, D {args.D_lr:.3g}")
         if args.eval:
             return run.evaluate_only(evaluation)
@@ -108,7 +136,12 @@ def train_biggan(options: BigGANOptions) -> dict[str, Any]:
 
 def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
     """Returns the contents of results.json."""
-    return launch(train_biggan, parse_options(BigGANOptions, argv, "biggan").in_own_terms())
+    words = list(sys.argv[1:] if argv is None else argv)
+    options = parse_options(BigGANOptions, words, "biggan")
+    if options.config_from_name:
+        saved = ["--config", f"{options.in_own_terms().output_dir}/config.yaml", "--max_steps=none", "--max_hours=none"]
+        options = parse_options(BigGANOptions, [*saved, *words], "biggan")
+    return launch(partial(train_biggan, cautions=differences(options)), options.in_own_terms())
 
 
 if __name__ == "__main__":

@@ -3,13 +3,20 @@
 Every image gets its own random numbers, from its device's default generator. No shape depends on them.
 """
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
+POLICY = ("color", "translation", "cutout")
 
-def diff_augment(images: Tensor) -> Tensor:
+
+def diff_augment(images: Tensor, policy: Collection[str] = POLICY) -> Tensor:
     """[batch, channels, height, width] in about [-1, 1] → the same shape. Apply it to real and fake images alike."""
-    return cutout(translate(jitter_color(images)))
+    for name, change in zip(POLICY, (jitter_color, translate, cutout), strict=True):
+        if name in policy:
+            images = change(images)
+    return images
 
 
 def jitter_color(images: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import io
 import sys
+import threading
 from abc import ABC, abstractmethod
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -14,7 +15,12 @@ from torch import Tensor, nn
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import normalize, resize
 
+from models.errors import ModelError
+from models.formats.files import locate
+from models.formats.remote import is_remote
 from util.errors import UsageError, did_you_mean
+
+_LOADING = threading.Lock()  # XLA replicas can be threads, and transformers patches PyTorch while it loads
 
 
 class Extractor(nn.Module, ABC):
@@ -38,6 +44,12 @@ class Extractor(nn.Module, ABC):
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         return digest.digest()
 
+    def _local_source(self) -> Path:
+        try:
+            return locate(self.source) if is_remote(self.source) else Path(self.source).expanduser()
+        except ModelError as error:
+            raise self.unusable(error) from None
+
     def unusable(self, cause: object) -> UsageError:
         reason = " ".join(str(cause).split())[:300] or type(cause).__name__
         return UsageError(
@@ -56,9 +68,10 @@ class Inception(Extractor):
         library = _optional("torch_fidelity.feature_extractor_inceptionv3")
         self.source = weights or library.URL_INCEPTION_V3
         self.wanted = f"a copy of {library.URL_INCEPTION_V3}"
+        file = self._local_source() if weights else None
         try:
-            if weights:
-                state = torch.load(Path(weights).expanduser(), map_location="cpu", weights_only=True)
+            if file:
+                state = torch.load(file, map_location="cpu", weights_only=True)
             else:
                 with redirect_stdout(sys.stderr):  # standard output is for the scores
                     state = torch.hub.load_state_dict_from_url(self.source, map_location="cpu", weights_only=True)
@@ -90,7 +103,7 @@ class DINOv2(Extractor):
         super().__init__()
         transformers = _optional("transformers")
         self.source = weights or "facebook/dinov2-small"
-        folder = Path(self.source).expanduser()
+        folder = self._local_source()
         source = str(folder) if folder.exists() else self.source
         if folder.is_absolute() and not folder.is_dir():
             raise self.unusable("there is no such folder")
@@ -131,7 +144,8 @@ def load_extractor(name: str, weights: str | None = None) -> Extractor:
     if name not in EXTRACTORS:
         raise UsageError(f'the extractor is {" or ".join(EXTRACTORS)}, not "{name}".{did_you_mean(name, EXTRACTORS)}')
     _optional("torch_fidelity")  # KID needs it with either network: say so now, not after an hour of training
-    return EXTRACTORS[name](weights).eval().requires_grad_(False)
+    with _LOADING:
+        return EXTRACTORS[name](weights).eval().requires_grad_(False)
 
 
 def _optional(module: str) -> ModuleType:

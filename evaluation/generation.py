@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from evaluation.distances import Gaussian, frechet_distance
 from evaluation.inference import evaluating
+from evaluation.shares import shared_out
 from models.biggan import truncated_noise
 from util import misc
 from util.errors import NotFinite
@@ -34,6 +35,11 @@ def generate(G: nn.Module, z: Tensor, labels: Tensor, batch_size: int, precision
                 raise NotFinite("the generator's images are not finite")
             parts.append(as_pixels(images))
     return torch.cat(parts)
+
+
+def generate_on_all_ranks(G: nn.Module, z: Tensor, labels: Tensor, batch_size: int, precision: str = "fp32") -> Tensor:
+    """`generate`, with each rank drawing a share. Every rank must call it, and gets all the images."""
+    return torch.cat(shared_out(len(z), lambda rows: generate(G, z[rows], labels[rows], batch_size, precision)))
 
 
 def within_class_deviation(images: Tensor, labels: Tensor) -> float:

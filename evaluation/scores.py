@@ -5,27 +5,28 @@ import math
 import random
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.transforms.v2 import InterpolationMode
-from torchvision.transforms.v2.functional import resized_crop
 
 from data_pipeline.image_set import ImageSet
-from data_pipeline.images import UnreadableImage
 from evaluation.distances import Gaussian, frechet_distance, inception_score, kernel_distance, precision_and_recall
 from evaluation.extractors import load_extractor
+from evaluation.features import BATCH_BYTES as BATCH_BYTES
+from evaluation.features import Features, digest, extract
+from evaluation.shares import shared_out
+from util import misc
 from util.cache import cache_folder
 from util.errors import RunError, UsageError
 
-BATCH_BYTES = 2**26  # Inception takes images at full size, and a batch of photographs could fill the device
+_T = TypeVar("_T")
+_Subsets = Callable[[np.ndarray], ImageSet]  # the images at those indices
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Scorer:
     """Scores any number of generated sets against one real set, whose features are computed once and cached.
 
     `size` (height, width) first crops and resizes the real images to what the generator was trained on, and
-    `max_real` takes a seeded subset of them. No global random state is changed.
+    `max_real` takes a seeded subset of them. With `on_all_ranks` every rank must score, and each takes a share of the
+    images. No global random state is changed.
     """
 
     def __init__(
@@ -55,11 +57,13 @@ class Scorer:
         cache_dir: Path | None = None,
         batch_size: int = 32,
         seed: int = 0,
+        on_all_ranks: bool = False,
     ) -> None:
         self.seed = seed % 2**32  # what NumPy accepts
         if max_real is not None and max_real < len(real):
             real = real.subset(np.sort(np.random.default_rng(self.seed).permutation(len(real))[: max(0, max_real)]))
-        _check_scorable(real, "real")
+        _check_count(len(real), "real")
+        _check_channels(real, "real")
         self.extractor, self.real, self.real_split, self.size = extractor, real, real_split, size
         self.device, self.batch_size, self.cache_dir = device, batch_size, cache_dir
         self.distance_key = "fid" if extractor == "inception" else "dinov2_distance"
@@ -70,140 +74,117 @@ class Scorer:
             self.resizing = f"real images centre-cropped and resized to {size[0]}×{size[1]}; all {network.resizing}"
         self._cache_key = network.fingerprint() + self.resizing.encode()
         self.network = network.to(device)
+        self._on_all_ranks = on_all_ranks
+        self._reference: _Reference | None = None  # only the master has it
 
     def score(self, fake: ImageSet) -> dict[str, Any]:
         """The scores and how they were measured, flat and ready for JSON."""
-        _check_scorable(fake, "generated")
-        with _random_state_kept():
-            real, images = self._reference, _Reader(fake, "generated")
-            outputs = self._extract(images)
-            scores = self._compare(real, outputs)
-
-        (real_samples, dimensions), fake_samples = real.features.shape, len(outputs["features"])
-        cautions = [
-            f"{samples} {kind} images are too few for {dimensions} feature dimensions: the Fréchet distance is "
-            "biased upwards, so compare it only at equal sample counts"
-            for kind, samples in (("real", real_samples), ("generated", fake_samples))
-            if samples <= dimensions
-        ]
-        if left_out := real.left_out + images.left_out:
-            cautions.append(f"unreadable images were left out: {len(left_out)}, the first being {left_out[0]}")
-        for caution in cautions:
+        record = self.record(len(fake), fake.subset)
+        for caution in record["warnings"]:
             warnings.warn(caution, stacklevel=2)
-        return scores | {
-            "extractor": self.extractor,
-            "weights": self.network.source,
-            "resizing": self.resizing,
-            "real_samples": real_samples,
-            "fake_samples": fake_samples,
-            "real_split": self.real_split,
-            "left_out": left_out,
-            "warnings": cautions,
-        }
+        return record
 
-    def _compare(self, real: _Reference, outputs: dict[str, Tensor]) -> dict[str, Any]:
-        fake = outputs["features"]
+    def record(self, count: int, fake: _Subsets) -> dict[str, Any]:
+        """`score` of `count` images, where `fake(indices)` makes those that this rank needs. It raises no warning."""
+        _check_count(count, "generated")
+        with _random_state_kept():
+            if self._on_master(lambda: self._reference is None):
+                self._load_reference()
+            found = self._pass(count, fake, "generated", self._extract)
+            return self._on_master(lambda: self._compare(found))
+
+    def _compare(self, found: Features) -> dict[str, Any]:
+        real, fake = self._reference, found["features"]
+        assert real is not None
         scores = {self.distance_key: frechet_distance(real.gaussian, Gaussian.fit(fake))}
         kid = kernel_distance(real.features, fake, seed=self.seed)
         if self.extractor == "inception":
             scores["kid"], scores["kid_std"] = kid
-            scores["inception_score"], scores["inception_score_std"] = inception_score(
-                outputs["logits"], seed=self.seed
-            )
+            scores["inception_score"], scores["inception_score_std"] = inception_score(found["logits"], seed=self.seed)
         else:
             scores["dinov2_kid"], scores["dinov2_kid_std"] = kid
             scores["dinov2_precision"], scores["dinov2_recall"] = precision_and_recall(real.features, fake)
         if broken := [name for name, value in scores.items() if not math.isfinite(value)]:
             raise RunError(f"{broken[0]} is not finite: check the extractor's weights, {self.network.source}")
-        return scores
 
-    @cached_property
-    def _reference(self) -> _Reference:
-        images = _Reader(self.real, "real", self.size)
-        for _ in images:  # a first pass for the digest: reading costs little beside the network
-            pass
-        try:
-            with self._cache_file(images).open("rb") as file:
+        cautions = [
+            f"{samples} {kind} images are too few for {dimensions} feature dimensions: the Fréchet distance is "
+            "biased upwards, so compare it only at equal sample counts"
+            for kind, (samples, dimensions) in (("real", real.features.shape), ("generated", fake.shape))
+            if samples <= dimensions
+        ]
+        if left_out := real.left_out + found.left_out:
+            cautions.append(f"unreadable images were left out: {len(left_out)}, the first being {left_out[0]}")
+        return scores | {
+            "extractor": self.extractor,
+            "weights": self.network.source,
+            "resizing": self.resizing,
+            "real_samples": len(real.features),
+            "fake_samples": len(fake),
+            "real_split": self.real_split,
+            "left_out": left_out,
+            "warnings": cautions,
+        }
+
+    def _load_reference(self) -> None:
+        def from_cache() -> bool:
+            with suppress(Exception), self._cache_file(found).open("rb") as file:  # absent, or fails its checksum
                 features = torch.from_numpy(np.load(file)["features"])
-        except Exception:  # absent, or damaged in any way: the archive has a checksum
-            features = self._extract(images)["features"]
-            _save(self._cache_file(images), features)  # named after this pass, in case a file has just changed
-        return _Reference(features, Gaussian.fit(features), images.left_out)
+                self._reference = _Reference(features, Gaussian.fit(features), found.left_out)
+            return self._reference is not None
 
-    def _cache_file(self, images: "_Reader") -> Path:
-        key = hashlib.sha256(self._cache_key + images.digest).hexdigest()[:32]
+        def to_cache() -> None:
+            features = found["features"]
+            _save(self._cache_file(found), features)  # named after this pass, in case a file has just changed
+            self._reference = _Reference(features, Gaussian.fit(features), found.left_out)
+
+        real = len(self.real), self.real.subset, "real"
+        found = self._pass(*real, lambda images: digest(images, self.size))
+        if not self._on_master(from_cache):
+            found = self._pass(*real, lambda images: self._extract(images, self.size))
+            self._on_master(to_cache)
+
+    def _cache_file(self, found: Features) -> Path:
+        key = hashlib.sha256(self._cache_key + b"".join(found.digests)).hexdigest()[:32]
         return (self.cache_dir or cache_folder() / "features") / f"{self.extractor}-{key}.npz"
 
-    @torch.no_grad()
-    def _extract(self, images: "_Reader") -> dict[str, Tensor]:
-        parts = []
-        for batch in _batches(map(self.network.prepare, images), self.batch_size):
-            with torch.autocast(self.device.type, enabled=False):  # a score must not depend on training's precision
-                part = {name: output.cpu() for name, output in self.network(batch.to(self.device)).items()}
-            if not all(output.isfinite().all() for output in part.values()):
-                raise RunError(
-                    f"the features of the {images.kind} images are not finite: "
-                    f"check the extractor's weights, {self.network.source}"
-                )
-            parts.append(part)
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    def _extract(self, images: ImageSet, size: tuple[int, int] | None = None) -> Features:
+        return extract(images, size, self.network, self.device, self.batch_size)
 
+    def _pass(self, count: int, subset: _Subsets, kind: str, read: Callable[[ImageSet], Features]) -> Features:
+        def work(indices: np.ndarray) -> Features:
+            images = subset(indices)
+            _check_channels(images, kind)
+            return read(images)
 
-class _Reader:
-    """A set's readable images, in RGB. After a pass, `digest` covers their pixels and `left_out` names the rest."""
-
-    def __init__(self, images: ImageSet, kind: str, size: tuple[int, int] | None = None) -> None:
-        self.images, self.kind, self.size = images, kind, size
-
-    def __iter__(self) -> Iterator[Tensor]:
-        digest, left_out = hashlib.sha256(), []
-        for index in range(len(self.images)):
-            try:
-                image = self.images.read(index, self.size).cpu()
-            except UnreadableImage:
-                left_out.append(self.images.name(index))
-                continue
-            if self.size:
-                image = _centre_crop(image, self.size)
-            digest.update(repr(tuple(image.shape)).encode() + image.numpy().tobytes())
-            yield image.expand(3, -1, -1)
-        if len(self.images) - len(left_out) < 2:
+        found = sum(shared_out(count, work), Features()) if self._on_all_ranks else work(np.arange(count))
+        if len(found.digests) < 2:
             raise UsageError(
-                f"scoring needs at least 2 {self.kind} images, and {len(left_out)} of the {len(self.images)} "
-                f"cannot be read, the first being {left_out[0]}"
+                f"scoring needs at least 2 {kind} images, and {len(found.left_out)} of the {count} "
+                f"cannot be read, the first being {found.left_out[0]}"
             )
-        self.digest, self.left_out = digest.digest(), left_out
+        if not all(output.isfinite().all() for batch in found.outputs for output in batch.values()):
+            raise RunError(
+                f"the features of the {kind} images are not finite: "
+                f"check the extractor's weights, {self.network.source}"
+            )
+        return found
+
+    def _on_master(self, action: Callable[[], _T]) -> _T:
+        return misc.on_master(action) if self._on_all_ranks else action()
 
 
-def _check_scorable(images: ImageSet, kind: str) -> None:
-    if len(images) < 2:
-        raise UsageError(f"scoring needs at least 2 {kind} images, and got {len(images)}")
+def _check_count(count: int, kind: str) -> None:
+    if count < 2:
+        raise UsageError(f"scoring needs at least 2 {kind} images, and got {count}")
+
+
+def _check_channels(images: ImageSet, kind: str) -> None:
     if images.channels not in (1, 3):
         raise UsageError(
             f"the {kind} images have {images.channels} channels, as in {images.name(0)}; "
             "only grey (1) and RGB (3) images can be scored"
         )
-
-
-def _centre_crop(image: Tensor, size: tuple[int, int]) -> Tensor:
-    """The largest central box of the proportions of `size`, resized to it."""
-    _, height, width = image.shape
-    scale = min(height / size[0], width / size[1])
-    rows, columns = (max(1, round(side * scale)) for side in size)
-    top, left = (height - rows) // 2, (width - columns) // 2
-    return resized_crop(image, top, left, rows, columns, list(size), InterpolationMode.BICUBIC, antialias=True)
-
-
-def _batches(images: Iterable[Tensor], batch_size: int) -> Iterator[Tensor]:
-    """Stacks runs of images that share a shape."""
-    run: list[Tensor] = []
-    for image in images:
-        if run and (image.shape != run[0].shape or len(run) >= batch_size or len(run) * image.numel() >= BATCH_BYTES):
-            yield torch.stack(run)
-            run = []
-        run.append(image)
-    if run:
-        yield torch.stack(run)
 
 
 def _save(path: Path, features: Tensor) -> None:

@@ -27,6 +27,7 @@ from models.biggan import (
     standing_statistics,
     truncated_noise,
 )
+from models.biggan.layers import Attention
 from models.biggan.spectral import SNLinear
 from models.errors import ModelError
 
@@ -135,6 +136,29 @@ def test_every_size_runs_and_is_rebuilt_from_its_weights_alone(resolution, chann
     assert_close((G(z, labels), D(images, labels)), (images, scores))
     Generator(BigGANConfig(**dataclasses.asdict(G.config))).load_state_dict(G.state_dict())
     Discriminator(BigGANConfig(**dataclasses.asdict(D.config))).load_state_dict(D.state_dict())
+
+
+@pytest.mark.parametrize(("width", "padded"), [(96, [16, 16, 48]), (24, [8, 8, 16]), (192, [24, 24, 96])])
+def test_attention_on_a_tensor_that_claims_to_be_on_cuda_pads_its_widths_and_computes_the_same(
+    width, padded, monkeypatch
+):
+    attention, x = Attention(width, 1e-8).eval().double(), torch.randn(2, width, 4, 4, dtype=torch.float64)
+    torch.nn.init.ones_(attention.gamma)
+    widths, attend = [], F.scaled_dot_product_attention
+
+    def outputs():
+        y = attention(x)
+        return y, torch.autograd.grad(y.square().sum(), [*attention.parameters()])
+
+    def watched(*inputs, **keywords):
+        widths.extend(tensor.shape[-1] for tensor in inputs)
+        return attend(*inputs, **keywords)
+
+    expected = outputs()
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert_close(outputs(), expected)
+    assert widths == padded
 
 
 def test_hier_rounds_z_down_to_whole_chunks():
@@ -280,6 +304,8 @@ def test_loading_takes_overrides_and_leaves_the_random_stream_alone():
         ("D", "embed.weight", None, "lack embed.weight"),
         ("D", "linear.bias", torch.zeros(2), "linear.bias has shape"),
         ("D", "linear.u0", None, "not a BigGAN"),
+        ("D", "embed.weight", torch.zeros(5), "not its shapes"),
+        ("D", "embed.weight", torch.zeros(1).expand(5, 16), "fewer numbers than its shape claims"),
     ],
 )
 def test_damaged_weights_are_refused_with_the_cause(name, key, value, message):

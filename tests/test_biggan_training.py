@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -42,8 +43,10 @@ def test_a_step_is_n_updates_of_D_and_one_of_G_each_with_its_own_accumulation(ph
 
     def watched(updater, phase, window, *rest):
         before = [parameter.clone() for parameter in phase.module.parameters()]
-        figures = update(updater, phase, window, *rest)
-        calls.append((phase.name, len(window), not all(map(torch.equal, before, phase.module.parameters()))))
+        batches = []
+        counting = replace(phase, prepare=lambda batch: (batches.append(batch), phase.prepare(batch))[1])
+        figures = update(updater, counting, window, *rest)
+        calls.append((phase.name, len(batches), not all(map(torch.equal, before, phase.module.parameters()))))
         return figures
 
     monkeypatch.setattr(Updater, "update", watched)
@@ -55,12 +58,28 @@ def test_a_step_is_n_updates_of_D_and_one_of_G_each_with_its_own_accumulation(ph
     assert Image.open("run/samples.png") and Image.open("run/D_inputs.png") and "train_G_loss" in log_lines("run")[0]
 
 
-@pytest.mark.parametrize("flags", ["--diffaugment", "--G_ortho 1", "--D_ortho 1", "--augment", "--precision bf16"])
+@pytest.mark.parametrize(
+    "flags", ["--diffaugment", "--skip_init", "--G_ortho 1", "--D_ortho 1", "--augment", "--precision bf16"]
+)
 def test_each_switch_reaches_the_gradients(flags, photos):
     for name, extra in (("off", ""), ("on", flags)):
         train("biggan", photos, name, f"--max_steps 1 {extra}")
     off, on = (checkpoint(name)["optimizer"]["state"][0]["exp_avg"] for name in ("off", "on"))
     assert not torch.equal(off, on) and all(value.dtype == torch.float32 for value in checkpoint("on")["G"].values())
+
+
+def test_the_policy_decides_what_D_is_fed(monkeypatch):
+    np.save("grey.npy", np.full((8, 32, 32, 1), 255, dtype=np.uint8))
+    real_halves, augment = [], engine_gan.diff_augment
+
+    def watched(images, policy):
+        images = augment(images, policy)
+        real_halves.append(images[8:])
+        return images
+
+    monkeypatch.setattr(engine_gan, "diff_augment", watched)
+    train("biggan", "grey.npy", "run", "--diffaugment --diffaugment_policy translation cutout --max_steps 1")
+    assert real_halves[0].unique().tolist() == pytest.approx([0, 1])
 
 
 def test_sampling_and_scoring_change_no_training_state(photos, dinov2):
@@ -75,7 +94,7 @@ def test_sampling_and_scoring_change_no_training_state(photos, dinov2):
 def test_a_failure_to_score_does_not_end_training(photos, dinov2, monkeypatch, capsys):
     results = train("biggan", photos, "a", "--extractor inception --extractor_weights missing.pth --max_steps 2")
     assert results["steps"] == 2 and "goes on without inception" in capsys.readouterr().err
-    monkeypatch.setattr(Scorer, "score", lambda *_: 1 / 0)
+    monkeypatch.setattr(Scorer, "record", lambda *_: 1 / 0)
     results = train("biggan", photos, "b", f"--extractor dinov2 --extractor_weights {dinov2} --num_inception_images 4")
     assert results["steps"] == 12 and "division" in results["score_error"]
 
@@ -99,14 +118,19 @@ def test_a_loss_that_is_not_finite_is_named_as_Ds_or_Gs(photos, monkeypatch):
         train("biggan", photos, "g")
 
 
-def test_a_collapse_is_reported_and_the_best_checkpoint_survives(photos, monkeypatch, capsys):
-    def healthy_then_collapsed(evaluation, labels):
-        real = evaluation._watched[0]
-        return real[torch.arange(len(labels)) % (len(real) if evaluation.run.epoch == 0 else 1)]
+def test_variety_is_measured_within_classes_and_a_collapse_is_reported_and_spares_the_best(monkeypatch, capsys):
+    grey = np.repeat([[40, 200], [100, 120]], 4, axis=1).ravel()  # one class spreads by 80, the other by 10
+    pixels = np.broadcast_to(grey[:, None, None, None], (16, 32, 32, 1)).astype(np.uint8)
+    np.savez("grey.npz", images=pixels, labels=np.arange(16) // 8)
+    spreads = iter([(40, 14), (9, 0)])
 
-    monkeypatch.setattr(engine_gan.Evaluation, "_generate", healthy_then_collapsed)
-    train("biggan", photos, "run", "--keep_last 0")
-    assert [line["variety"] for line in log_lines("run")] == pytest.approx([1, 0])
+    def healthy_then_collapsed(G, z, labels, batch_size):
+        fake = 128 + torch.tensor(next(spreads))[labels] * (-1) ** torch.arange(16)
+        return fake.byte()[:, None, None, None].expand(-1, 1, 32, 32)
+
+    monkeypatch.setattr(engine_gan, "generate_on_all_ranks", healthy_then_collapsed)
+    train("biggan", "grey.npz", "run", "--keep_last 0")
+    assert [line["variety"] for line in log_lines("run")] == pytest.approx([(40 + 14) / 90, 9 / 90])
     assert capsys.readouterr().err.count("may be collapsing") == 1 and checkpoint("run", "best")["epoch"] == 0
 
 

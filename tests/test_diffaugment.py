@@ -57,3 +57,9 @@ def test_all_three_operations_apply_with_fresh_numbers_for_each_image_and_call()
     assert zeros.all(2).any()  # only translation empties a whole row
     assert zeros[:, 8, 8].any()  # only cutout reaches the centre
     assert not torch.equal(out, diff_augment(images))
+
+
+def test_a_policy_without_colour_moves_and_blanks_pixels_but_changes_none():
+    images = torch.full((20, 3, 16, 16), 0.25)
+    assert diff_augment(images, ("translation", "cutout")).unique().tolist() == [0, 0.25]
+    assert diff_augment(images, ("color",)).ne(0).all()

@@ -15,6 +15,7 @@ import torch_fidelity
 import transformers
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
+from support import main
 from torch_fidelity import feature_extractor_inceptionv3 as inception_library
 from torch_fidelity.metric_prc import prc_features_to_metric
 
@@ -23,6 +24,7 @@ from data_pipeline.images import UnreadableImage
 from evaluation import distances
 from evaluation.distances import Gaussian, frechet_distance, inception_score, kernel_distance, precision_and_recall
 from evaluation.extractors import DINOv2, load_extractor
+from evaluation.generation import as_pixels, pixel_distance
 from evaluation.scores import Scorer
 from util.cache import cache_folder
 from util.errors import RunError, UsageError
@@ -155,6 +157,18 @@ def test_a_set_is_at_distance_zero_from_itself_even_with_singular_covariance(sam
     assert 0 <= distance(features, features.flip(0)) < 1e-9
 
 
+def test_pixels_span_minus_one_to_one_and_round_to_the_nearest_level():
+    values = torch.tensor([-1.5, -1, -0.997, -0.995, -0.2, 0.5, 0.995, 0.997, 1, 1.5])
+    assert as_pixels(values).tolist() == [0, 0, 0, 1, 102, 191, 254, 255, 255, 255]
+
+
+def test_pixel_distance_is_the_frechet_distance_of_block_means_on_a_scale_of_one():
+    generator = torch.Generator().manual_seed(0)
+    real, fake = (torch.randint(top, (count, 1, 24, 24), generator=generator) for count, top in ((90, 256), (80, 150)))
+    thumbnails = (images.view(-1, 8, 3, 8, 3).sum((2, 4)).flatten(1).double() / 9 / 255 for images in (real, fake))
+    assert pixel_distance(real.byte(), fake.byte()) == pytest.approx(textbook_distance(*thumbnails), rel=1e-5)
+
+
 def test_kid_is_the_unbiased_estimate_under_the_cubic_kernel():
     real, fake = normal(12, 5, 0), normal(12, 5, 1) + 1
 
@@ -271,6 +285,23 @@ def test_dinov2_scores_match_transformers_on_images_of_mixed_sizes(scorer, tiny_
     assert (record["dinov2_precision"], record["dinov2_recall"]) == precision_and_recall(a, b)
     assert (record["real_samples"], record["fake_samples"], record["real_split"]) == (15, 12, "train")
     assert record["warnings"] == record["left_out"] == []
+
+
+def test_the_fid_command_tells_real_from_generated_in_sets_of_unequal_size_and_spread(tiny_dinov2, capsys):
+    real = pictures(14, 0, 256, 256)
+    fake = (real[:3, None].int() // 8 * 7 + pictures(12, 1, 256, 256).view(3, 4, 3, 256, 256) // 8).flatten(0, 1).byte()
+    for name, images in (("real", real), ("fake", fake)):
+        np.save(name, images.permute(0, 2, 3, 1).numpy())
+    main("fid", f"--real real.npy --fake fake.npy --extractor dinov2 --extractor_weights {tiny_dinov2} --batch_size 5")
+    record = json.loads(capsys.readouterr().out)
+
+    model = transformers.Dinov2Model.from_pretrained(tiny_dinov2).requires_grad_(False)
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    a, b = (model((images[..., 16:240, 16:240] / 255 - mean) / deviation).pooler_output for images in (real, fake))
+    peer = prc_features_to_metric(b, a, verbose=False)
+    assert record["dinov2_distance"] == pytest.approx(textbook_distance(a, b), rel=1e-3)
+    assert (record["dinov2_precision"], record["dinov2_recall"]) == pytest.approx((peer["precision"], peer["recall"]))
+    assert peer["precision"] > peer["recall"] and (record["real_samples"], record["fake_samples"]) == (14, 12)
 
 
 def test_a_dinov2_record_is_json_warns_of_few_samples_and_never_says_fid(scorer):
@@ -395,6 +426,20 @@ def test_scores_ignore_the_callers_mixed_precision(scorer):
     expected = dinov2.score(fake)
     with torch.autocast("cpu", torch.bfloat16):
         assert dinov2.score(fake) == expected
+
+
+def test_the_extractor_runs_with_tf32_off_and_the_callers_setting_returns(scorer, monkeypatch):
+    def allowed():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    during, forward = set(), DINOv2.forward
+    monkeypatch.setattr(DINOv2, "forward", lambda self, batch: (during.add(allowed()), forward(self, batch))[1])
+    torch.set_float32_matmul_precision("high")
+    try:
+        scorer(pictures(3, 0)).score(Listed(pictures(3, 1)))
+        assert during == {(False, False)} and allowed() == (True, True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize("extractor", ["inception", "dinov2"])

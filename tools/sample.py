@@ -9,10 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from evaluation.generation import generate, noise
-from evaluation.pictures import sheet
-from models.biggan import Generator, interpolate, standing_statistics
+from evaluation.generation import generate_on_all_ranks, noise
+from evaluation.pictures import LEAST_SIDE, sheet
+from models.biggan import BigGANConfig, Generator, interpolate, standing_statistics
 from tools.inputs import CheckpointOptions
+from training.gan_flags import Z_VAR_NOTE
 from util import misc
 from util.config import parse_options
 from util.errors import UsageError, did_you_mean
@@ -20,22 +21,26 @@ from util.files import write_arrays, write_picture
 from util.launch import DeviceOptions, launch
 from util.options import option, redefault
 
+_MOST_BYTES, _MOST_SHEET_PIXELS = 2**34, 2**28  # 50,000 images of 256×256 are 2**33.2 bytes
+
 
 @dataclass(frozen=True)
 class SampleOptions(CheckpointOptions, DeviceOptions):
     """Draw images from a BigGAN, into an .npz file, one .png sheet, or a folder with a .png for each."""
 
-    num: int = option(100, "images in all", low=1)
+    num: int = option(100, "images in all", low=1, high=1_000_000)
     classes: tuple[str, ...] = option((), "names or numbers; unset: every class in turn")
     layout: Literal["mixed", "sheet", "interpolation"] = option(
         "mixed", "sheet: a row for each class, from the same noise; interpolation: rows that walk between two noises"
     )
-    columns: int | None = option(None, "images in a row; unset: what suits the layout", low=1)
+    columns: int | None = option(None, "images in a row; unset: what suits the layout", low=1, high=100_000)
     truncation: float | None = option(None, "redraw noise beyond this size: better images, less variety", above=0)
     z_var: float | None = option(None, "the variance of the noise; unset: the one that it was trained with", above=0)
-    standing_stats: int = option(0, "recompute batch norm's statistics from this many batches", low=0, bare="16")
-    batch_size: int = option(64, "images at a time", low=1)
-    seed: int = option(0, "decides the noise", low=0)
+    standing_stats: int = option(
+        0, "recompute batch norm's statistics from this many batches", low=0, high=10_000, bare="16"
+    )
+    batch_size: int = option(64, "images on each device at a time", low=1, high=4096)
+    seed: int = option(0, "decides the noise", low=0, below=2**64)
     precision: Any = redefault(DeviceOptions, "precision", "fp32")
 
 
@@ -43,7 +48,7 @@ def chosen_classes(G: Any, wanted: Sequence[str]) -> Tensor:
     names, count = G.card.class_names, G.config.n_classes
     labels = []
     for word in (part for text in wanted for part in ([text] if text in names else text.split(","))):
-        if word not in names and not (word.isdecimal() and int(word) < count):
+        if word not in names and not (word.isdecimal() and len(word) < 20 and int(word) < count):
             raise UsageError(f'there is no class "{word}": they run from 0 to {count - 1}.{did_you_mean(word, names)}')
         labels.append(names.index(word) if word in names else int(word))
     return torch.tensor(labels or range(count))
@@ -82,6 +87,17 @@ def write(output: Path, images: Tensor, arrays: dict[str, np.ndarray], columns: 
             write_picture(output / f"{index:06}-class{label}.png", Image.fromarray(pixels))
 
 
+def _check_size(config: BigGANConfig, num: int, output: Path) -> None:
+    most = _MOST_BYTES // (config.channels * config.resolution**2)
+    if num > most:
+        raise UsageError(
+            f"--num {num} is over 16 GiB of pixels: draw at most {most} at a time, with other --seed values"
+        )
+    most = _MOST_SHEET_PIXELS // max(config.resolution, LEAST_SIDE) ** 2
+    if num > most and output.suffix.lower() == ".png":
+        raise UsageError(f"one sheet holds at most {most} of these images, not {num}: write an .npz file or a folder")
+
+
 def sample(options: SampleOptions) -> dict[str, np.ndarray]:
     G, output = options.load_model(), Path(options.output)
     if not isinstance(G, Generator):
@@ -91,13 +107,16 @@ def sample(options: SampleOptions) -> dict[str, np.ndarray]:
             raise UsageError(f"{output} is not an empty folder, and does not end in .npz or .png")
         if G.config.channels not in (1, 3, 4):
             raise UsageError(f"a PNG file cannot hold {G.config.channels} channels: write an .npz file")
+    _check_size(G.config, options.num, output)
     card: Any = G.card
+    if options.z_var not in (None, 1):
+        misc.warn(Z_VAR_NOTE)
     deviation = (options.z_var or card.z_var) ** 0.5
     G.to(misc.backend().device)
     if options.standing_stats:
         standing_statistics(G, options.standing_stats, 64, torch.Generator().manual_seed(0), deviation)
     z, labels, columns = plan(G, options)
-    images = generate(G, z * deviation, labels, options.batch_size, options.resolved_precision())
+    images = generate_on_all_ranks(G, z * deviation, labels, options.batch_size, options.resolved_precision())
     arrays = {"images": images.permute(0, 2, 3, 1).numpy(), "labels": labels.numpy()}
     named = card.class_names and options.layout != "mixed"
     row_names = [card.class_names[label][:20] for label in labels[::columns]] if named else []

@@ -1,23 +1,23 @@
 """BigGAN's options, under BigGAN-PyTorch's names."""
 
-import os
+import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal, Self
 
-import torch
-
+from data_pipeline.diffaugment import POLICY
+from models.biggan.config import LIMITS
+from training.gan_flags import OriginalFlags, translated
 from training.options import RunOptions
 from util.errors import UsageError
 from util.options import option, redefault
 
-Initialisation = Literal["ortho", "N02", "xavier"]
+Initialisation = Literal["ortho", "N02", "xavier", "default"]
 Activation = Literal["relu", "inplace_relu"]
-_OLD = "accepted for old command lines: "
+_MOST_IMAGES, _MOST_BATCHES = 65_536, 10_000  # in a batch, and in an update
 
 
 @dataclass(frozen=True)
-class BigGANOptions(RunOptions):
+class BigGANOptions(OriginalFlags):
     """Train a BigGAN."""
 
     dataset: Literal[
@@ -30,14 +30,14 @@ class BigGANOptions(RunOptions):
     resolution: int | None = option(
         None, "32, 64, 128 or 256; unset: that of small images, or 128", aliases=("input_size",)
     )
-    G_ch: int = option(64, "G's unit of width", low=1)
-    D_ch: int = option(64, "D's unit of width", low=1)
-    G_depth: int = option(1, "BigGANdeep's blocks in a stage of G", low=1)
-    D_depth: int = option(1, "and of D", low=1)
+    G_ch: int = option(64, "G's unit of width", low=1, high=LIMITS["G_ch"])
+    D_ch: int = option(64, "D's unit of width", low=1, high=LIMITS["D_ch"])
+    G_depth: int = option(1, "BigGANdeep's blocks in a stage of G", low=1, high=LIMITS["G_depth"])
+    D_depth: int = option(1, "and of D", low=1, high=LIMITS["D_depth"])
     D_thin: bool = option(False, "a D block's hidden width is its input's", opposite="D_wide")
     G_shared: bool = option(False, "one class embedding for all of G's norms")
-    shared_dim: int = option(0, "its width; 0 means dim_z", low=0)
-    dim_z: int = option(128, "the width of the noise", low=1)
+    shared_dim: int = option(0, "its width; 0 means dim_z", low=0, high=LIMITS["shared_dim"])
+    dim_z: int = option(128, "the width of the noise", low=1, high=LIMITS["dim_z"])
     z_var: float = option(1.0, "the variance of the noise", above=0)
     hier: bool = option(False, "give each block a chunk of the noise")
     G_attn: str = option("64", "the sizes at which G attends, such as 32_64; 0 for none")
@@ -50,11 +50,19 @@ class BigGANOptions(RunOptions):
     SN_eps: float = option(1e-8, "of spectral norm", above=0)
 
     epochs: int = redefault(RunOptions, "epochs", 100)
-    batch_size: int | None = option(64, "real images in a batch, over all devices", low=1, unset="-1")
-    G_batch_size: int = option(0, "generated images in a batch of G's update; 0 means batch_size", low=0)
-    num_D_steps: int = option(2, "updates of D for each of G", low=1)
-    num_D_accumulations: int | None = option(None, "batches in an update of D; unset: accum_iter", low=1)
-    num_G_accumulations: int | None = option(None, "batches in an update of G; unset: accum_iter", low=1)
+    batch_size: int | None = option(
+        64, "real images in a batch, over all devices", low=1, high=_MOST_IMAGES, unset="-1"
+    )
+    G_batch_size: int = option(
+        0, "generated images in a batch of G's update; 0 means batch_size", low=0, high=_MOST_IMAGES
+    )
+    num_D_steps: int = option(2, "updates of D for each of G", low=1, high=100)
+    num_D_accumulations: int | None = option(
+        None, "batches in an update of D; unset: accum_iter", low=1, high=_MOST_BATCHES
+    )
+    num_G_accumulations: int | None = option(
+        None, "batches in an update of G; unset: accum_iter", low=1, high=_MOST_BATCHES
+    )
     split_D: bool = option(False, "D scores fake and real images in separate batches")
     G_lr: float = option(5e-5, "G's learning rate", low=0)
     D_lr: float = option(2e-4, "D's learning rate", low=0)
@@ -65,49 +73,46 @@ class BigGANOptions(RunOptions):
     adam_eps: float = option(1e-8, "Adam's epsilon", above=0)
     G_ortho: float = option(0.0, "the strength of G's orthogonal regularisation", low=0)
     D_ortho: float = option(0.0, "and of D's", low=0)
-    G_fp16: bool = option(False, "the same as --precision fp16, for both networks", runtime=True)
-    D_fp16: bool = option(False, "the same as --precision fp16, for both networks", runtime=True)
-    augment: bool = option(False, "mirror half of the real images")
+    augment: bool = option(False, "mirror half of the real images", aliases=("mirror_augment",))
     diffaugment: bool = option(
         False, "DiffAugment (colour, translation, cutout) on all that D sees", aliases=("diffaug",)
     )
+    diffaugment_policy: tuple[str, ...] = option((), "only these of color, translation and cutout")
     ema: bool = option(False, "keep a moving average of G")
     ema_decay: float = option(0.9999, "what the average keeps of itself at each step", low=0, below=1)
     ema_start: int = option(0, "until this step the average is a copy of G", low=0)
 
     use_ema: bool = option(True, "sample and score the average, where there is one")
     accumulate_stats: bool = option(False, "sample and score with standing statistics")
-    num_standing_accumulations: int = option(16, "the batches that those are gathered from", low=1)
+    num_standing_accumulations: int = option(16, "the batches that those are gathered from", low=1, high=_MOST_BATCHES)
+    standing_stats_per_rank: bool = option(False, "each is one rank's share of G's batch, not all of it")
     sample_every: int = option(500, "draw samples.png every N steps, and at each evaluation", low=1, runtime=True)
     show_D_inputs: bool = option(False, "with it, draw what D is fed", runtime=True)
     extractor: Literal["auto", "none", "inception", "dinov2"] = option(
         "auto", "the features that evaluation scores on; auto is inception with --test_every, and otherwise none"
     )
-    extractor_weights: str | None = option(None, "a file or folder, in place of the download", runtime=True)
-    num_inception_images: int = option(50_000, "generated images in a score", low=2, aliases=("score_images",))
+    extractor_weights: str | None = option(None, "a file, folder or URL, in place of the download", runtime=True)
+    num_inception_images: int = option(
+        50_000, "generated images in a score", low=2, high=1_000_000, aliases=("score_images",)
+    )
+    real_split: Literal["train", "val"] = option("train", "the real images that samples are scored against")
     which_best: Literal["FID", "IS"] = option("FID", "what picks the best checkpoint under inception")
     no_fid: bool = option(False, "the same as --which_best IS")
 
-    parallel: bool = option(False, "use every local GPU, as --nproc does", runtime=True)
-    G_eval_mode: bool = option(True, _OLD + "samples always come from eval mode", runtime=True)
-    shuffle: bool = option(True, _OLD + "the data is always shuffled", runtime=True)
-    load_in_mem: bool = option(False, _OLD + "small images are always held in memory", runtime=True)
-    use_multiepoch_sampler: bool = option(False, _OLD + "a run always resumes in mid-epoch", runtime=True)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        words = [word for text in self.diffaugment_policy for word in re.findall(r"[^\s,]+", text.casefold())]
+        object.__setattr__(self, "diffaugment_policy", tuple(word.replace("colour", "color") for word in words))
+        if unknown := [word for word in self.diffaugment_policy if word not in POLICY]:
+            raise UsageError(f'--diffaugment_policy takes {", ".join(POLICY)}, not "{unknown[0]}"')
+        if self.diffaugment_policy and not self.diffaugment:
+            raise UsageError("--diffaugment_policy needs --diffaugment")
+        if self.load_weights and not self.init:
+            raise UsageError(
+                f"--load_weights {self.load_weights} needs --init with a folder of BigGAN-PyTorch's. "
+                "To resume from a certain checkpoint, name it: --resume RUN/checkpoint-best.pth"
+            )
 
     def in_own_terms(self) -> Self:
         """With the original's data set names and switches translated into those that every recipe takes."""
-        changes: dict = {}
-        if self.G_fp16 or self.D_fp16:
-            changes["precision"] = "fp16"
-        if self.parallel and self.nproc == 1 and not self.xla and "RANK" not in os.environ:
-            changes["nproc"] = max(1, torch.cuda.device_count())
-        if self.dataset[0] in "CI":
-            # The original keeps each set in a folder of its own under data_root.
-            root, is_cifar = Path(self.data_path or "data"), self.dataset[0] == "C"
-            own_folder = root / ("cifar" if is_cifar else "ImageNet")
-            size = 32 if is_cifar else int(self.dataset[1:].removesuffix("_hdf5"))
-            if self.resolution not in (None, size):
-                raise UsageError(f"--dataset {self.dataset} means a resolution of {size}, not {self.resolution}")
-            changes["dataset"] = f"cifar{self.dataset[1:]}" if is_cifar else "auto"
-            changes |= {"data_path": str(own_folder if own_folder.is_dir() else root), "resolution": size}
-        return replace(self, **changes)
+        return replace(self, **translated(self))

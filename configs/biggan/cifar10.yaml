@@ -1,5 +1,5 @@
-# The published CIFAR-10 recipe of BigGAN-PyTorch: FID 14.7 in Brock et al. 2019, and 9.6 in Zhao et al. 2020.
-# Not run here. It takes --data_path, or --dataset cifar10 to download.
+# BigGAN-PyTorch's own CIFAR-10 recipe. Brock et al. 2019 report FID 14.7. The 9.6 of Zhao et al. 2020 comes from
+# other settings, which cifar10_paper.yaml has. Not run here. It takes --data_path, or --dataset cifar10 to download.
 resolution: 32
 epochs: 500
 batch_size: 50
