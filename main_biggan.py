@@ -57,11 +57,12 @@ def build(kind: type, config: BigGANConfig, options: BigGANOptions, splits: Spli
         network = kind(config)
     network.card = ModelCard(half, half, class_names=splits.class_names, z_var=options.z_var)
     if options.init:
-        restore(network, _initial_weights(options.init, name, options.load_weights), name)
+        restore(network, initial_weights(options.init, name, options.load_weights), name)
     return place(network, options)
 
 
-def _initial_weights(source: str, name: str, suffix: str | None) -> dict[str, Any]:
+def initial_weights(source: str, name: str, suffix: str | None) -> dict[str, Any]:
+    """The state of `name`, G or D, from a checkpoint or from a folder of BigGAN-PyTorch's."""
     bare = Location(source) / (f"{name}_{suffix}.pth" if suffix else f"{name}.pth")
     is_bare = suffix or (not is_url(source) and bare.is_file())  # a web server has no folders to look into
     return (load(str(bare)) if is_bare else load(source, weights=name)).state_dict()
