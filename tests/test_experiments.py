@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import main
+from support import ROOT, main
 
 from training.run import Run
 from util.errors import Interrupted, RunError, UsageError
@@ -61,6 +61,26 @@ def test_a_run_that_diverges_does_not_cost_the_others(photos):
 )
 def test_a_bad_sweep_is_refused_before_any_run_starts(old, new, message, photos):
     Path("grid.yaml").write_text((PLAN % photos).replace(old, new))
+    with pytest.raises(UsageError, match=message):
+        main("sweep", "grid.yaml")
+    assert not Path("output_dir").exists()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "grid", "message"),
+    [
+        ("finetune", "finetune: [{weights}, missing.pth]", "missing.pth does not exist"),
+        ("linprobe", "finetune: [{weights}, grid.yaml]", "grid.yaml is damaged"),
+        ("finetune", "finetune: [{weights}], depth: [null, 7]", "depth is . there, not 7"),
+        ("pretrain", "init: [null, 'pre/seed={{seed}}.pth']", "pre/seed=0.pth does not exist"),
+        ("biggan", "init: [null, missing]", "missing does not exist"),
+    ],
+)
+def test_a_sweep_checks_its_weights_before_any_run_starts(recipe, grid, message, photos):
+    weights = next((ROOT / "tests/compatibility/v1/pretrain").glob("*.pth"))
+    Path("grid.yaml").write_text(
+        f"recipe: {recipe}\noptions: {{data_path: {photos}}}\ngrid: {{{grid.format(weights=weights)}}}"
+    )
     with pytest.raises(UsageError, match=message):
         main("sweep", "grid.yaml")
     assert not Path("output_dir").exists()

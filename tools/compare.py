@@ -1,19 +1,25 @@
-import json
+import shutil
 import statistics
+import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from evaluation.plots import History, plot_curves
+from evaluation.lettering import printable
+from evaluation.plots import CURVES, MAX_LINES, plot_curves
+from tools.pooling import Member, pool
+from tools.runs import Finished, find_runs, read_run
 from util.config import parse_options
+from util.config_files import File
 from util.errors import UsageError
 from util.files import write_csv, write_picture
 from util.options import option
+from util.storage import Location
 
+# These come first, and then every other number that a run reports.
 FIGURES: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss")
 FIGURES += ("fid", "inception_score", "dinov2_distance", "pixel_distance", "steps", "images_per_second")
 Row = dict[str, Any]
@@ -27,74 +33,134 @@ class CompareOptions:
     output: str = option("comparison.png", "where the curves go; the table goes beside it, as .csv")
 
 
-@dataclass(frozen=True)
-class Finished:
-    options: dict[str, Any]
-    results: dict[str, Any]
-    history: History
+def read_runs(paths: Sequence[str | File]) -> list[Finished]:
+    """Those that have results."""
+    return _with_results([read_run(folder) for folder in find_runs(paths)])
 
 
-def read_runs(paths: Sequence[str | Path]) -> list[Finished]:
-    folders: dict[Path, None] = {}
-    for path in map(Path, paths):
-        found = [path / "config.yaml"] if (path / "config.yaml").exists() else sorted(path.glob("*/config.yaml"))
-        if not found:
-            raise UsageError(f"{path} is not a run's folder, and holds none")
-        folders |= dict.fromkeys(config.parent.resolve() for config in found)
-    runs = []
-    for folder in folders:
-        if not (folder / "results.json").exists():
-            print(f"left out, since it has not finished: {folder}")
-            continue
-        try:
-            options = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
-            history = [json.loads(line) for line in (folder / "log.txt").read_text().splitlines()]
-            runs.append(Finished(options, json.loads((folder / "results.json").read_text()), history))
-        except (OSError, ValueError, yaml.YAMLError) as error:
-            raise UsageError(f"cannot read the run in {folder}: {error}") from None
-    if not runs:
-        raise UsageError("none of these runs has finished")
-    return runs
-
-
-def compare(paths: Sequence[str | Path], picture: Path) -> list[Row]:
-    """A row for each set of options. A figure `x` has its mean there, and `x_std` its sample deviation."""
-    runs = read_runs(paths)
-    names = dict.fromkeys(name for run in runs for name in run.options if name != "seed")
-    differing = [name for name in names if len({repr(run.options.get(name)) for run in runs}) > 1]
-    groups: dict[str, list[Finished]] = defaultdict(list)
+def _with_results(runs: list[Finished]) -> list[Finished]:
     for run in runs:
-        groups[", ".join(f"{name}={run.options.get(name)}" for name in differing) or "all runs"].append(run)
+        if not run.results:
+            how = "it has not finished" if run.status == "unfinished" else f"it {run.status}"
+            print(printable(f"no figures, since {how}: {run.folder}" + (f": {run.error}" if run.error else "")))
+    if not any(run.results for run in runs):
+        raise UsageError("none of these runs has finished")
+    return [run for run in runs if run.results]
 
-    figures = [name for name in FIGURES if any(run.results.get(name) is not None for run in runs)]
-    rows, lines = [], [[*differing, "seeds", *figures]]
-    for members in groups.values():
-        row = {name: members[0].options.get(name) for name in differing} | {"seeds": len(members)}
-        cells = [str(value) for value in row.values()]
-        for name in figures:
-            values = [run.results[name] for run in members if run.results.get(name) is not None]
-            mean, spread = (
-                statistics.fmean(values) if values else None,
-                statistics.stdev(values) if values[1:] else None,
-            )
-            row |= {name: mean, f"{name}_std": spread}
-            cells.append("-" if mean is None else f"{mean:.4g}" + ("" if spread is None else f" ± {spread:.2g}"))
-        rows.append(row)
-        lines.append(cells)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for cells in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
 
-    write_csv(picture.with_suffix(".csv"), [list(rows[0]), *(list(row.values()) for row in rows)])
-    write_picture(
-        picture, plot_curves({label[:120]: [run.history for run in group] for label, group in groups.items()})
-    )
-    print(f"wrote {picture} and {picture.with_suffix('.csv')}")
-    return rows
+def compare(paths: Sequence[str | File], picture: File) -> list[Row]:
+    """A row for each set of options. A figure `x` has its mean there, and `x_std` its sample deviation.
+
+    Runs without results have rows in the table, but not in what is returned.
+    """
+    runs = [read_run(folder) for folder in find_runs(paths)]
+    reported = dict.fromkeys(name for run in _with_results(runs) for name in run.figures)
+    groups = pool(runs)
+    differing = _differing(groups)
+    figures = [name for name in dict.fromkeys([*FIGURES, *reported]) if name in reported]
+    figures = [name for name in figures if name not in (*differing, "devices")]
+    rows = [_row(group, differing, figures) for group in groups]
+
+    marks = ["status"] if any(row["status"] != "finished" for row in rows) else []
+    counts = ["seeds", "runs"] if any(row["runs"] != row["seeds"] for row in rows) else ["seeds"]
+    columns = {name: [_shown(name, row[name]) for row in rows] for name in (*differing, *marks, *counts)}
+    _print_table(columns | {name: [_figure_cell(group, name) for group in groups] for name in figures})
+    if "scored_on" in differing:
+        print("rows that differ in scored_on were not scored on the same images, or are too old to tell")
+
+    curves = {}
+    for index, group in enumerate(groups):
+        if histories := [member.run.history for member in group if member.run.history]:
+            label = ", ".join(f"{name}={columns[name][index]}" for name in (*differing, *marks))
+            curves[f"{index + 1}: {label or 'all runs'}"] = histories
+    _write(rows, curves, Location(picture))
+    return [row for row, group in zip(rows, groups, strict=True) if group[0].run.results]
+
+
+def _differing(groups: list[list[Member]]) -> list[str]:
+    """Settings that differ among the groups which have them. Where a run kept no options, its folder stands in."""
+    values = defaultdict(set)
+    for group in groups:
+        for name in group[0].settings:
+            values[name].add((group[0].identity.get(name), repr(_setting(group, name))))
+    return [name for name, found in values.items() if len(found) > 1 or name == "folder"]
+
+
+def _setting(group: list[Member], name: str) -> Any:
+    """The members share it, but for each seed's own weights."""
+    values = sorted({repr(member.settings.get(name)): member.settings.get(name) for member in group}.items())
+    return f"{values[0][1]} and {len(values) - 1} more" if values[1:] else values[0][1]
+
+
+def _by_seed(group: list[Member], figure: str) -> list[float]:
+    """A seed that was run twice counts once."""
+    values = defaultdict(list)
+    for member in group:
+        if (value := member.run.figures.get(figure)) is not None:
+            values[member.seed].append(value)
+    return [statistics.fmean(repeats) for repeats in values.values()]
+
+
+def _row(group: list[Member], differing: list[str], figures: list[str]) -> Row:
+    row = {name: _setting(group, name) for name in differing}
+    row |= {"seeds": len({member.seed for member in group}), "runs": len(group), "status": group[0].run.status}
+    for name in figures:
+        values = _by_seed(group, name)
+        row[name] = statistics.fmean(values) if values else None
+        row[f"{name}_std"] = statistics.stdev(values) if values[1:] else None
+    return row
+
+
+def _shown(name: str, value: object) -> str:
+    return "-" if value is None else printable(str(value)[:12] if name == "scored_on" else str(value))
+
+
+def _figure_cell(group: list[Member], name: str) -> str:
+    if not (values := _by_seed(group, name)):
+        return "-"
+    mean, seeds = statistics.fmean(values), len({member.seed for member in group})
+    cell = f"{mean:.0f}" if 1e4 <= mean < 1e9 else f"{mean:.4g}"
+    cell += f" ± {statistics.stdev(values):.2g}" if values[1:] else ""
+    return cell + (f" ({len(values)} of {seeds})" if len(values) < seeds else "")
+
+
+def _print_table(columns: dict[str, list[str]]) -> None:
+    """On a terminal, columns that do not fit go on below, with the rows' numbers again."""
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    numbers = _padded(["#", *(str(row + 1) for row in range(len(columns["seeds"])))])
+    blocks = [numbers]
+    for name, cells in columns.items():
+        column = _padded([printable(name), *cells])
+        if len(blocks[-1][0] + column[0]) > room and blocks[-1] != numbers:
+            blocks.append(numbers)
+        blocks[-1] = [line + cell for line, cell in zip(blocks[-1], column, strict=True)]
+    print("\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks))
+
+
+def _padded(cells: list[str]) -> list[str]:
+    width = max(map(len, cells)) + 2
+    return [cell.ljust(width) for cell in cells]
+
+
+def _write(rows: list[Row], curves: dict[str, list[Any]], picture: Location) -> None:
+    logged = (name for runs in curves.values() for history in runs for line in history for name in line)
+    names = [name for name in dict.fromkeys([*CURVES, *logged]) if name not in ("epoch", "partial")]
+    table = picture.parent / f"{Path(picture.name).stem}.csv"
+    with tempfile.TemporaryDirectory() as scratch:
+        write_csv(Path(scratch, "table.csv"), [list(rows[0]), *(list(row.values()) for row in rows)])
+        write_picture(Path(scratch, picture.name), plot_curves(curves, names))
+        try:
+            table.upload(Path(scratch, "table.csv"))
+            picture.upload(Path(scratch, picture.name))
+        except Exception as error:  # a bucket's driver may raise anything
+            raise UsageError(f"cannot write {picture} and its table: {error}. Choose another --output") from None
+    if len(curves) > MAX_LINES:
+        print(f"the picture has the first {MAX_LINES} of {len(curves)} curves")
+    print(printable(f"wrote {picture} and {table}"))
 
 
 def main(argv: Sequence[object] | None = None) -> list[Row]:
     options = parse_options(CompareOptions, argv)
     if not options.output.lower().endswith(".png"):
         raise UsageError(f"--output must end in .png, and is {options.output}")
-    return compare(options.runs, Path(options.output))
+    return compare(options.runs, Location(options.output))

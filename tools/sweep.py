@@ -1,31 +1,31 @@
 import hashlib
-import importlib
 import itertools
-import json
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from models import ModelError, load
 from tools.compare import Row, compare
+from tools.runs import RECIPES, SCRIPTS, Finished, is_run, options_class, read_run
+from training.architecture import starting_weights, stored_fields
+from training.checkpoints import LAST
 from training.folder import BATCH_OPTIONS, changed_options
-from util.config import parse_options, read_config
-from util.config_files import find_config, read_mapping
+from training.gan_options import BigGANOptions
+from util.config import parse_options
+from util.config_files import File, as_file, find_config, read_mapping, reading
 from util.errors import RunError, UsageError, did_you_mean
-from util.options import option, plain_values
+from util.options import option
+from util.storage import Location
 
-RECIPES = {  # the options class, and the folder under configs/
-    "pretrain": ("PretrainOptions", "mae"),
-    "finetune": ("FinetuneOptions", "finetune"),
-    "linprobe": ("ProbeOptions", "linprobe"),
-    "cifar": ("CifarOptions", "cifar"),
-    "biggan": ("BigGANOptions", "biggan"),
-}
 KEYS = {"recipe": str, "config": str, "options": dict, "grid": dict, "seeds": list, "output_dir": str}
 SET_BY_SWEEP = {"seed": "seeds", "output_dir": "output_dir", "config": "config", "resume": None}
 MAX_RUNS = 10_000
+_MAX_FLAGS = 16_384  # characters, of which every run has a copy
+_REMEDIES = ("precision", "on_nonfinite", "max_skipped")  # a run that diverged is tried again if one of them changes
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class SweepOptions:
     output_dir: str | None = option(None, "in place of the file's; unset there too: output_dir/<the file's name>")
 
 
-def read_plan(file: Path) -> dict[str, Any]:
+def read_plan(file: File) -> dict[str, Any]:
     plan = read_mapping(file)
     for key, value in plan.items():
         if key not in KEYS:
@@ -49,13 +49,14 @@ def read_plan(file: Path) -> dict[str, Any]:
     for name, values in plan.get("grid", {}).items():
         if not isinstance(values, list) or not values:
             raise UsageError(f"{file}: the grid's {name} takes a list of values, such as [1e-3, 3e-3]")
-    for name in SET_BY_SWEEP.keys() & (plan.get("grid", {}) | plan.get("options", {})):
+    named = [key.strip().replace("-", "_") for part in ("options", "grid") for key in plan.get(part, {})]
+    for name in SET_BY_SWEEP.keys() & named:
         hint = f": use the top-level key {SET_BY_SWEEP[name]}" if SET_BY_SWEEP[name] else ""
         raise UsageError(f"{file}: the sweep itself sets {name}{hint}")
     return plan
 
 
-def command_lines(plan: dict[str, Any], file: Path, parent: Path) -> dict[Path, list[str]]:
+def command_lines(plan: dict[str, Any], file: File, parent: File) -> dict[File, list[str]]:
     """Each run's folder and flags. Seeds vary slowest, so that an interrupted sweep has covered the grid."""
     grid = {"seed": plan.get("seeds") or ["0"]} | plan.get("grid", {})
     combinations = list(itertools.islice(itertools.product(*grid.values()), MAX_RUNS + 1))
@@ -65,13 +66,16 @@ def command_lines(plan: dict[str, Any], file: Path, parent: Path) -> dict[Path, 
     config = (
         ["--config", str(find_config(plan["config"], beside=file.parent, family=family))] if "config" in plan else []
     )
-    lines = {}
+    lines: dict[File, list[str]] = {}
     for combination in combinations:
         chosen = dict(zip(grid, map(_as_text, combination), strict=True))
         name = ",".join(f"{key}={chosen[key]}" for key in [*plan.get("grid", {}), "seed"])
         if re.search(r"[^\w=,.+-]", name) or len(name) > 120:
             name = re.sub(r"[^\w=,.+-]", "_", name)[-110:] + "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
-        flags = [f"--{key}={_as_text(value)}" for key, value in (plan.get("options", {}) | chosen).items()]
+        values = plan.get("options", {}) | chosen
+        flags = [f"--{key}={_as_text(value).replace('{seed}', chosen['seed'])}" for key, value in values.items()]
+        if sum(map(len, flags)) > _MAX_FLAGS:
+            raise UsageError(f"{file} gives a run more than {_MAX_FLAGS:,} characters of options: put them in a config")
         lines[parent / name] = [*config, *flags, "--output_dir", str(parent / name), "--resume", "auto"]
     return lines
 
@@ -80,44 +84,81 @@ def _as_text(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def is_finished(folder: Path, options: Any) -> bool:
+def is_finished(folder: File, options: Any) -> bool:
     """Refuses a folder that an earlier version of the sweep filled under other options."""
-    if (folder / "config.yaml").exists():
-        saved = plain_values(type(options)(**read_config(type(options), folder / "config.yaml")[-1]))
-        changes = changed_options(saved, options)
-        changes += [name for name in sorted(BATCH_OPTIONS | {"max_steps"}) if saved[name] != getattr(options, name)]
+    return _is_done(_earlier_run(folder, options))
+
+
+def _is_done(run: Finished) -> bool:
+    return bool(run.results) and run.results.get("stopped_by") != "max_hours"
+
+
+def _earlier_run(folder: File, options: Any) -> Finished:
+    run = read_run(Location(folder))
+    if run.recipe:
+        changes = changed_options(run.options, options)
+        changes += _changed(sorted(BATCH_OPTIONS | {"max_steps"}), run, options)
         if changes:
             raise UsageError(f"{folder} was run with other options ({'; '.join(changes)}): choose another output_dir")
-    results = folder / "results.json"
-    return results.exists() and json.loads(results.read_text())["stopped_by"] != "max_hours"
+    return run
+
+
+def _changed(names: Sequence[str], run: Finished, options: Any) -> list[str]:
+    return [name for name in names if name in run.options and run.options[name] != getattr(options, name)]
+
+
+def _check_weights(runs: Sequence[Any]) -> None:
+    """Opens the weights as a run would, once for each way of reading them, and checks the encoder's sizes."""
+    for source in {run.init for run in runs if isinstance(run, BigGANOptions) and run.init}:
+        load(source)
+    checked = set()
+    for options in (run for run in runs if not isinstance(run, BigGANOptions)):
+        source = getattr(options, "finetune", None) or getattr(options, "init", None)
+        sizes = options.given({"patch_size", "embed_dim", "depth", "num_heads"})
+        if (key := repr((source, options.model, sizes))) not in checked:
+            checked.add(key)
+            if source and (weights := starting_weights(SimpleNamespace(resumed=None), options, source)):
+                stored_fields(weights, sizes, type(weights.config), free=set())
 
 
 def main(argv: Sequence[object] | None = None) -> list[Row]:
     options = parse_options(SweepOptions, argv)
     file = find_config(options.config)
     plan = read_plan(file)
-    recipe = importlib.import_module(f"main_{plan['recipe']}")
-    class_name, family = RECIPES[plan["recipe"]]
-    parent = Path(options.output_dir or plan.get("output_dir") or Path("output_dir") / file.stem)
+    recipe = plan["recipe"]
+    parent = as_file(options.output_dir or plan.get("output_dir") or Path("output_dir", Path(file.name).stem))
     lines = command_lines(plan, file, parent)
+    pending, failures = {}, []
     try:  # all of them before the first one starts
-        parsed = {folder: parse_options(getattr(recipe, class_name), line, family) for folder, line in lines.items()}
-    except UsageError as error:
+        for folder, line in lines.items():
+            parsed = parse_options(options_class(recipe), line, RECIPES[recipe][1])
+            parsed = parsed.in_own_terms() if recipe == "biggan" else parsed
+            earlier = _earlier_run(folder, parsed)
+            if earlier.status == "diverged" and not _changed(_REMEDIES, earlier, parsed):
+                print(f"{folder.name} diverged, and is not trained again: delete {folder} to retry it")
+                failures.append(folder.name)
+            elif not _is_done(earlier):
+                pending[folder] = parsed
+        _check_weights([parsed for folder, parsed in pending.items() if not _has_checkpoint(folder)])
+    except (UsageError, ModelError) as error:
         raise UsageError(f"{file}: {error}") from None
-    as_saved = {folder: getattr(run, "in_own_terms", lambda run=run: run)() for folder, run in parsed.items()}
-    pending = [folder for folder in lines if not is_finished(folder, as_saved[folder])]
-    print(f"{len(lines) - len(pending)} of {len(lines)} runs are finished")
+    print(f"{len(lines) - len(pending) - len(failures)} of {len(lines)} runs are finished")
 
-    failures = []
     for number, folder in enumerate(pending, 1):
         print(f"\nrun {number} of {len(pending)}: {folder.name}", flush=True)
         try:
-            recipe.main(lines[folder])
+            SCRIPTS[recipe].main(lines[folder])
         except RunError as error:  # a rate that diverges is a result, and no reason to lose the others
             print(f"error: {error}", file=sys.stderr)
             failures.append(folder.name)
-    finished = [folder for folder in lines if folder.name not in failures]
-    rows = compare(finished, parent / "comparison.png") if finished else []
+    begun = [folder for folder in lines if folder.name not in failures or is_run(Location(folder))]
+    rows = compare(begun, parent / "comparison.png") if len(failures) < len(lines) else []
     if failures:
         raise RunError(f"{len(failures)} of {len(lines)} runs failed: {'; '.join(failures)}")
     return rows
+
+
+def _has_checkpoint(folder: File) -> bool:
+    """Such a run goes on from its own weights."""
+    with reading(folder):
+        return (folder / LAST).is_file()

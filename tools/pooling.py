@@ -1,0 +1,130 @@
+"""Which runs are repeats of one experiment under other seeds."""
+
+import hashlib
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from models.errors import ModelError
+from tools.runs import Finished, declared_options, read_run
+from training.checkpoints import LAST
+from util.config_files import reading
+from util.errors import UsageError
+from util.storage import Location
+
+_WEIGHT_OPTIONS = ("finetune", "init", "checkpoint")
+# A `runtime` option is about logging, saving or workers, and is ignored, unless it can move a figure as these can.
+_MOVE_FIGURES = {"eval", "lr_find", "on_nonfinite", "precision", "G_fp16", "D_fp16", "extractor_weights"}
+_MOVE_FIGURES |= {"device", "xla", "spmd", "tensor_parallel", "nproc", "fsdp", "compile", "device_augment"}
+_MAX_ANCESTORS = 8
+
+
+@dataclass(frozen=True)
+class Member:
+    run: Finished
+    settings: dict[str, Any]  # what decides the figures, as it is shown
+    identity: dict[str, str]  # the same, but equal for each seed's own pretraining
+    seed: str
+
+
+def pool(runs: Sequence[Finished]) -> list[list[Member]]:
+    """Groups of runs that differ in nothing but the seed, and the weights which that seed pretrained."""
+    lineage = _Lineage()
+    groups: dict[str, list[Member]] = defaultdict(list)
+    for member in map(lineage.member, runs):
+        groups[_key(member)].append(member)
+    return [part for group in groups.values() for part in _split_by_weights(group)]
+
+
+def _key(member: Member) -> str:
+    return hashlib.sha256(repr((member.run.status, sorted(member.identity.items()))).encode()).hexdigest()
+
+
+def _split_by_weights(group: list[Member]) -> list[list[Member]]:
+    """Where one seed began from several weights, these are not that seed's own, and each is an experiment."""
+    by_weights = defaultdict(list)
+    for member in group:
+        by_weights[tuple(_file_of(member.settings.get(name)) for name in _WEIGHT_OPTIONS)].append(member)
+    seeds = [seed for members in by_weights.values() for seed in {member.seed for member in members}]
+    return [group] if len(seeds) == len(set(seeds)) else list(by_weights.values())
+
+
+def _file_of(weights: object) -> str:
+    """The same for a run's folder and its last checkpoint, however the path is spelt."""
+    path = str(weights).removesuffix(LAST)
+    return path.rstrip("/") if "://" in path else posixpath.realpath(posixpath.expanduser(path))
+
+
+def _settings(run: Finished) -> dict[str, Any]:
+    runtime = {name for name, spec in declared_options(run.recipe).items() if spec.declared.runtime}
+    ignored = {"seed"} | (runtime - _MOVE_FIGURES - {run.results.get("stopped_by")})
+    if not run.options.get("patience"):  # these then choose only what is logged and saved
+        ignored |= {"eval_interval", "best_metric"}
+    # A run that kept no options is like no other.
+    settings: dict[str, Any] = {"recipe": run.recipe} if run.recipe else {"folder": str(run.folder)}
+    settings |= {name: value for name, value in run.options.items() if name not in ignored}
+    if isinstance(path := settings.get("data_path"), str):
+        settings["data_path"] = posixpath.normpath(path)
+    if run.results:
+        settings |= {"scored_on": _scored_on(run.results), "devices": run.results.get("devices")}
+        settings |= {"checkpoint": run.results.get("checkpoint") if run.options.get("eval") else None}
+    return settings
+
+
+def _scored_on(results: dict[str, Any]) -> str | None:
+    if "scored_on" in results:
+        return results["scored_on"]
+    # Earlier versions kept no digest. Their counts, and the data options, are all that tells the images apart.
+    counts: object = results.get("per_class")
+    if isinstance(counts, dict):
+        counts = sorted((name, entry.get("n")) for name, entry in counts.items() if isinstance(entry, dict))
+    return "unknown-" + hashlib.sha256(repr((results.get("n"), counts)).encode()).hexdigest()[:16]
+
+
+class _Lineage:
+    """Follows weights back to the runs that made them, reading each folder once."""
+
+    def __init__(self) -> None:
+        self._read = cache(_run_in)
+
+    def member(self, run: Finished, depth: int = 0) -> Member:
+        settings, seed = _settings(run), str(run.options.get("seed"))
+        identity = {name: repr(value) for name, value in settings.items() if value is not None}
+        for name in identity.keys() & _WEIGHT_OPTIONS:
+            weights = str(settings[name])
+            if depth < _MAX_ANCESTORS and (found := self._maker(weights, run.folder)):
+                maker = self.member(found[0], depth + 1)
+                identity[name] = f"{found[1]} of {_key(maker)}"
+                seed = maker.seed if run.options.get("eval") else seed  # scoring draws nothing
+            else:  # the folder is gone, so the path must say that it is this seed's
+                identity[name] = re.sub(rf"(?i)(seed[=_-]?){re.escape(seed)}(?!\d)", r"\1*", _file_of(weights))
+        return Member(run, settings, identity, seed)
+
+    def _maker(self, weights: str, used_in: Location) -> tuple[Finished, str] | None:
+        """The run that wrote the weights, and their file's name."""
+        if weights.startswith(("http://", "https://")):
+            return None
+        with suppress(UsageError, ModelError), reading(used_in):
+            places = [Location(weights)]
+            if not (places[0].is_remote or used_in.is_remote or weights.startswith(("/", "~"))):
+                # The path is relative to where the run was started, which is most likely a folder above it.
+                places = [above / weights for above in _folders_above(used_in.resolve())] + places
+            for place in places:
+                if run := self._read(place):
+                    return run, LAST
+                if place.name.endswith(".pth") and (run := self._read(place.parent)):
+                    return run, place.name
+        return None
+
+
+def _folders_above(folder: Location) -> list[Location]:
+    return [] if folder.parent == folder else [folder.parent, *_folders_above(folder.parent)]
+
+
+def _run_in(folder: Location) -> Finished | None:
+    return read_run(folder) if (folder / "config.yaml").is_file() else None
