@@ -53,8 +53,7 @@ def collect(
     digest: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Outputs:
     """`compute` gives a row for each image of a batch, on the device. `digest(rows, indices)` may shrink them."""
-    backend, pieces = misc.backend(), 1
-    rows, places = [], []
+    backend, pieces, filled = misc.backend(), 1, 0
     with evaluating(model, precision):
         for batch, indices in loader:
             while (values := _try(compute, batch, pieces)) is None:
@@ -62,10 +61,15 @@ def collect(
                     raise RunError("out of memory in evaluation: lower --batch_size")
                 pieces *= 2
                 misc.warn(f"out of memory in evaluation: now {-(-batch_length(batch) // pieces)} images at a time")
-            values, indices = values[indices >= 0], indices[indices >= 0]
-            rows.append(digest(values, indices) if digest else values)
-            places.append(indices)
-    values, indices = misc.all_gather_cat((torch.cat(rows), torch.cat(places)))
+            capacity, counts = len(loader) * len(indices), indices >= 0
+            if not counts.all():
+                values, indices = values[counts], indices[counts]
+            values = digest(values, indices) if digest else values
+            if not filled:  # one buffer: a small tensor kept for each batch would pin that batch's freed memory
+                rows, places = values.new_empty((capacity, *values.shape[1:])), indices.new_empty(capacity)
+            rows[filled : filled + len(indices)], places[filled : filled + len(indices)] = values, indices
+            filled += len(indices)
+    values, indices = misc.all_gather_cat((rows[:filled], places[:filled]))
     unreadable = {index: why for found in misc.all_gather(loader.unreadable) for index, why in found.items()}
     left_out = [why for _, why in sorted(unreadable.items())]
     if not len(indices):
