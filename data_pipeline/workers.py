@@ -2,13 +2,25 @@
 
 import signal
 import sys
+import threading
 from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from util import cluster, misc
 from util.signals import STOP_SIGNALS
+
+_MOST_FOR_A_DEVICE, _MOST_FOR_A_PROCESS = 24, 64  # each worker holds two batches in shared memory
+_FORKING = threading.Lock()  # XLA replicas can be threads, and a worker must not inherit another's half-made pipes
+
+
+def useful_workers() -> int:
+    """How many keep this process's devices fed. Under SPMD it feeds all of the host's."""
+    devices = misc.backend().device_count // misc.get_world_size()
+    spare_cores = max(1, cluster.own_cores() - 1)
+    return min(spare_cores, _MOST_FOR_A_DEVICE * devices, _MOST_FOR_A_PROCESS)
 
 
 def in_order(items: Dataset, keys: Sequence[Any], workers: int, pin_memory: bool = False) -> Generator[Any, None, None]:
@@ -25,7 +37,8 @@ def in_order(items: Dataset, keys: Sequence[Any], workers: int, pin_memory: bool
         worker_init_fn=_leave_signals_to_the_parent,
         generator=torch.Generator(),  # or each epoch would draw a seed from the global stream
     )
-    iterator = iter(loader)
+    with _FORKING:
+        iterator = iter(loader)
     try:
         yield from iterator
     finally:

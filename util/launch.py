@@ -2,36 +2,33 @@
 
 import multiprocessing
 import os
-import pickle
-import re
-import signal
 import tempfile
 import threading
-import time
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.pool import ThreadPool
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
+import torch.distributed as dist
 
-from util import misc
-from util.errors import RunError, UsageError
-from util.files import replacing
+from util import cluster, misc, ranks
+from util.cli import outliving_the_reader, report
+from util.cluster import first_slurm_host as first_slurm_host
+from util.cluster import usable_cores as usable_cores
+from util.errors import Interrupted, RunError, UsageError
+from util.lifeline import GRACE_SECONDS as GRACE_SECONDS
+from util.lifeline import Lifeline
+from util.lifeline import LostPeer as LostPeer
 from util.options import option
-from util.signals import ListenOnArrival, handling_stop_signals
+from util.signals import ListenOnArrival, reclaim_stop_signals
 
 Result = TypeVar("Result")
 Options = TypeVar("Options", bound="DeviceOptions")
 MEETING_PLACE = "VISION_RECIPES_MEETING_PLACE"
-GRACE_SECONDS = 20  # for the other ranks to notice a failure and finish writing, before they are killed
-
-
-class LostPeer(RunError):
-    """This rank failed only because another one did."""
 
 
 @dataclass(frozen=True)
@@ -68,148 +65,132 @@ class DeviceOptions:
 
 def launch(job: Callable[[Options], Result], options: Options) -> Result:
     """Runs `job(options)` on every rank. Returns this rank's result, or the master's if the ranks were started here."""
-    _adopt_scheduler_ranks(options)
+    cluster.adopt_scheduler_ranks(options.dist_on_itp)
     launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if options.nproc > (most := max(16, usable_cores())):
+        raise UsageError(
+            f"--nproc {options.nproc} is more than the {most} that this host allows: give one for each GPU"
+        )
     if options.nproc > 1 and launched:
         raise UsageError("--nproc starts processes itself: leave it out under torchrun or srun")
     if options.spmd and (launched or options.nproc > 1):
         raise UsageError("--spmd is one process over all devices: start it without torchrun or --nproc")
-    if options.nproc > 1 or (options.xla and not options.spmd):
-        with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder:
-            outcomes = Path(folder)
-            (_start_processes if options.nproc > 1 else _start_xla_replicas)(job, options, outcomes)
-            if errors := sorted(outcomes.glob("error-*")):
-                raise pickle.loads(errors[0].read_bytes())
-            return pickle.loads(min(outcomes.glob("result-*")).read_bytes())
-    return _run_here(job, options)
+    if options.xla and not options.spmd and _has_xla_replicas(options):
+        start = _start_xla_replicas
+    elif options.nproc > 1:
+        start = _start_processes
+    else:
+        return _run_here(job, options, on_failure=report if launched else lambda error: None)
+    with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder:
+        start(job, options, Path(folder))
+        return ranks.outcome(Path(folder))
 
 
-def _run_here(job: Callable[[Options], Result], options: Options) -> Result:
-    was_xla, misc.XLA_CFG["is_xla"] = misc.XLA_CFG["is_xla"], options.xla
-    try:
-        backend: Any = misc.backend()
-        if options.spmd:
-            backend.use_spmd(options.tensor_parallel)
-        backend.start(options.device, os.environ.get(MEETING_PLACE, options.dist_url))
-        try:
-            backend.allow_tf32(options.resolved_precision() != "fp32")
-            result = job(options)
-            misc.barrier("finished")
-        except Exception as error:
-            if backend.lost_a_peer(error):
-                raise LostPeer("another rank failed or was killed, so this one stops too") from None
-            raise
-        finally:
-            backend.stop()
-        return result
-    finally:
+def _run_here(job: Callable[[Options], Result], options: Options, on_failure: Callable[[Exception], None]) -> Result:
+    """`on_failure` comes before leaving the group, which may hang, and at which a launcher kills this process."""
+    with ExitStack() as stack:
+        stack.enter_context(outliving_the_reader())
         if threading.current_thread() is threading.main_thread():  # replicas that are threads share the switch
-            misc.XLA_CFG["is_xla"] = was_xla
+            stack.callback(misc.XLA_CFG.update, is_xla=misc.XLA_CFG["is_xla"])
+        misc.XLA_CFG["is_xla"] = options.xla
+        backend, users_own_group = misc.backend(), dist.is_initialized()
+        _start_backend(backend, options)
+        if dist.is_initialized() and not users_own_group:
+            stack.enter_context(Lifeline(leave=backend.stop))
+        else:
+            stack.callback(backend.stop)
+        try:
+            return _finish_together(job, options)
+        except Exception as error:
+            failure = _explained(error, options)
+            on_failure(failure)
+            if failure is error:
+                raise
+            raise failure from None
+
+
+def _start_backend(backend: Any, options: DeviceOptions) -> None:
+    if options.spmd:
+        backend.use_spmd(options.tensor_parallel)
+    cluster.choose_gloo_interface()
+    try:
+        backend.start(cluster.own_device(options.device), os.environ.get(MEETING_PLACE, options.dist_url))
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        advice = "Set GLOO_SOCKET_IFNAME to the network interface that joins the hosts"
+        raise RunError(f"the ranks cannot reach one another ({error}). {advice}") from None
+    backend.allow_tf32(options.resolved_precision() != "fp32")
+    if options.xla:
+        backend.keep_compilations()
+
+
+def _finish_together(job: Callable[[Options], Result], options: Options) -> Result:
+    """A launcher ends all ranks when the first one leaves, and the master may still be uploading."""
+    try:
+        result = job(options)
+    except Interrupted:  # the ranks voted for it
+        misc.wait_for_all("interrupted")
+        raise
+    misc.wait_for_all("finished")
+    return result
+
+
+def _explained(error: Exception, options: DeviceOptions) -> Exception:
+    if hasattr(error, "exit_status"):
+        return error
+    if misc.backend().lost_a_peer(error):
+        return LostPeer()
+    if misc.backend().is_out_of_memory(error):
+        remedy = "lower --batch_size" if hasattr(options, "batch_size") else "use fewer or smaller images"
+        return RunError(f"out of memory: {remedy}, or use a device with more")
+    return error
 
 
 def _worker(index: int, job: Callable[[Options], object], options: Options, outcomes: Path, _: object = None) -> None:
     """One rank, which leaves its result or its error in `outcomes` for the process that started it."""
-    try:
-        name, outcome = f"result-{index:05}", _run_here(job, options)
-    except Exception as error:
-        name, outcome = f"error-{isinstance(error, LostPeer):d}-{time.time_ns()}", error  # causes sort first
-        if not hasattr(error, "exit_status"):
-            traceback.print_exc()
-            outcome = RunError(f"rank {os.environ.get('RANK', index)} failed: {error!r}")
-    with replacing(outcomes / name) as partial:
-        partial.write_bytes(pickle.dumps(outcome))
+    reclaim_stop_signals()
+    ranks.run_as_child(index, partial(_run_here, job, options), outcomes)
+
+
+def _has_xla_replicas(options: DeviceOptions) -> bool:
+    """Whether torch_xla starts the ranks, as on a TPU. XLA's CPU device is one for each process."""
+    from util.backends import xla
+
+    if xla.on_cpu():
+        xla.require_one_cpu_device()
+        return False
+    if options.nproc > 1 or dist.is_torchelastic_launched() or int(os.environ.get("LOCAL_RANK", 0)):
+        raise UsageError(
+            "on a TPU, --xla itself starts a replica for each core, and processes from another launcher would train "
+            "apart. Leave out torchrun and --nproc, and start the command once on each host"
+        )
+    return True
 
 
 def _start_xla_replicas(job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
     from util.backends import xla
 
-    arguments = (job, options, outcomes, ListenOnArrival())
-    if xla.on_cpu() or "TORCHELASTIC_RUN_ID" in os.environ:  # the one replica is this process
-        xla.launch(_worker, arguments)
-        return
     strangers = set(multiprocessing.active_children())
     with ThreadPool(1) as pool:
-        launching = pool.apply_async(xla.launch, (_worker, arguments))
-        _supervise(lambda: set(multiprocessing.active_children()) - strangers, launching.ready, outcomes)
-    if not any(outcomes.glob("error-*")):
+        launching = pool.apply_async(xla.launch, (_worker, (job, options, outcomes, ListenOnArrival())))
+        ranks.supervise(lambda: set(multiprocessing.active_children()) - strangers, launching.ready, outcomes)
+    if not ranks.any_failed(outcomes):
         launching.get()
 
 
 def _start_processes(job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
     context = multiprocessing.get_context("spawn")
-    ranks = [context.Process(target=_local_rank, args=(rank, job, options, outcomes)) for rank in range(options.nproc)]
-    for process in ranks:
+    local = [context.Process(target=_local_rank, args=(rank, job, options, outcomes)) for rank in range(options.nproc)]
+    for process in local:
         process.start()
-    _supervise(lambda: ranks, lambda: not any(process.is_alive() for process in ranks), outcomes)
+    ranks.supervise(lambda: local, lambda: not any(process.is_alive() for process in local), outcomes)
 
 
 def _local_rank(rank: int, job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(options.nproc))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(options.nproc), LOCAL_WORLD_SIZE=str(options.nproc))
     os.environ[MEETING_PLACE] = (outcomes / "meeting").as_uri()
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, usable_cores() // options.nproc))
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+        torch.set_num_threads(cluster.own_cores())
     _worker(rank, job, options, outcomes)
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
-def _supervise(current: Callable[[], Iterable[BaseProcess]], finished: Callable[[], bool], outcomes: Path) -> None:
-    """Waits for the ranks, passes stop signals on, and ends them all if one fails or dies."""
-    ranks: dict[BaseProcess, None] = {}
-
-    def pass_on(number: int, frame: object) -> None:
-        for process in ranks:
-            process.terminate()
-
-    with handling_stop_signals(pass_on):
-        while True:
-            ranks |= dict.fromkeys(current())
-            if finished() or any(process.exitcode for process in ranks) or any(outcomes.glob("error-*")):
-                break
-            time.sleep(0.1)
-    deaths = [(rank, process.exitcode) for rank, process in enumerate(ranks) if process.exitcode]
-    deadline = time.monotonic() + GRACE_SECONDS
-    while not finished() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    deaths += [(rank, process.exitcode) for rank, process in enumerate(ranks) if process.exitcode]
-    for process in ranks:
-        process.kill()
-    if deaths and not any(outcomes.glob("error-0-*")):
-        rank, status = deaths[0]
-        if status > 0:
-            raise RunError(f"rank {rank} ended with exit status {status}")
-        name = signal.Signals(-status).name
-        raise RunError(f"rank {rank} was killed by {name}" + ", as when memory runs out" * (name == "SIGKILL"))
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _adopt_scheduler_ranks(options: DeviceOptions) -> None:
-    """Translates `srun`'s or Open MPI's variables into torchrun's."""
-    env = os.environ
-    if "RANK" in env:
-        return
-    if options.dist_on_itp:
-        names = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
-        if not all(name in env for name in names):
-            raise UsageError(f"--dist_on_itp needs mpirun's variables: {', '.join(names)}")
-    elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
-        env.setdefault("MASTER_ADDR", first_slurm_host(env["SLURM_STEP_NODELIST"]))
-        env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000))
-    else:
-        return
-    env.update(zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), (env[name] for name in names), strict=True))
-
-
-def first_slurm_host(node_list: str) -> str:
-    """`gpu[03-05,09],big1` gives `gpu03`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]

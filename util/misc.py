@@ -79,6 +79,12 @@ def barrier(name: str, payload: Any = None) -> list[Any]:
     return [payload for _, payload in arrivals]
 
 
+def wait_for_all(name: str, payload: Any = None) -> list[Any]:
+    """A `barrier` that may take hours, for when one rank downloads, lists or uploads."""
+    with backend().patiently():
+        return barrier(name, payload)
+
+
 def all_gather(value: T) -> list[T]:
     """Every rank's value: plain objects, or nested tensors of any length, which arrive on the CPU."""
     return barrier("all_gather", backend().fetch(value))
@@ -152,7 +158,7 @@ def on_master(action: Callable[[], T]) -> T:
 
 def _share_failure(name: str, error: Exception | None) -> None:
     portable = error if error is None or hasattr(error, "exit_status") else RunError(f"rank {get_rank()}: {error!r}")
-    failures = [failure for failure in barrier(name, portable) if failure is not None]
+    failures = [failure for failure in wait_for_all(name, portable) if failure is not None]
     if failures:
         raise error or failures[0]
 

@@ -7,15 +7,18 @@ The launcher, the compiler and the collectives are torch_xla's own. It says noth
 When the replicas have not met for STAND_IN_SECONDS (90), it prints every thread's stack and ends with status 1.
 """
 
+import ctypes
 import faulthandler
 import os
 import runpy
+import signal
 import sys
 import threading
 from functools import partial
 from pathlib import Path
 
 REPLICAS = 2
+_started = threading.Barrier(REPLICAS)
 
 
 def on_replicas(function, *arguments):
@@ -52,7 +55,10 @@ def _replica(index, worker, *arguments):
     import torch_xla
 
     _restart_watchdog()
+    for number in (signal.SIGINT, signal.SIGTERM):  # libtpu, as it starts, sets handlers that end the process
+        ctypes.CDLL(None).signal(number, None)
     anchor = torch.zeros(2).to(torch_xla.device())  # without a live tensor, a sync waits for device 0
+    _started.wait()
     worker(index, *arguments)
     del anchor
 

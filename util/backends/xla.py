@@ -2,8 +2,11 @@
 
 import os
 import pickle
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from util.backends.eager import EagerBackend
+from util.backends.messages import exchange
+from util.cache import cache_folder
 from util.errors import UsageError
 
 
@@ -50,14 +55,23 @@ def on_cpu() -> bool:
     return os.environ["PJRT_DEVICE"] == "CPU"
 
 
-def launch(worker: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-    """Calls `worker(index, *arguments)` once for each device."""
-    if on_cpu() and int(os.environ.get("CPU_NUM_DEVICES", 1)) > 1:
+def require_one_cpu_device() -> None:
+    if int(os.environ.get("CPU_NUM_DEVICES", 1)) > 1:
         raise UsageError(
             "CPU_NUM_DEVICES is above 1, and XLA replicas on several CPU devices hang at their first collective. "
             "Add --spmd to use all of them from one process"
         )
+
+
+def launch(worker: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    """Calls `worker(index, *arguments)` once for each device."""
+    if on_cpu():
+        require_one_cpu_device()
     torch_xla.launch(worker, arguments, debug_single_process=on_cpu())
+
+
+def _set_matrix_precision(precision: str) -> None:
+    torch_xla._XLAC._xla_set_mat_mul_precision(precision)  # its public wrapper logs a warning at every call
 
 
 class XlaBackend(EagerBackend):
@@ -71,6 +85,7 @@ class XlaBackend(EagerBackend):
         self._host_group, self._owns_group = None, False
         self._mesh: Any = None
         self._partitions: dict[int, tuple[str | None, ...]] = {}
+        self._matrix_precision, self._threads_in_fp32, self._switching = "default", 0, threading.Lock()
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -104,7 +119,19 @@ class XlaBackend(EagerBackend):
     def start(self, device: str | None, dist_url: str = "env://") -> None:
         if on_cpu():
             self._join_group("gloo", dist_url)
+        elif self._native:
+            os.environ["LOCAL_WORLD_SIZE"] = str(xr.local_device_count())  # they share the host's cores
         metrics.clear_all()
+
+    def keep_compilations(self) -> None:
+        """On disk, for the next start. Call it after `allow_tf32`: a graph's key leaves out the matrix precision."""
+        if on_cpu() or "XLA_PERSISTENT_CACHE_PATH" in os.environ:
+            return
+        # Entries are not written atomically, so no two processes share a folder.
+        folder = cache_folder() / "xla" / f"{self._matrix_precision}-{xr.process_index()}"
+        with suppress(OSError):  # without a cache, the run only starts more slowly
+            folder.mkdir(parents=True, exist_ok=True)
+            os.environ["XLA_PERSISTENT_CACHE_PATH"] = str(folder)  # `initialize_cache` fails on a second thread
 
     def use_spmd(self, tensor_parallel: int) -> None:
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch_xla")
@@ -125,7 +152,13 @@ class XlaBackend(EagerBackend):
     def gather(self, name: str, value: Any) -> list[Any]:
         if not self._native:
             return super().gather(name, value)
-        return [pickle.loads(payload) for payload in xm.rendezvous(name, pickle.dumps(value))]
+        payloads = exchange(pickle.dumps(value), self.rank, partial(xm.rendezvous, name), self._add_up)
+        return [pickle.loads(payload) for payload in payloads]
+
+    def _add_up(self, words: Tensor) -> Tensor:
+        total = xm.all_reduce(xm.REDUCE_SUM, words.to(self.device))
+        self.run_pending()
+        return total.cpu()
 
     def broadcast(self, name: str, value: Any) -> Any:
         if not self._native:
@@ -135,7 +168,7 @@ class XlaBackend(EagerBackend):
     def reduce(self, name: str, values: Tensor, maximum: bool = False) -> Tensor:
         if not self._native:
             return super().reduce(name, values, maximum)
-        stacked = xm.mesh_reduce(name, values, torch.stack)
+        stacked = torch.stack(self.gather(name, values.clone()))  # a view would be pickled with all of its base
         return stacked.amax(0) if maximum else stacked.sum(0)
 
     def sum_on_device(self, tensor: Tensor) -> Tensor:
@@ -204,6 +237,27 @@ class XlaBackend(EagerBackend):
     def has_bf16(self) -> bool:
         return not on_cpu()
 
+    def allow_tf32(self, allowed: bool) -> None:
+        """A TPU's counterpart: by default it rounds the inputs of fp32 products to bf16."""
+        self._matrix_precision = "default" if allowed else "highest"
+        _set_matrix_precision(self._matrix_precision)
+
+    @contextmanager
+    def full_fp32(self) -> Iterator[None]:
+        # The setting is the process's, and is read when a graph is compiled.
+        self.run_pending()
+        with self._switching:
+            self._threads_in_fp32 += 1
+            _set_matrix_precision("highest")
+        try:
+            yield
+            self.run_pending()
+        finally:
+            with self._switching:
+                self._threads_in_fp32 -= 1
+                if not self._threads_in_fp32:
+                    _set_matrix_precision(self._matrix_precision)
+
     def send(self, batch: Any, device: torch.device) -> Any:
         def place(tensor: Tensor) -> Tensor:
             placed = tensor.to(device)
@@ -243,7 +297,8 @@ class XlaBackend(EagerBackend):
         return (metrics.metric_data("CompileTime") or [0])[0]
 
     def fallbacks(self) -> list[str]:
-        return sorted(name for name in metrics.counter_names() if name.startswith("aten::"))
+        names = {name for name in metrics.counter_names() if name.startswith("aten::")}
+        return sorted(names - {"aten::_local_scalar_dense"} if self._native else names)  # rendezvous reads its sizes
 
     def debug_report(self) -> str:
         return metrics.metrics_report()

@@ -1,0 +1,101 @@
+"""Ranks that this process started. Each leaves its result or its error in a folder, and none outlives the parent."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from util.errors import Interrupted, RunError
+from util.files import replacing
+from util.lifeline import GRACE_SECONDS, LostPeer
+from util.signals import handling_stop_signals, requested_stop
+
+
+def run_as_child(index: int, work: Callable[[Callable[[Exception], None]], object], outcomes: Path) -> None:
+    """`work` gets a function with which it may leave its error early, before it cleans up."""
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    left: list[Exception] = []
+
+    def leave_error(error: Exception) -> None:
+        if error in left:
+            return
+        left.append(error)
+        if not hasattr(error, "exit_status"):
+            traceback.print_exception(error)
+            error = RunError(f"rank {index} failed: {error!r}")
+        _leave(outcomes / f"error-{isinstance(error, LostPeer):d}-{time.time_ns()}-{index}", error)  # causes sort first
+
+    try:
+        _leave(outcomes / f"result-{index:05}", work(leave_error))
+    except KeyboardInterrupt:
+        leave_error(Interrupted("SIGINT, without saving"))
+    except Exception as error:
+        leave_error(error)
+
+
+def _leave(file: Path, content: object) -> None:
+    with replacing(file) as partial:
+        partial.write_bytes(pickle.dumps(content))
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def any_failed(outcomes: Path) -> bool:
+    return any(outcomes.glob("error-*"))
+
+
+def outcome(outcomes: Path) -> Any:
+    """Raises the first rank's error that is a cause, or else returns the lowest rank's result."""
+    if any_failed(outcomes):
+        raise pickle.loads(min(outcomes.glob("error-*")).read_bytes())
+    return pickle.loads(min(outcomes.glob("result-*")).read_bytes())
+
+
+def supervise(current: Callable[[], Iterable[BaseProcess]], finished: Callable[[], bool], outcomes: Path) -> None:
+    """Waits for the ranks, passes a stop signal on, and ends them all if one fails or dies."""
+    ranks: dict[BaseProcess, bool] = {}  # whether each has been told to stop
+
+    def deaths() -> list[tuple[int, int]]:
+        return [(rank, process.exitcode) for rank, process in enumerate(ranks) if process.exitcode]
+
+    try:
+        with handling_stop_signals():
+            while True:
+                stop = requested_stop()
+                for process in current():
+                    if stop and not ranks.get(process) and process.pid and process.is_alive():
+                        with suppress(ProcessLookupError):
+                            os.kill(process.pid, stop)
+                    ranks[process] = bool(stop)
+                if finished() or deaths() or any_failed(outcomes):
+                    break
+                time.sleep(0.1)
+        dead, deadline = deaths(), time.monotonic() + GRACE_SECONDS
+        while not finished() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        dead += deaths()
+    finally:
+        for process in ranks:
+            process.kill()
+    if dead and not any(outcomes.glob("error-0-*")):
+        raise Interrupted(f"{signal.Signals(stop).name}, without saving", 128 + stop) if stop else _death(*dead[0])
+
+
+def _death(rank: int, status: int) -> RunError:
+    if status > 0:
+        return RunError(f"rank {rank} ended with exit status {status}")
+    name = signal.Signals(-status).name
+    return RunError(f"rank {rank} was killed by {name}{', as when memory runs out' if name == 'SIGKILL' else ''}")
