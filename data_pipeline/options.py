@@ -13,7 +13,7 @@ class ReadingOptions:
     ignore_exif: bool = option(False, "leave photographs as stored, not turned upright, as the original programs did")
     path_column: str | None = option(None, "a table's column of images, by heading or number; unset: it is found")
     encoding: str | None = option(None, "a table's, such as gbk; unset: UTF-8, UTF-16 or Windows-1252")
-    num_workers: int | None = option(None, "loader processes; unset: as many as help", low=0, runtime=True)
+    num_workers: int | None = option(None, "loader processes; unset: as many as help", low=0, high=256, runtime=True)
     pin_mem: bool = option(True, "pin batches, for faster copies to a GPU", runtime=True)
 
 
@@ -24,20 +24,25 @@ class SourceOptions(ReadingOptions):
     )
     data_path: str | None = option(None, "a folder, table, array, Parquet file or tar shard", aliases=("data_root",))
     mirror: str | None = option(None, "download from this URL of a folder, and from nowhere else", runtime=True)
-    in_chans: int | None = option(None, "channels; unset: the checkpoint's, or else the data's", low=1)
+    in_chans: int | None = option(None, "channels; unset: the checkpoint's, or else the data's", low=1, high=4096)
     label_column: str | None = option(None, "a table's column of labels, by heading or number; unset: it is found")
     label_key: str | None = option(None, "where tar shards keep labels: a key of .json members, or a member's suffix")
+    lenient_data: bool = option(False, "only warn of labels that do not look like classes, and of repeated rows")
+
+    @property
+    def cache_path(self) -> Path:
+        return cache_folder()
 
 
 @dataclass(frozen=True)
 class DataOptions(SourceOptions):
     val_share: float = option(0.1, "the share held out from data that has no val split", above=0, below=1)
     hold_out: bool = option(False, "evaluate on --val_share of the training images, to choose settings fairly")
-    split_seed: int = option(0, "chooses the held-out images, apart from --seed so that runs share them")
+    split_seed: int = option(0, "chooses the held-out images, apart from --seed so that runs share them", low=0)
     train_images: int | None = option(None, "train on this many images, class-balanced and chosen by --seed", low=1)
     max_unreadable: float = option(0.05, "the share of files that may be unreadable", low=0, high=1, runtime=True)
     cache: bool = option(False, "decode image files once, into a memory-mapped file that later runs reuse")
-    cache_side: int = option(512, "with --cache: scale larger images down to this shorter side", low=1)
+    cache_side: int = option(512, "with --cache: scale larger images down to this shorter side", low=1, high=16384)
     cache_dir: str | None = option(None, "where caches are kept; unset: ~/.cache/vision-recipes", runtime=True)
     device_augment: bool = option(False, "decode JPEGs and crop on the GPU, not in loader processes", runtime=True)
 

@@ -1,22 +1,29 @@
 """Tells what kind of data is at a path, and opens it."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.images import SUFFIXES
 from data_pipeline.options import ReadingOptions, SourceOptions
 from data_pipeline.sources.arrays import array_images, open_arrays, with_label_file
 from data_pipeline.sources.combined import Chained, with_channels
+from data_pipeline.sources.fetch import refuse_url
 from data_pipeline.sources.files import EncodedImages, ImageFiles, Reading
-from data_pipeline.sources.folders import all_images, is_wrapper, open_folders
-from data_pipeline.sources.labels import some, split_mentioned
+from data_pipeline.sources.folders import all_images
+from data_pipeline.sources.labels import only_training_images, printable, split_mentioned
+from data_pipeline.sources.listings import listings, one_for_each_split, open_tree, table_files
 from data_pipeline.sources.named import check_name, open_named, open_sample, sets_in
-from data_pipeline.sources.shards import ShardImages, expand_braces, open_shards
-from data_pipeline.sources.tables import NoPaths, Table, open_tables, table_images
-from data_pipeline.sources.tree import ARCHIVES, ARRAYS, SHARDS, TABLES, Folder, scan
+from data_pipeline.sources.parquet import holds_images, open_parquet
+from data_pipeline.sources.parquet_images import ParquetImages
+from data_pipeline.sources.request import LabelFault, LabelUse, Request
+from data_pipeline.sources.shards import ShardImages, common_folder, expand_braces, open_shards
+from data_pipeline.sources.tables import join_tables, open_tables, table_images
+from data_pipeline.sources.tree import ARCHIVES, ARRAYS, PARQUET, SHARDS, TABLES, Folder, has_suffix, scan
 from util.errors import UsageError, did_you_mean
+
+MAX_PREVIEWS = 10  # image files that may lie beside Parquet files, and are not the data
 
 
 def open_source(
@@ -27,14 +34,20 @@ def open_source(
     ignore_exif: bool = False,
     unlabelled: bool = False,
     options: SourceOptions | None = None,
-    labels: Literal["needed", "optional", "ignored"] | None = None,
+    labels: LabelUse | None = None,
     scoring: bool = False,
+    full_precision: bool | None = False,
 ) -> Splits:
     """Lists a data set, without downloading it or decoding its files.
 
     `dataset` is a named set, or "auto" for whatever is at `data_path`: with no path, the built-in sample.
     `unlabelled` adds STL-10's unlabelled images to its training split, and gives up its labels.
+    `options` say how tables and shards are read.
+    Labels that are faulty or in doubt are refused where `labels` is "needed", and left out where it is "optional".
+    Unset, faults are refused and doubts are noted. "ignored" leaves out all labels.
+    With `scoring`, both splits are the images to score: the held-out split or, if the data has no splits, all of it.
     """
+    refuse_url(data_path)
     if dataset != "auto":
         check_name(dataset)
         if data_path is None:
@@ -44,21 +57,39 @@ def open_source(
         splits = open_sample()
     else:
         path = Path(data_path).expanduser()
-        splits = replace(_detect(path, Reading(channels, ignore_exif), unlabelled), description=str(path))
+        names_train = not path.is_dir() or split_mentioned(path.resolve().name) == "train"
+        request = Request(options or SourceOptions(), labels, scoring, names_train)
+        splits = _detect(path, Reading(channels, ignore_exif), unlabelled, request)
+        splits = replace(splits, description=printable(str(path)))
     if isinstance(splits.train, EncodedImages):
         splits.notes.extend(splits.train.probe_depth())
     train = with_channels(splits.train, channels, splits.description)
     val = None if splits.val is None else with_channels(splits.val, channels, splits.description)
+    if labels == "ignored":
+        train.labels = (val or train).labels = None
+        splits = replace(splits, class_names=(), label_source="")
     if scoring:
         train = val = train if val is None else val
-    return replace(splits, train=train, val=val)
+        if labels == "needed" and val.labels is None:
+            raise UsageError(
+                f"the images to score in {splits.description}, such as {printable(val.name(0))}, have no labels."
+                f" Give labelled images as --data_path{''.join(f'; {printable(note)}' for note in splits.notes)}"
+            )
+    return replace(splits, train=train, val=val, notes=list(dict.fromkeys(map(printable, splits.notes))))
 
 
 def open_inputs(
-    path: str | Path, *, channels: int | None, ignore_exif: bool = False, options: ReadingOptions | None = None
+    path: str | Path,
+    *,
+    channels: int | None,
+    ignore_exif: bool = False,
+    options: ReadingOptions | None = None,
+    full_precision: bool | None = False,
 ) -> ImageSet:
     """Every image at `path`, in file order and whatever its split, without labels."""
-    path, reading = Path(path).expanduser(), Reading(channels, ignore_exif)
+    refuse_url(path)
+    path, reading, given = Path(path).expanduser(), Reading(channels, ignore_exif), options or ReadingOptions()
+    request = Request(SourceOptions(path_column=given.path_column, encoding=given.encoding), "ignored")
     files, notes = _files_at(path), list[str]()
     if path.is_dir():
         if name := _named_set(path):
@@ -66,18 +97,23 @@ def open_inputs(
             return _chain([images for images in (splits.train, splits.val) if images], channels, path)
         tree = scan(path, notes)
         if not (files := _packed_files(tree, notes)):
+            if not tree.total:
+                raise _no_images(tree, notes)
             return all_images(tree, reading)
-    if _is(files[0], TABLES):
-        return table_images(path, reading)
-    if _is(files[0], ARRAYS):
+    if has_suffix(files[0], PARQUET) and holds_images(files[0]):
+        return ParquetImages(files, common_folder(files), reading, notes, request)
+    if has_suffix(files[0], TABLES + PARQUET):
+        return _chain([table_images(file, reading, request) for file in files], channels, path)
+    if has_suffix(files[0], ARRAYS):
         return _chain(array_images(files), channels, path)
-    if _is(files[0], SHARDS):
-        return ShardImages(files, reading, labelled=False)
-    return ImageFiles("", [str(path)], None, reading)
+    if has_suffix(files[0], SHARDS):
+        return ShardImages(files, reading, labelled=False, request=request)
+    return ImageFiles("", map(str, files), None, reading)
 
 
-def _detect(path: Path, reading: Reading, unlabelled: bool) -> Splits:
-    files, notes, where = _files_at(path), list[str](), path.parent
+def _detect(path: Path, reading: Reading, unlabelled: bool, request: Request) -> Splits:
+    files, notes = _files_at(path), list[str]()
+    where = path if path.is_dir() else common_folder(files)
     if path.is_dir():
         if name := _named_set(path):
             return replace(open_named(name, path, unlabelled), notes=[f"{path} holds {name}"])
@@ -85,86 +121,75 @@ def _detect(path: Path, reading: Reading, unlabelled: bool) -> Splits:
         if not tree.total and (inner := [child.path for child in tree.children if sets_in(child.path)]):
             raise UsageError(f"{path} is above the data. Use --data_path {' or '.join(map(str, inner))}")
         if not (files := _packed_files(tree, notes)):
-            return _open_tree(tree, reading, notes)
-        where = path
-    if _is(files[0], TABLES):
-        return open_tables(files, reading, notes)
-    if _is(files[0], ARRAYS):
-        return open_arrays(files if path.is_dir() else with_label_file(path), where, notes)
-    if _is(files[0], SHARDS):
-        return open_shards(files, where, reading, notes)
+            if tree.total:
+                return open_tree(tree, reading, notes, request)
+            if not (tables := listings(table_files(tree), notes, request)):
+                raise _no_images(tree, notes)
+            return join_tables(one_for_each_split(tables, notes, request), reading, notes, request)
+    if has_suffix(files[0], PARQUET) and holds_images(files[0]):
+        return open_parquet(files, where, reading, notes, request)
+    if has_suffix(files[0], TABLES + PARQUET):
+        return open_tables(files, reading, notes, request)
+    if has_suffix(files[0], ARRAYS):
+        return _open_arrays(with_label_file(path) if path.is_file() else files, where, notes, request)
+    if has_suffix(files[0], SHARDS):
+        return open_shards(files, where, reading, notes, request)
     raise UsageError(
-        f"{path} is not a data set. Give a folder of images, or a .csv, .npy, .npz or .tar file,"
-        f" as in --data_path {path.parent}"
+        f"{path} is not a data set. Give a folder of images, or a .csv, .jsonl, .txt, .parquet, .npy, .npz or .tar"
+        f" file, as in --data_path {path.parent}"
     )
 
 
-def _open_tree(tree: Folder, reading: Reading, notes: list[str]) -> Splits:
-    tables = _listings(tree)
-    while is_wrapper(tree):
-        ignored = f", and ignoring {tree.loose} beside it" if tree.loose else ""
-        notes.append(f"{tree.path} has its images in one folder: using {tree.filled[0].path}{ignored}")
-        tree = tree.filled[0]
-        tables = tables or _listings(tree)
-    folder_notes = list(notes)
-    splits = open_folders(tree, reading, folder_notes)
-    # A table gives the labels where the folders give none.
-    if len(splits.class_names) < 2 and tables:
-        named = [split_mentioned(table.stem) for table in tables]
-        if len(tables) == 1 or (all(named) and len(set(named)) == len(named)):
-            table_notes = [*(n for n in notes if "in one folder" not in n), f"reading the list in {some(tables)}"]
-            if (listed := open_tables(tables, reading, table_notes)).class_names:
-                return listed
-    if unused := [*tables, *tree.find(ARRAYS + SHARDS)]:
-        folder_notes.append(f"reading the image files, not {some(unused)}. To use such a file, give it as --data_path")
+def _open_arrays(files: list[Path], where: Path, notes: list[str], request: Request) -> Splits:
+    try:
+        splits = open_arrays(files, where, list(notes))
+    except LabelFault as fault:
+        request.give_up_labels(str(fault), notes)
+        splits = open_arrays(files, where, notes, labelled=False)
+    if request.scoring and splits.val is None:
+        file, _, key = os.path.relpath(splits.train.name(0), where).partition(":")
+        if split_mentioned(key) == "train" or (split_mentioned(file) == "train" and not request.names_train):
+            raise only_training_images(where)
     return splits
 
 
-def _listings(folder: Folder) -> list[Path]:
-    """The tables in a folder that list its images."""
-
-    def lists_images(file: Path) -> bool:
-        try:
-            return "probability" not in Table(file).header  # saved predictions are not labels
-        except NoPaths:
-            return False
-
-    return [file for file in folder.data_files if _is(file, TABLES) and lists_images(file)]
-
-
 def _packed_files(tree: Folder, notes: list[str]) -> list[Path]:
-    """The shards or arrays that are a folder's data, or nothing where its image files are."""
+    """The shards, Parquet files or arrays that are a folder's data, or nothing where image files are."""
     shards, arrays = tree.find(SHARDS), tree.find(ARRAYS)
-    if tree.total and tree.total >= len(shards):
+    parquet = list(filter(holds_images, tree.find(PARQUET))) if tree.total <= MAX_PREVIEWS and not shards else []
+    if tree.total and tree.total >= len(shards) and not parquet:
         return []
-    if compressed := [file for file in tree.find(ARCHIVES) if not _is(file, (".zip",))]:
+    if compressed := [file for file in tree.find(ARCHIVES) if not has_suffix(file, (".zip",))]:
         unpacked = {shard.name.partition(".")[0] for shard in shards}
-        if not arrays and (left := [file for file in compressed if file.name.partition(".")[0] not in unpacked]):
+        left = [file for file in compressed if file.name.partition(".")[0] not in unpacked]
+        if left and not arrays and not parquet:
             raise _compressed(left[0])
-    if shards or arrays:
-        if tree.total:
-            notes.append(f"ignored {tree.total:,} image file(s) beside the shards in {tree.path}")
-        return shards or arrays
+    if (shards or parquet) and tree.total:
+        notes.append(f"ignored {tree.total:,} image file(s) beside the shards in {tree.path}")
+    return shards or parquet or arrays
+
+
+def _no_images(tree: Folder, notes: list[str]) -> UsageError:
     if archives := tree.find(ARCHIVES):
-        raise _compressed(archives[0])
-    if tables := tree.find(TABLES):
-        raise UsageError(f"{tree.path} holds no images. If a table lists them, give that: --data_path {tables[0]}")
-    raise UsageError(
-        f"{tree.path} holds no images ({', '.join(SUFFIXES)}), arrays or shards" + "".join(f"; {n}" for n in notes)
-    )
+        return _compressed(archives[0])
+    why = "".join(f"; {note}" for note in notes)
+    if tables := tree.find(TABLES + PARQUET):
+        return UsageError(
+            f"{tree.path} holds no images. If a table lists them, give that: --data_path {tables[0]}{why}"
+        )
+    return UsageError(f"{tree.path} holds no images ({', '.join(SUFFIXES)}), arrays or shards{why}")
 
 
 def _files_at(path: Path) -> list[Path]:
-    if path.exists():
-        if path.is_file() and _is(path, ARCHIVES):
-            raise _compressed(path)
-        if path.is_file() and _is(path, (".xlsx", ".xls", ".ods")):
-            raise UsageError(f"{path} is a spreadsheet. Save it as CSV.")
-        return [path]
-    if shards := expand_braces(path):
-        return shards
-    beside = [other.name for other in path.parent.glob("*")]
-    raise UsageError(f"{path} does not exist.{did_you_mean(path.name, beside, str(path).removesuffix(path.name))}")
+    files = [path] if os.path.exists(path) else expand_braces(path)  # noqa: PTH110 (which raises on a long name)
+    if not files:
+        beside = [other.name for other in path.parent.glob("*")]
+        raise UsageError(f"{path} does not exist.{did_you_mean(path.name, beside, str(path).removesuffix(path.name))}")
+    if files[0].is_file() and has_suffix(files[0], ARCHIVES):
+        raise _compressed(files[0])
+    if files[0].is_file() and has_suffix(files[0], (".xlsx", ".xls", ".ods")):
+        raise UsageError(f"{path} is a spreadsheet. Save it as CSV.")
+    return files
 
 
 def _compressed(file: Path) -> UsageError:
@@ -189,7 +214,3 @@ def _chain(sets: list[ImageSet], channels: int | None, where: Path) -> ImageSet:
     sets = [with_channels(images, channels or sets[0].channels, where) for images in sets]
     sets[0].labels = None
     return sets[0] if len(sets) == 1 else Chained(sets)
-
-
-def _is(file: Path, suffixes: tuple[str, ...]) -> bool:
-    return file.name.lower().endswith(suffixes)

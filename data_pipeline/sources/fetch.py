@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import re
 import shutil
 import tarfile
 import tempfile
@@ -20,6 +21,7 @@ TIMEOUT_SECONDS = 30  # of silence, not for the whole download
 def download(name: str, root: str | Path, mirror: str | None = None) -> None:
     """Makes sure that the set is in `root`. `mirror`, the URL of the folder with its files, replaces the address."""
     check_name(name)
+    refuse_url(root)
     root = Path(root).expanduser()
     if locate(name, root):
         return
@@ -32,6 +34,15 @@ def download(name: str, root: str | Path, mirror: str | None = None) -> None:
             fetch(name, root, Path(scratch), mirror)
     except OSError as error:
         raise UsageError(f"cannot write {name} into {root}: {error}. Choose another --data_path.") from error
+
+
+def refuse_url(path: str | Path | None) -> None:
+    """Also one that lost a slash to pathlib, which would otherwise name a local folder such as `gs:`."""
+    if re.match(r"(\w+::)*[A-Za-z][\w+.-]+:/", str(path)):
+        raise UsageError(
+            f"{path} is a URL, and images are read from a disk. Mount it (with gcsfuse, mount-s3 or rclone mount)"
+            " or copy it to a disk, and give that folder."
+        )
 
 
 def _published(name: str) -> Any:

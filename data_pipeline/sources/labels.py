@@ -2,12 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.sources.label_kinds import unlike_classes
+from data_pipeline.sources.request import AS_FOUND, Request
 from util.errors import UsageError, did_you_mean
 
 SPLIT_WORDS = {
@@ -17,6 +19,7 @@ SPLIT_WORDS = {
 }
 LABEL_WORDS = ("label", "labels", "class", "cls", "category", "target", "targets", "y")
 _FILLER_WORDS = {"set", "split", "data", "dataset", "images", "imgs", "img", "seg", "ilsvrc"}
+_NO_VALUE = frozenset(("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"))
 
 
 @dataclass
@@ -26,6 +29,7 @@ class Part:
     images: ImageSet
     classes: tuple[str, ...]
     where: str
+    label_source: str = ""
 
 
 def words(name: str) -> list[str]:
@@ -54,6 +58,29 @@ def splits_to_use(found: Collection[str | None], where: object, notes: list[str]
     return ["train" if "train" in found else None, "val" if "val" in found else "test"]
 
 
+def splits_to_open(
+    found: Collection[str | None], where: object, notes: list[str], request: Request
+) -> list[str | None]:
+    """As `splits_to_use`, or for scoring just the split to score."""
+    if not request.scoring:
+        return splits_to_use(found, where, notes)
+    if set(found) == {"train"} and not request.names_train:
+        raise only_training_images(where)
+    return [next(split for split in ("val", "test", None, "train") if split in found)]
+
+
+def only_training_images(where: object) -> UsageError:
+    return UsageError(
+        f"{where} has a training split, and no held-out split to score."
+        " To score the training images, give their own folder or file as --data_path"
+    )
+
+
+def printable(text: str) -> str:
+    """Bytes of a file's name that are not UTF-8 become escapes such as \\xe9, which can be printed and saved."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
 def class_name(value: object) -> str:
     """One spelling for a label: 3, "3" and 3.0 are one class, and so are an accent's two Unicode forms."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", str(value).strip()))
@@ -69,16 +96,57 @@ def number_classes(values: Sequence[object]) -> tuple[np.ndarray, tuple[str, ...
     return np.fromiter((index[names[value]] for value in values), np.int64, len(values)), tuple(classes)
 
 
-def join(parts: Sequence[Part], description: object, notes: list[str]) -> Splits:
+def labels_from_text(
+    values: Sequence[str], place_of: Callable[[int], str], notes: list[str], request: Request
+) -> tuple[np.ndarray | None, tuple[str, ...]]:
+    """As `number_classes`, where every image has a label. `place_of` says where an image's is missing."""
+    no_value, distinct = {""} if request.options.lenient_data else _NO_VALUE, set(values)
+    if distinct <= no_value:
+        return None, ()
+    if distinct.isdisjoint(no_value):
+        return number_classes(values)
+    first = next(index for index, value in enumerate(values) if value in no_value)
+    if values[first]:
+        way_out = f'If "{values[first]}" is a class, give --lenient_data. Otherwise fill it in, or remove the image.'
+    else:
+        way_out = "Fill it in, or remove the image."
+    request.give_up_labels(f"{place_of(first)}: the label is missing. {way_out}", notes)
+    return None, ()
+
+
+def join_listed(parts: Sequence[Part], description: object, notes: list[str], request: Request) -> Splits:
+    """As `join`, for labels from a column or a key, which may hold anything."""
+    train, names = parts[0], list(dict.fromkeys(name for part in parts for name in part.classes))
+    images = sum(len(part.images) for part in parts if part.classes)
+    # What is scored is matched with a model's classes, and may have one image of each.
+    if train.classes and not request.scoring and (kind := unlike_classes(names, images)):
+        doubt = f"the labels in {train.label_source} {kind}, and a classifier needs one class for each image."
+        if not request.keeps_despite(doubt, notes):
+            train.images.labels, train.classes = None, ()
+    return join(parts, description, notes, request)
+
+
+def join(parts: Sequence[Part], description: object, notes: list[str], request: Request = AS_FOUND) -> Splits:
     """The training part and the held-out part, if any, both labelled by the training part's classes."""
     train, val = parts[0], parts[1] if len(parts) > 1 else None
-    if val and train.classes and not val.classes:
+    has_stand_in = request.scoring and len(train.classes) == 1 and names_no_class(train.classes[0])
+    if request.labels == "ignored" or has_stand_in:
+        train.images.labels, train.classes = None, ()
+    if val and train.classes and (not val.classes or (request.refuses_faults and _has_stand_in_label(val, train))):
         notes.append(f"{val.where} is not used: unlike {train.where}, it has no labels")
         val = None
     if val:
-        val.images.labels = _relabelled(val, train) if train.classes else None
-    _remark_on_classes(train, notes)
-    return Splits(train.images, val.images if val else None, train.classes, str(description), notes)
+        val.images.labels = _relabelled(val, train, notes, request) if train.classes else None
+    if not request.scoring:
+        _remark_on_classes(train, notes)
+    source = train.label_source if train.classes else ""
+    return Splits(train.images, val.images if val else None, train.classes, str(description), notes, source)
+
+
+def names_no_class(name: str) -> bool:
+    """Whether this is what people call images that have no class, as in test/unknown/ and val/images/."""
+    stand_ins = {*_FILLER_WORDS, *SPLIT_WORDS, "image", "unknown", "unlabeled", "unlabelled"}
+    return name == "-1" or (bool(words(name)) and stand_ins.issuperset(words(name)))
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:
@@ -87,12 +155,19 @@ def some(names: Iterable[object], limit: int = 5) -> str:
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
 
 
-def _relabelled(val: Part, train: Part) -> np.ndarray:
+def _has_stand_in_label(val: Part, train: Part) -> bool:
+    return len(val.classes) == 1 and val.classes[0] not in train.classes and names_no_class(val.classes[0])
+
+
+def _relabelled(val: Part, train: Part, notes: list[str], request: Request) -> np.ndarray | None:
     index: Mapping[str, int] = {name: label for label, name in enumerate(train.classes)}
     if unknown := [name for name in val.classes if name not in index]:
         what, names = "a class" if len(unknown) == 1 else "classes", some(f'"{name}"' for name in unknown)
         way_out = did_you_mean(unknown[0], index) or " Add training images, or remove the held-out ones."
-        raise UsageError(f"{val.where} has {what} that {train.where} lacks: {names}.{way_out}")
+        request.give_up_labels(f"{val.where} has {what} that {train.where} lacks: {names}.{way_out}", notes)
+        return None
+    if len(val.classes) == 1 < len(train.classes):
+        notes.append(f'warning: every image in {val.where} has the label "{val.classes[0]}". Is that a placeholder?')
     return np.array([index[name] for name in val.classes], np.int64)[val.images.labels]
 
 

@@ -48,7 +48,7 @@ def open_sample() -> Splits:
             _in_memory(arrays[f"{split}_images"], arrays[f"{split}_labels"], f"sample/{split}")
             for split in ("train", "test")
         )
-        return Splits(train, test, tuple(arrays["class_names"].tolist()), "built-in sample")
+        return Splits(train, test, tuple(arrays["class_names"].tolist()), "built-in sample", label_source="the sample")
 
 
 def check_name(name: str) -> None:
@@ -97,7 +97,7 @@ def open_named(name: str, root: Path, unlabelled: bool = False) -> Splits:
         raise
     except (OSError, ValueError, KeyError, EOFError, pickle.UnpicklingError) as error:
         raise UsageError(f"{name} in {folder} is damaged ({error}). Delete it, and download it again.") from error
-    return Splits(train, test, classes, name)
+    return Splits(train, test, classes, name, label_source=name if classes else "")
 
 
 def idx_file(folder: Path, name: str) -> Path:

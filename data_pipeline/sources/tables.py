@@ -1,185 +1,160 @@
-"""A CSV file of paths, with optional labels and splits, as spreadsheets save it."""
+"""Tables of paths, with optional labels and splits, as a data set."""
 
-import codecs
-import csv
-import re
-from collections import Counter, defaultdict
+import os
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from data_pipeline.image_set import Splits
-from data_pipeline.images import SUFFIXES
+from data_pipeline.sources.cells import PROBED_ROWS, cell_at
 from data_pipeline.sources.files import ImageFiles, Reading
 from data_pipeline.sources.labels import (
-    LABEL_WORDS,
     Part,
-    join,
-    number_classes,
+    class_name,
+    join_listed,
+    labels_from_text,
     some,
     split_mentioned,
     split_named,
-    splits_to_use,
-    words,
+    splits_to_open,
 )
+from data_pipeline.sources.request import AS_FOUND, Request
+from data_pipeline.sources.table import NoPaths, Table
 from util.errors import UsageError
 
-PROBED_ROWS = 50
-_SPLIT_HEADINGS = ("split", "set", "subset", "partition", "phase", "usage")
-_LABEL_HEADINGS = (*LABEL_WORDS, "class name", "classname", "label name", "class id", "label id", "category id")
-
-
-class NoPaths(UsageError):
-    """The table is about something else."""
-
-
-class Table:
-    """A CSV file whose delimiter, path column and base folder are those under which its files exist."""
-
-    def __init__(self, file: Path) -> None:
-        self.file, self.encoding = file, _encoding(file.read_bytes())
-        self.delimiter, self.path_column, self.base = self._locate_paths()
-        self.header: list[str] = []
-        self.first_line = 0
-        for line, cells in self._lines(self.delimiter):
-            if _is_image(_cell(cells, self.path_column)):
-                self.first_line = line
-                break
-            if _cell(cells, self.path_column) and not cells[0].startswith("sep="):
-                self.header = cells  # of several lines above the data, the earlier ones are titles
-
-    def rows(self) -> Iterator[tuple[int, str, list[str]]]:
-        """Each row's line number, path and cells."""
-        for line, cells in self._lines(self.delimiter):
-            if line >= self.first_line and cells != self.header:
-                path = _cell(cells, self.path_column).replace("\\", "/")
-                if not _exists(self.base, path):
-                    raise UsageError(
-                        f'{self.file}, line {line}: there is no file "{path}" in {self.base}. Fix or delete the row.'
-                    )
-                yield line, path, cells
-
-    def label_and_split_columns(self, notes: list[str]) -> tuple[int | None, int | None]:
-        probed = [cells for _, _, cells in islice(self.rows(), PROBED_ROWS)]
-        values = {
-            column: [_cell(cells, column) for cells in probed]
-            for column in range(max(len(self.header), *map(len, probed)))
-            if column != self.path_column
-        }
-        headings = {" ".join(words(_cell(self.header, column))): column for column in reversed(values)}
-        label = next((headings[name] for name in _LABEL_HEADINGS if name in headings), None)
-        split = next((headings[name] for name in _SPLIT_HEADINGS if name in headings), None)
-        rest = [column for column in values if column not in (label, split) and any(values[column])]
-        if split is None:
-            split = next((column for column in rest if all(map(split_named, values[column]))), None)
-        # Row numbers, ids and paths of masks are not labels.
-        rest = [c for c in rest if c != split and not _is_image(values[c][0]) and not self._is_row_id(c, values[c])]
-        if label is None and rest:
-            names = some(f'"{_cell(self.header, column) or column + 1}"' for column in rest)
-            if len(rest) > 1:
-                notes.append(f'{self.file} is read as unlabelled. If one of {names} is the label, head it "label"')
-            else:
-                label = rest[0]
-                notes.append(f"{self.file}: the labels are taken from column {names}")
-        return label, split
-
-    def _is_row_id(self, column: int, values: list[str]) -> bool:
-        heading = " ".join(words(_cell(self.header, column)))
-        return bool(self.header) and heading in ("", "id", "index", "unnamed") and len(set(values)) == len(values)
-
-    def _lines(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-        with self.file.open(encoding=self.encoding, errors="replace", newline="") as text:
-            reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-            try:
-                for row in reader:
-                    # An apostrophe before a formula's first character keeps it text in a spreadsheet.
-                    cells = [re.sub(r"^'(?=[=+@-])", "", cell.strip()) for cell in row]
-                    if any(cells):
-                        yield reader.line_num, cells
-            except csv.Error as error:
-                raise NoPaths(f"{self.file}, line {reader.line_num}: not a CSV file ({error})") from error
-
-    def _locate_paths(self) -> tuple[str, int, Path]:
-        folder, stem = self.file.parent, self.file.stem
-        bases = dict.fromkeys([folder, folder / stem, folder / f"{stem}_images", folder / "images", folder / "train"])
-        cells = [
-            (delimiter, column, cell.replace("\\", "/"))
-            for delimiter in ",;\t|"
-            for _, row in islice(self._lines(delimiter), PROBED_ROWS)
-            for column, cell in enumerate(row)
-            if _is_image(cell)
-        ]
-        if not cells:
-            raise NoPaths(f"{self.file} has no column of image paths, such as photos/1.jpg")
-        for base in [*bases, Path()]:
-            if found := Counter((delimiter, column) for delimiter, column, cell in cells if _exists(base, cell)):
-                return *found.most_common(1)[0][0], base
-        example = min((cell for _, _, cell in cells), key=len)
-        raise NoPaths(f'{self.file} names files that do not exist, such as "{example}". Paths start from {folder}.')
+__all__ = ["PROBED_ROWS", "NoPaths", "Table", "join_tables", "open_tables", "split_of", "table_images"]
 
 
 @dataclass
 class _Rows:
+    """The rows of one split."""
+
     paths: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
-    first_unlabelled: str = ""  # where it is
+    lines: list[int] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    label_source: str = ""
+
+    def place(self, index: int) -> str:
+        return self.tables[index].sheet.place(self.lines[index])
 
 
-def open_tables(files: list[Path], reading: Reading, notes: list[str]) -> Splits:
+def open_tables(files: list[Path], reading: Reading, notes: list[str], request: Request = AS_FOUND) -> Splits:
     """One table, or one for each split."""
+    return join_tables([Table(file, request) for file in files], reading, notes, request)
+
+
+def split_of(table: Path) -> str | None:
+    """By the table's own name, as in train.csv, or its folder's, as in train/metadata.csv."""
+    return split_mentioned(table.stem) or split_named(table.parent.name)
+
+
+def join_tables(tables: list[Table], reading: Reading, notes: list[str], request: Request) -> Splits:
     found: defaultdict[str | None, _Rows] = defaultdict(_Rows)
-    tables = [Table(file) for file in files]
-    root = str(tables[0].base) if len({table.base for table in tables}) == 1 else ""
-    for table in tables:
-        label_column, split_column = table.label_and_split_columns(notes)
-        split = split_mentioned(table.file.stem) if len(files) > 1 else None
-        for line, path, cells in table.rows():
-            if split_column is not None and not (split := split_named(name := _cell(cells, split_column))):
-                raise UsageError(f'{table.file}, line {line}: the split is "{name}". Use train, val or test.')
-            rows = found[split]
-            rows.paths.append(path if root else str(table.base / path))
-            if label_column is not None and (label := _cell(cells, label_column)):
-                rows.labels.append(label)
-            elif not rows.first_unlabelled:
-                rows.first_unlabelled = f"{table.file}, line {line}"
-    where, parts = some(files), []
-    for split in splits_to_use(found.keys(), where, notes):
+    seen: dict[str, int] = {}  # for each file, the index of its first row in its split
+    root = os.path.commonpath([table.base for table in tables]) if _share_a_root(tables) else ""
+    tables = sorted(tables, key=lambda table: split_of(table.file) in ("val", "test"))
+    where, faults, repeats = some(table.file for table in tables), list[str](), 0
+    split_in: dict[str, str | None] = {}
+    for table, column in zip(tables, _label_columns(tables, notes, request), strict=True):
+        prefix = "" if table.base == Path(root) else f"{table.base.relative_to(root) if root else table.base}/"
+        source = "" if column is None else table.columns.source(column)
+        for line, path, label, split in _read(table, column, len(tables) > 1 or request.scoring, faults, notes):
+            rows, identity = found[split], table.finder.identity(path)
+            if identity not in seen:
+                seen[identity], split_in[identity] = len(rows.paths), split
+            elif (first := found[split_in[identity]]) is not rows:
+                place = f'{table.sheet.place(line)}: "{path}" is in the {split} split, and in the {split_in[identity]}'
+                _refuse_leak(f"{place} split too ({first.place(seen[identity])}). Delete one row.", faults, request)
+            else:
+                if class_name(other := rows.labels[seen[identity]]) != class_name(label) and not faults:
+                    faults.append(
+                        f'{table.sheet.place(line)}: "{path}" is labelled "{label}", and "{other}" too'
+                        f" ({rows.place(seen[identity])}). A classifier needs one class for each image: delete one row."
+                    )
+                if not request.options.lenient_data:  # a made split could put the two on either side
+                    repeats += 1
+                    continue
+            rows.paths.append(path if path.startswith("/") else prefix + path)
+            rows.labels.append(label)
+            rows.lines.append(line)
+            rows.tables.append(table)
+            rows.label_source = source
+    if faults and request.options.lenient_data:
+        notes.append(f"warning: {faults[0]}")
+    elif faults:
+        request.give_up_labels(faults[0], notes)
+        request = replace(request, labels="ignored")
+    if repeats:
+        notes.append(f"ignored {repeats:,} row(s) of {where} that repeat an earlier image")
+    parts = []
+    for split in splits_to_open(found.keys(), where, notes, request):
         rows = found[split]
-        if rows.labels and rows.first_unlabelled:
-            raise UsageError(f"{rows.first_unlabelled}: the label is missing. Fill it in, or delete the row.")
-        labels, classes = number_classes(rows.labels) if rows.labels else (None, ())
+        labels, classes = labels_from_text(rows.labels, rows.place, notes, request)
         images = ImageFiles(root, rows.paths, labels, reading)
-        parts.append(Part(images, classes, f"the {split} split of {where}" if split else where))
-    return join(parts, where, notes)
+        parts.append(Part(images, classes, f"the {split} split of {where}" if split else where, rows.label_source))
+    return join_listed(parts, where, notes, request)
 
 
-def table_images(file: Path, reading: Reading) -> ImageFiles:
-    table = Table(file)
+def table_images(file: Path, reading: Reading, request: Request = AS_FOUND) -> ImageFiles:
+    table = Table(file, request)
     return ImageFiles(str(table.base), (path for _, path, _ in table.rows()), None, reading)
 
 
-def _encoding(content: bytes) -> str:
-    """Excel writes UTF-16 as "Unicode Text", UTF-8 as "CSV UTF-8" and the Windows code page as "CSV"."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    try:
-        content.decode("utf-8")
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+def _share_a_root(tables: list[Table]) -> bool:
+    return len({table.base.is_absolute() for table in tables}) == 1
 
 
-def _cell(cells: list[str], column: int) -> str:
-    return cells[column] if column < len(cells) else ""
+def _refuse_leak(message: str, faults: list[str], request: Request) -> None:
+    if not request.options.lenient_data:
+        raise UsageError(message)
+    if not faults:
+        faults.append(message)
 
 
-def _is_image(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
+def _label_columns(tables: list[Table], notes: list[str], request: Request) -> list[int | None]:
+    """The first table's decides. Kaggle's test.csv lacks that column, and none of its others may stand in for it."""
+    first = tables[0].columns
+    columns = [label := first.label(notes, request)]
+    for other in (table.columns for table in tables[1:]):
+        if label is None:
+            columns.append(None)
+        elif first.header and other.header and (same := other.matching(cell_at(first.header, label))):
+            columns.append(same[0])
+        elif first.header and other.header and {*map(str.casefold, other.header)} <= {*map(str.casefold, first.header)}:
+            columns.append(None)
+        else:
+            columns.append(other.label(notes, request) if other.others else None)
+    return columns
 
 
-def _exists(base: Path, path: str) -> bool:
-    try:
-        return (base / path).is_file()
-    except OSError:  # too long for a name
-        return False
+def _read(
+    table: Table, label_column: int | None, by_name: bool, faults: list[str], notes: list[str]
+) -> Iterator[tuple[int, str, str, str | None]]:
+    """Each row's line, path, label and split. A row whose cells have shifted adds to `faults`."""
+    if table.encoding == "cp1252" and not table.request.options.encoding:
+        notes.append(f"{table.file} is read as Windows-1252. If its names come out wrong, give --encoding")
+    if table.base not in (table.file.parent, Path()):
+        notes.append(f"the images of {table.file} are taken from {table.base}")
+    split_column, split_in_cell = table.columns.split(table.request), cache(split_named)
+    split = split_of(table.file) if by_name else None
+    width = table.columns.width
+
+    @cache
+    def whole_rows_labels() -> set[str]:
+        labels = {cells[label_column or 0] for _, _, cells in table.rows() if len(cells) >= width}
+        return labels or {cell_at(cells, label_column or 0) for _, _, cells in table.rows()}
+
+    for line, path, cells in table.rows():
+        if len(cells) != width and label_column is not None and not faults:
+            # A row may leave out its last cells, but then its label must be one that whole rows have too.
+            is_short = label_column < len(cells) < width and cells[label_column] not in whole_rows_labels()
+            if is_short or any(cells[width:]):
+                way_out = "Add the rest" if is_short else f'Put a cell that holds "{table.delimiter[0]}" in quotes'
+                count = f"{len(cells)} cells, where the table has {width} columns"
+                faults.append(f"{table.sheet.place(line)} has {count}. {way_out}.")
+        if split_column is not None and not (split := split_in_cell(name := cell_at(cells, split_column))):
+            raise UsageError(f'{table.sheet.place(line)}: the split is "{name}". Use train, val or test.')
+        yield line, path, "" if label_column is None else cell_at(cells, label_column), split

@@ -1,6 +1,7 @@
 """One pass over a folder tree, which every question about its layout then consults."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from data_pipeline.images import SUFFIXES
 from data_pipeline.sources.labels import some
 from util.errors import UsageError
 
-TABLES = (".csv", ".tsv")
+TABLES = (".csv", ".tsv", ".jsonl", ".txt")
+PARQUET = (".parquet",)
 ARRAYS = (".npy", ".npz")
 SHARDS = (".tar",)
 ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
@@ -22,6 +24,15 @@ _LITTER = {
 
 def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _LITTER
+
+
+def has_suffix(file: Path, suffixes: tuple[str, ...]) -> bool:
+    return file.name.lower().endswith(suffixes)
+
+
+def _is_sidecar(name: str) -> bool:
+    """A caption or the boxes of one image, of which there may be millions, as against a list such as train.txt."""
+    return name.endswith(".txt") and re.search(r"\d", name) is not None
 
 
 @dataclass
@@ -55,7 +66,7 @@ class Folder:
                 yield from (prefix + name for name in folder.packed_images.split("\0"))
 
     def find(self, suffixes: tuple[str, ...]) -> list[Path]:
-        return [file for folder in self.walk() for file in folder.data_files if file.name.lower().endswith(suffixes)]
+        return [file for folder in self.walk() for file in folder.data_files if has_suffix(file, suffixes)]
 
 
 def scan(root: Path, notes: list[str]) -> Folder:
@@ -77,7 +88,7 @@ def scan(root: Path, notes: list[str]) -> Folder:
                     subfolders.append(entry.name)
                 elif name.endswith(SUFFIXES):
                     images.append(entry.name)
-                elif name.endswith(TABLES + ARRAYS + SHARDS + ARCHIVES):
+                elif name.endswith(TABLES + PARQUET + ARRAYS + SHARDS + ARCHIVES) and not _is_sidecar(name):
                     folder.data_files.append(path / entry.name)
                 elif entry.is_symlink() and not Path(entry.path).exists():
                     notes.append(f"ignored {entry.path}: it links to something that is missing")

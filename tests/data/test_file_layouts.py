@@ -1,49 +1,15 @@
 """Folders, tables and shards. Each test image is one flat grey, which tells which file was read."""
 
-import io
 import json
-import pickle
-import tarfile
 
 import numpy as np
 import pytest
+from layouts import contents, greys, make, notes, png, shard
 from PIL import Image
 
 from data_pipeline.images import UnreadableImage
 from data_pipeline.sources import open_inputs, open_source
 from util.errors import UsageError
-
-
-def png(grey):
-    file = io.BytesIO()
-    Image.new("L", (4, 4), grey).save(file, "PNG")
-    return file.getvalue()
-
-
-def make(root, *names):
-    for grey, name in enumerate(names):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(png(grey))
-    return root
-
-
-def greys(images):
-    return [int(images.read(index)[0, 0, 0]) for index in range(len(images))]
-
-
-def contents(path):
-    """Each split's (grey, class name) pairs, after the pickling that sends a listing to other ranks."""
-    splits = pickle.loads(pickle.dumps(open_source("auto", path)))
-
-    def pairs(images):
-        names = [None] * len(images) if images.labels is None else [splits.class_names[n] for n in images.labels]
-        return list(zip(greys(images), names, strict=True))
-
-    return pairs(splits.train), None if splits.val is None else pairs(splits.val)
-
-
-def notes(path):
-    return "\n".join(open_source("auto", path).notes)
 
 
 def test_class_folders_match_torchvision(tmp_path):
@@ -212,22 +178,13 @@ def test_a_table_for_each_split_may_name_files_in_its_own_folder(tmp_path):
         ("cat", "", "line 3: the label is missing"),
         ("val", "maybe", 'line 4: the split is "maybe"'),
         ("thé,val", "dog,val", 'lacks: "dog"'),
-        (".png", "", "no column of image paths"),
+        (".png", ".doc", "no column of image paths"),
     ],
 )
 def test_a_faulty_table_is_refused_with_the_place(table, old, new, message):
     table.write_text(TABLE.replace(old, new), "utf-8")
     with pytest.raises(UsageError, match=message):
         open_source("auto", table)
-
-
-def shard(path, members, mode="w"):
-    with tarfile.open(path, mode) as tar:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return path
 
 
 def test_shards_give_each_image_its_own_label(tmp_path):

@@ -1,0 +1,113 @@
+"""Which of a table's columns holds the labels, and which the splits."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from statistics import mode
+
+from data_pipeline.images import SUFFIXES
+from data_pipeline.sources.cells import cell_at
+from data_pipeline.sources.labels import LABEL_WORDS, some, split_named, words
+from data_pipeline.sources.request import Request
+from util.errors import UsageError, did_you_mean
+
+_SPLIT_HEADINGS = ("split", "set", "subset", "partition", "phase", "usage")
+_LABEL_HEADINGS = (*LABEL_WORDS, "class name", "classname", "label name", "class id", "label id", "category id")
+
+
+def column_named(name: str, flag: str, header: list[str], width: int, where: object) -> int:
+    """The column that the user gave: by its heading, in any letter case, or by its number from 1."""
+    for headings, wanted in ((header, name), ([heading.casefold() for heading in header], name.casefold())):
+        if headings.count(wanted) > 1:
+            raise UsageError(f'{where} has several columns headed "{name}". Give {flag} a number, from 1.')
+        if wanted in headings:
+            return headings.index(wanted)
+    if name in map(str, range(1, width + 1)):
+        return int(name) - 1
+    known = f"Its columns are {column_names(header, range(width))}.{did_you_mean(name, header)}"
+    raise UsageError(f'{flag} is "{name}", but {where} has no such column. {known}')
+
+
+def column_names(header: list[str], columns: Collection[int]) -> str:
+    return some((f'"{cell_at(header, column) or column + 1}"' for column in columns), limit=20)
+
+
+@dataclass
+class Columns:
+    """A table's header, which may be empty, and its first rows."""
+
+    where: object
+    header: list[str]
+    rows: list[list[str]]
+    paths: int | None = None  # the column of the images
+
+    def __post_init__(self) -> None:
+        self.width = len(self.header) or mode(map(len, self.rows))
+        self.others = [column for column in range(self.width) if column != self.paths]
+        self.headings = {column: " ".join(words(cell_at(self.header, column))) for column in self.others}
+
+    def values(self, column: int) -> list[str]:
+        return [cell_at(cells, column) for cells in self.rows]
+
+    def source(self, column: int) -> str:
+        return f"column {column_names(self.header, [column])} of {self.where}"
+
+    def split(self, request: Request) -> int | None:
+        labels = {*self._headed(_LABEL_HEADINGS)[:1], *self.matching(request.options.label_column)}
+        by_content = [column for column in self.others if all(map(split_named, self.values(column)))]
+        return next((c for c in self._headed(_SPLIT_HEADINGS) + by_content if c not in labels), None)
+
+    def matching(self, name: str | None) -> list[int]:
+        """The columns with this heading or number."""
+        spellings = {c: (cell_at(self.header, c).casefold(), str(c + 1)) for c in self.others}
+        return [column for column in self.others if name and name.casefold() in spellings[column]]
+
+    def label(self, notes: list[str], request: Request, declared: Collection[str] = ()) -> int | None:
+        """`declared` are the headings of the columns that the file itself marks as classes."""
+        if request.labels == "ignored":
+            return None
+        if name := request.options.label_column:
+            return column_named(name, "--label_column", self.header, self.width, self.where)
+        headed = self._headed(_LABEL_HEADINGS)
+        if headed and request.options.lenient_data:
+            return headed[0]
+        if "x" in self.headings.values():  # then y is a coordinate
+            headed = [column for column in headed if self.headings[column] != "y"]
+        marked = [column for column in self.others if cell_at(self.header, column) in declared]
+        if candidates := self._headed(("label",)) or marked or headed:
+            # A class's number beside its name is no doubt.
+            pairs = {tuple(cell_at(cells, column) for column in candidates) for cells in self.rows}
+            if all(len(set(self.values(column))) == len(pairs) for column in candidates) and not self._flags(
+                candidates
+            ):
+                return candidates[0]
+            return self._doubt(candidates, notes, request)
+        split = self.split(request)
+        rest = [c for c in self.others if c != split and any(self.values(c)) and not self._is_row_id(c)]
+        masks = [column for column in rest if self.values(column)[0].lower().endswith(SUFFIXES)]
+        rest = [column for column in rest if column not in masks]
+        if len(rest) == 1:
+            notes.append(f"{self.where}: the labels are taken from column {column_names(self.header, rest)}")
+            return rest[0]
+        if masks and not rest and request.labels == "needed":
+            looks = "holds image files. That looks like segmentation, and a classifier needs one class for each image."
+            request.give_up_labels(f"{self.source(masks[0])} {looks}", notes)
+        return self._doubt(rest, notes, request) if rest else None
+
+    def _doubt(self, candidates: list[int], notes: list[str], request: Request) -> int | None:
+        doubt = f"any of the columns {column_names(self.header, candidates)} could hold the labels"
+        if self._flags(candidates):
+            doubt += ". They are all 0 or 1, which looks like a column for each label (one-hot or multi-label)"
+        if request.labels == "needed":
+            request.give_up_labels(f"{self.where}: {doubt}. Choose one with --label_column", notes)
+        notes.append(f"{self.where} is read as unlabelled: {doubt}. Choose one with --label_column")
+        return None
+
+    def _flags(self, columns: list[int]) -> bool:
+        return len(columns) > 1 and {value for c in columns for value in self.values(c)} <= {"0", "1", "0.0", "1.0"}
+
+    def _headed(self, names: tuple[str, ...]) -> list[int]:
+        return [column for name in names for column in self.others if self.headings[column] == name]
+
+    def _is_row_id(self, column: int) -> bool:
+        unique = len(set(self.values(column))) == len(self.rows)
+        return bool(self.header) and self.headings[column] in ("", "id", "index", "unnamed") and unique
