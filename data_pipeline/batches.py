@@ -14,7 +14,8 @@ from data_pipeline.image_set import ImageSet, TensorImages
 from data_pipeline.images import UnreadableImage
 from data_pipeline.views import Size, View
 
-# What a recipe's step takes, made from uint8 images, their labels (zeros where there are none) and their randomness.
+# What a recipe's step takes, made from images (uint8, or normalised floats),
+# their labels (zeros where there are none) and their randomness.
 Collate = Callable[[Tensor, Tensor, Draws], Any]
 Unreadable = dict[int, str]  # the cause, by index
 HELD_BYTES = 8 << 20  # of decoded images before they are cropped, so that a batch of huge ones needs no more memory
@@ -36,21 +37,23 @@ class BatchMaker(Dataset):
 
     def __getitem__(self, draws: Draws) -> tuple[Any, Unreadable]:
         if isinstance(self.images, TensorImages):
-            return self.from_memory(self.images.pixels, draws), {}
+            return self._viewed(self.images.batch(draws.indices), draws), {}
         assert self.view is not None
         unreadable: Unreadable = {}
         crops, shown, held, held_bytes = [], [], [], 0
         for image, index in self.read(self.images.read, draws, unreadable):
             held.append(image)
             shown.append(index)
-            held_bytes += image.numel()
+            held_bytes += image.nbytes
             if held_bytes > HELD_BYTES or len(shown) == len(draws.indices):
                 crops.append(self.view.each(held, replace(draws, indices=draws.indices[: len(shown)][-len(held) :])))
                 held, held_bytes = [], 0
         return self.collated(torch.cat(crops) if crops[1:] else crops[0], np.array(shown), draws), unreadable
 
     def from_memory(self, pixels: Tensor, draws: Draws) -> Any:
-        chosen = pixels.index_select(0, torch.from_numpy(draws.indices).to(pixels.device))
+        return self._viewed(pixels.index_select(0, torch.from_numpy(draws.indices).to(pixels.device)), draws)
+
+    def _viewed(self, chosen: Tensor, draws: Draws) -> Any:
         return self.collated(self.view(chosen, draws) if self.view else chosen, draws.indices, draws)
 
     def collated(self, pixels: Tensor, shown: np.ndarray, draws: Draws) -> Any:
@@ -72,5 +75,5 @@ class BatchMaker(Dataset):
                 except UnreadableImage as error:
                     unreadable[index] = str(error)
             else:
-                image, index = torch.zeros(self.images.channels, *self.view.size, dtype=torch.uint8), wanted
+                image, index = torch.zeros(self.images.channels, *self.view.size, dtype=self.images.dtype), wanted
             yield image, index

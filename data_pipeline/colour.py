@@ -11,7 +11,9 @@ import torch
 from PIL import Image, ImageEnhance
 from torch import Tensor
 
+from data_pipeline import float_colour
 from data_pipeline.draws import Draws
+from data_pipeline.normalisation import LEVELS_PER_DEVIATION, MID_GREY
 from data_pipeline.views import Size, View
 from util.errors import UsageError
 
@@ -41,10 +43,11 @@ class ColourView(View):
 
     def _coloured(self, crops: Tensor, draws: Draws) -> Tensor:
         pixels = crops.permute(0, 2, 3, 1).numpy()
+        augment = self._augment_floats if crops.is_floating_point() else self._augment
         with _GLOBAL_GENERATORS:
             before = random.getstate(), np.random.get_state()
             seeds = draws.bits("colour")[:, 0] % 2**32
-            augmented = [self._augment(image, int(seed)) for image, seed in zip(pixels, seeds, strict=True)]
+            augmented = [augment(image, int(seed)) for image, seed in zip(pixels, seeds, strict=True)]
             random.setstate(before[0])
             np.random.set_state(before[1])
         return torch.from_numpy(np.stack(augmented)).permute(0, 3, 1, 2)
@@ -59,6 +62,17 @@ class ColourView(View):
             results.append(np.asarray(self._transform(channel)(Image.fromarray(np.ascontiguousarray(plane)))))
         return np.dstack(results)
 
+    def _augment_floats(self, image: np.ndarray, seed: int) -> np.ndarray:
+        random.seed(seed)
+        np.random.seed(seed)
+        levels = image * LEVELS_PER_DEVIATION + MID_GREY
+        if self.policy:
+            levels = _float_policy(self.policy, min(self.size))(levels)
+        else:
+            for enhance in random.sample([float_colour.brightness, float_colour.contrast, float_colour.color], 3):
+                levels = enhance(levels, self._jitter_factor())
+        return ((levels - MID_GREY) / LEVELS_PER_DEVIATION).astype(np.float32)
+
     def _transform(self, channel: int) -> Callable[[Image.Image], Image.Image]:
         if not self.policy:
             return self._jittered
@@ -66,10 +80,18 @@ class ColourView(View):
         return _policy(self.policy, min(self.size), fill if len(fill) == 3 else fill[channel])
 
     def _jittered(self, image: Image.Image) -> Image.Image:
-        strength = self.jitter or 0
         for kind in random.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
-            image = kind(image).enhance(random.uniform(max(0, 1 - strength), 1 + strength))
+            image = kind(image).enhance(self._jitter_factor())
         return image
+
+    def _jitter_factor(self) -> float:
+        strength = self.jitter or 0
+        return random.uniform(max(0, 1 - strength), 1 + strength)
+
+
+@cache
+def _float_policy(name: str, side: int) -> Callable[[np.ndarray], np.ndarray]:
+    return float_colour.on_floats(_policy(name, side, 0))
 
 
 @cache

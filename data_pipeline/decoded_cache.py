@@ -1,9 +1,10 @@
 """`--cache`: image files are decoded once into one file, which every later epoch and run maps into memory.
 
-The file holds each image's pixels as [height, width, channels], and then an int64 (offset, height, width) for each.
+The file holds each image's pixels as [height, width, channels], in uint8 or float32, and then an int64
+(offset in values, height, width) for each.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from util.errors import UsageError
 from util.files import PARTIAL_PREFIX, replacing
 from util.launch import usable_cores
 
+_READER_VERSION = 2  # goes up whenever some file comes to be decoded to other pixels
 _ROW_BYTES = 3 * 8
 _DECODED_AT_ONCE = 256
 
@@ -46,6 +48,25 @@ class CachedImages(ImageSet):
     def stamp(self, index: int) -> bytes:
         return self.source.stamp(index) + f"at most {self.side}".encode()
 
+    def stamps(self, indices: np.ndarray) -> Iterable[bytes]:
+        """The file is named after all of its source's stamps, which are slow to take again."""
+        return self.file.name.encode(), indices.tobytes()
+
+    @cached_property
+    def is_deep(self) -> bool:
+        return self.source.is_deep
+
+    @cached_property
+    def mapped_size(self) -> tuple[int, int] | None:
+        sizes = self._mapped[1][:, 1:]
+        return (int(sizes[0, 0]), int(sizes[0, 1])) if sizes[0, 0] and (sizes == sizes[0]).all() else None
+
+    def batch(self, indices: np.ndarray) -> Tensor:
+        if self.mapped_size is None:
+            return super().batch(indices)
+        pixels = self._mapped[0].reshape(len(self), *self.mapped_size, self.channels)[indices]
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
+
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
         content, table = self._mapped
         offset, height, width = table[index].tolist()
@@ -58,7 +79,8 @@ class CachedImages(ImageSet):
     def _mapped(self) -> tuple[np.ndarray, np.ndarray]:
         content = np.asarray(np.memmap(self.file, np.uint8, "r"))
         table_starts = len(content) - _ROW_BYTES * len(self)
-        return content[:table_starts], content[table_starts:].view(np.int64).reshape(len(self), 3)
+        pixels = content[:table_starts].view(np.float32 if self.is_deep else np.uint8)
+        return pixels, content[table_starts:].view(np.int64).reshape(len(self), 3)
 
     def is_whole(self) -> bool:
         try:
@@ -73,7 +95,8 @@ def cached(images: ImageSet, folder: Path, side: int) -> ImageSet:
     """`images`, each with its shorter side reduced to at most `side`. Sets that need no decoding stay as they are."""
     if not images.is_encoded:
         return images
-    file = folder / f"images-{misc.on_master(lambda: images.fingerprint(f'at most {side}'))}.bin"
+    settings = _READER_VERSION, side, images.channels, images.dtype
+    file = folder / f"images-{misc.on_master(lambda: images.fingerprint(settings))}.bin"
     with misc.master_first():
         found = CachedImages(images, file, side)
         if found.is_whole():
@@ -98,7 +121,7 @@ def _write(images: ImageSet, file: Path, side: int) -> None:
     table = np.zeros((len(images), 3), np.int64)
     with replacing(file) as unfinished, unfinished.open("wb") as stream:
         for index, image in enumerate(_decoded(images, side)):
-            table[index] = stream.tell(), *image.shape[1:]
+            table[index] = stream.tell() // images.dtype.itemsize, *image.shape[1:]
             stream.write(image.permute(1, 2, 0).numpy().tobytes())
         stream.write(table.tobytes())
 
@@ -115,7 +138,7 @@ def _reduced_or_empty(images: ImageSet, side: int, index: int) -> Tensor:
     try:
         return _reduced(images, side, index)
     except UnreadableImage:
-        return torch.zeros(images.channels, 0, 0, dtype=torch.uint8)
+        return torch.zeros(images.channels, 0, 0, dtype=images.dtype)
 
 
 def _reduced(images: ImageSet, side: int, index: int) -> Tensor:

@@ -2,13 +2,19 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data_pipeline.images import UnreadableImage
+from models.card import ModelCard
+
+Conversion = Callable[[Tensor], Tensor]  # of one image or of a batch alike
 
 
 class ImageSet(ABC):
@@ -31,10 +37,31 @@ class ImageSet(ABC):
 
     @abstractmethod
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        """uint8 [channels, height, width], in any memory layout. Raises `UnreadableImage`.
+        """uint8 [channels, height, width], or float32 if `is_deep`, in any memory layout. Raises `UnreadableImage`.
 
         `at_least` (height, width) allows decoding at a reduced size that is no smaller.
         """
+
+    @cached_property
+    def is_deep(self) -> bool:
+        """Whether `read` gives floats, as only a set that was opened at full precision does."""
+        for index in range(len(self)):
+            with suppress(UnreadableImage):
+                return self.read(index).is_floating_point()
+        return False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.is_deep else torch.uint8
+
+    @property
+    def mapped_size(self) -> tuple[int, int] | None:
+        """The height and width that all images have, if they lie decoded in a file and can all be read."""
+        return None
+
+    def batch(self, indices: np.ndarray) -> Tensor:
+        """[images, channels, height, width], of images that have one size."""
+        return torch.stack([self.read(index) for index in indices.tolist()])
 
     def encoded(self, index: int) -> bytes | None:
         """The content of the image's file, if it has one that can be read."""
@@ -48,15 +75,22 @@ class ImageSet(ABC):
             return b"unreadable"
         return repr(pixels.shape).encode() + pixels.numpy().tobytes()
 
+    def stamps(self, indices: np.ndarray) -> Iterable[bytes]:
+        """Changes whenever any of these images does. A source may do that faster than one by one."""
+        return map(self.stamp, indices.tolist())
+
     def fingerprint(self, settings: object) -> str:
         """A name for what is computed from these images under `settings`."""
         digest = hashlib.blake2b(repr(settings).encode(), digest_size=16)
-        for index in range(len(self)):
-            digest.update(self.stamp(index))
+        for stamp in self.stamps(np.arange(len(self))):
+            digest.update(stamp)
         return digest.hexdigest()
 
     def subset(self, indices: np.ndarray) -> "ImageSet":
         return Subset(self, indices)
+
+    def converted(self, conversion: Conversion, channels: int | None = None) -> "ImageSet":
+        return Converted(self, conversion, channels or self.channels)
 
 
 class Subset(ImageSet):
@@ -83,9 +117,40 @@ class Subset(ImageSet):
     def stamp(self, index: int) -> bytes:
         return self.whole.stamp(int(self.indices[index]))
 
+    def stamps(self, indices: np.ndarray) -> Iterable[bytes]:
+        return self.whole.stamps(self.indices[indices])
+
+    def batch(self, indices: np.ndarray) -> Tensor:
+        return self.whole.batch(self.indices[indices])
+
+    @cached_property
+    def is_deep(self) -> bool:
+        return self.whole.is_deep
+
+    @property
+    def mapped_size(self) -> tuple[int, int] | None:
+        return self.whole.mapped_size
+
+
+class Converted(Subset):
+    """A set whose images pass through a function as they are read. Its stamps do not cover that function."""
+
+    def __init__(self, whole: ImageSet, conversion: Conversion, channels: int) -> None:
+        super().__init__(whole, np.arange(len(whole)))
+        self.conversion, self.channels = conversion, channels
+
+    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        return self.conversion(self.whole.read(index, at_least))
+
+    def batch(self, indices: np.ndarray) -> Tensor:
+        return self.conversion(self.whole.batch(indices))
+
+    def encoded(self, index: int) -> None:
+        return None
+
 
 class TensorImages(ImageSet):
-    """A small set held as one uint8 tensor, which can be augmented by the batch."""
+    """A small set held as one tensor, which can be augmented by the batch."""
 
     def __init__(
         self, pixels: Tensor, labels: np.ndarray | None, names: np.ndarray, keys: np.ndarray | None = None
@@ -101,6 +166,10 @@ class TensorImages(ImageSet):
     def __len__(self) -> int:
         return len(self.pixels)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.pixels.shape)
+
     def name(self, index: int) -> str:
         return str(self.names[index])
 
@@ -114,6 +183,12 @@ class TensorImages(ImageSet):
         labels = None if self.labels is None else self.labels[indices]
         return TensorImages(self.pixels[torch.from_numpy(indices)], labels, self.names[indices], self.keys[indices])
 
+    def batch(self, indices: np.ndarray) -> Tensor:
+        return self.pixels.index_select(0, torch.from_numpy(indices))
+
+    def converted(self, conversion: Conversion, channels: int | None = None) -> "TensorImages":
+        return TensorImages(conversion(self.pixels), self.labels, self.names, self.keys)
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -125,6 +200,7 @@ class Splits:
     description: str  # "built-in sample", "cifar10", or the path
     notes: list[str] = field(default_factory=list)  # what was ignored or assumed, to be shown once
     label_source: str = ""  # such as 'column "species" of train.csv', or "folder names"
+    card: ModelCard | None = None  # once its statistics have been applied to the deep images
 
     @property
     def held_out(self) -> ImageSet:

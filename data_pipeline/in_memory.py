@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from data_pipeline.image_set import ImageSet, TensorImages
 from data_pipeline.images import UnreadableImage
+from data_pipeline.mapped import MappedImages
 from data_pipeline.workers import in_order
 from util import misc
 from util.errors import UsageError
@@ -27,7 +28,11 @@ def in_memory(images: ImageSet, num_workers: int | None = None) -> tuple[ImageSe
     shape = _first_shape(images)
     if max(shape[1:]) > SMALL_SIDE or len(images) * shape.numel() > SMALL_BYTES:
         return images, []
-    pixels, count = torch.empty(len(images), *shape, dtype=torch.uint8), 0
+    if images.mapped_size:
+        return MappedImages(images), []
+    if len(images) * shape.numel() * images.dtype.itemsize > SMALL_BYTES:
+        return images, []
+    pixels, count = torch.empty(len(images), *shape, dtype=images.dtype), 0
     unreadable: dict[int, str] = {}
     chunks = [range(start, min(start + CHUNK, len(images))) for start in range(0, len(images), CHUNK)]
     workers = min(len(chunks), usable_cores() // misc.get_world_size(), 16 if num_workers is None else num_workers)
@@ -42,7 +47,8 @@ def in_memory(images: ImageSet, num_workers: int | None = None) -> tuple[ImageSe
     kept = np.delete(np.arange(len(images)), list(unreadable))
     labels = None if images.labels is None else images.labels[kept]
     names = np.array([images.name(index) for index in kept.tolist()])
-    return TensorImages(pixels[:count], labels, names), list(unreadable.values())
+    keys = np.array([images.key(index) for index in kept.tolist()])
+    return TensorImages(pixels[:count], labels, names, keys), list(unreadable.values())
 
 
 def _first_shape(images: ImageSet) -> torch.Size:
@@ -62,7 +68,7 @@ class _Chunks(Dataset):
 
     def __getitem__(self, indices: range) -> tuple[np.ndarray | None, dict[int, str]]:
         """No pixels, if an image has another shape. An array needs no shared memory, of which Docker has little."""
-        pixels, unreadable, count = np.empty((len(indices), *self.shape), np.uint8), {}, 0
+        pixels, unreadable, count = torch.empty(len(indices), *self.shape, dtype=self.images.dtype).numpy(), {}, 0
         for index in indices:
             try:
                 image = self.images.read(index)

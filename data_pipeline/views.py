@@ -1,4 +1,7 @@
-"""Views turn stored images into uint8 images of the model's size: a whole batch at once, or a list of any sizes."""
+"""Views turn stored images into images of the model's size: a whole batch at once, or a list of any sizes.
+
+uint8 stays uint8. Floats, which are normalised already, are neither rounded nor clipped.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -26,7 +29,7 @@ class View(ABC):
 
     @abstractmethod
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
-        """uint8 [batch, channels, height, width] to uint8 [batch, channels, *size]."""
+        """[batch, channels, height, width] to [batch, channels, *size]."""
 
     def each(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
         """The same for images [channels, height, width] whose sizes differ."""
@@ -44,11 +47,14 @@ class CentreView(View):
 
     crop_pct: float = 1.0
     interpolation: str = "bicubic"
+    squash: bool = False  # resizes each side by itself, whatever that does to the aspect
 
     def __call__(self, images: Tensor, draws: Draws | None = None) -> Tensor:
         height, width = images.shape[2:]
         least_height, least_width = (int(side / self.crop_pct) for side in self.size)
-        if least_height * width >= least_width * height:
+        if self.squash:
+            resized = least_height, least_width
+        elif least_height * width >= least_width * height:
             resized = least_height, int(least_height * width / height)
         else:
             resized = int(least_width * height / width), least_width
@@ -75,15 +81,18 @@ class ResizedCropView(View):
             raise UsageError(f"--min_crop {self.min_area} is above --max_crop {self.max_area}")
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
-        if images[0, 0].numel() > MAX_BATCHED_PIXELS:
+        is_deep = images.is_floating_point()  # a GPU's matrix products may keep only 10 bits
+        if images[0, 0].numel() > MAX_BATCHED_PIXELS or (is_deep and not images.is_cpu):
             return self.each(images.unbind(), draws)
         # Resizing is linear and separable, so a batch of different crops is two batched matrix products.
         top, left, height, width = torch.stack(self.boxes(images.shape[2], images.shape[3], draws)).to(images.device)
         rows = bicubic_weights(top, height, images.shape[2], self.size[0])
         columns = bicubic_weights(left, width, images.shape[3], self.size[1])
         columns = torch.where(self._mirrored(draws).to(images.device)[:, None, None], columns.flip(1), columns)
-        wide = (images.flatten(1, 2).float() @ columns.mT).clamp_(0, 255).unflatten(1, images.shape[1:3])
-        return (rows[:, None] @ wide).round_().clamp_(0, 255).byte()
+        wide = (images.flatten(1, 2).float() @ columns.mT).unflatten(1, images.shape[1:3])
+        if is_deep:
+            return rows[:, None] @ wide
+        return (rows[:, None] @ wide.clamp_(0, 255)).round_().clamp_(0, 255).byte()
 
     def each(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
         heights, widths = torch.tensor([image.shape[1:] for image in images]).unbind(1)
@@ -93,7 +102,8 @@ class ResizedCropView(View):
             crop = image[None, :, top : top + height, left : left + width]
             crop = F.interpolate(crop if on_cpu else crop.float(), self.size, mode="bicubic", antialias=True)
             crops.append((crop.flip(3) if mirrored else crop).contiguous())
-        return torch.cat(crops) if on_cpu else torch.cat(crops).round_().clamp_(0, 255).byte()
+        batch = torch.cat(crops)
+        return batch if batch.dtype == images[0].dtype else batch.round_().clamp_(0, 255).byte()
 
     def boxes(self, height: int | Tensor, width: int | Tensor, draws: Draws) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Top, left, height and width of each sample's crop."""

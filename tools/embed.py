@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -24,7 +23,7 @@ def embed(options: EmbedOptions) -> dict[str, np.ndarray]:
     outputs = features_of(model, images, options, options.batch_size, options.resolved_precision())
     paths = np.array([images.name(index) for index in outputs.indices.tolist()])
     arrays = {"paths": paths, "features": outputs.values.numpy()}
-    misc.on_master(lambda: write_arrays(Path(options.output), arrays))
+    options.write(lambda file: write_arrays(file, arrays))
     misc.say(f"wrote {len(paths):,} × {outputs.values.shape[1]} features to {options.output}")
     return arrays
 

@@ -1,18 +1,26 @@
 """What the tools that run a checkpoint have in common."""
 
+import shutil
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import models
 from data_pipeline.image_set import ImageSet
+from data_pipeline.normalisation import normalised_if_deep, warn_of_misfit
 from data_pipeline.options import ReadingOptions
 from data_pipeline.sources import open_inputs
+from data_pipeline.sources.files import EncodedImages
+from models import ModelCard
 from models.biggan import BigGANConfig
+from training.size_limits import MAX_HEADS, MAX_SIDE
 from util import misc
-from util.errors import UsageError
+from util.errors import RunError, UsageError
 from util.launch import DeviceOptions
 from util.options import option, redefault
+from util.storage import Location
 
 
 @dataclass(frozen=True)
@@ -20,13 +28,19 @@ class CheckpointOptions:
     checkpoint: str = option("", "a file, a run's folder, a URL or a Hub name", required=True)
     output: str = option("", "where the result goes", required=True)
     weights: str | None = option(None, "another entry of the checkpoint: model_ema, or G in place of G_ema")
-    num_heads: int | None = option(None, "for original weights of an unpublished size", low=1)
-    decoder_num_heads: int | None = option(None, "likewise", low=1)
+    num_heads: int | None = option(None, "for original weights of an unpublished size", low=1, high=MAX_HEADS)
+    decoder_num_heads: int | None = option(None, "likewise", low=1, high=MAX_HEADS)
+    mean: tuple[float, ...] = option((), "for normalising, with weights that do not store it")
+    std: tuple[float, ...] = option((), "goes with --mean", above=0)
 
     def load_model(self, **overrides: Any) -> Any:
-        overrides |= {name: getattr(self, name) for name in ("weights", "num_heads", "decoder_num_heads")}
+        overrides |= {
+            name: getattr(self, name) for name in ("weights", "num_heads", "decoder_num_heads", "mean", "std")
+        }
         with misc.master_first():
-            return models.load(self.checkpoint, **{name: value for name, value in overrides.items() if value})
+            model = models.load(self.checkpoint, **{name: value for name, value in overrides.items() if value})
+        misc.say(f"weights: {getattr(model, 'source', self.checkpoint)}")
+        return model
 
 
 @dataclass(frozen=True)
@@ -34,15 +48,22 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
     suffix: ClassVar[str]  # of the output
 
     input: str = option("", "an image, a folder, a CSV file, an array or tar shards", required=True)
-    input_size: tuple[int, ...] = option((), "unset: the checkpoint's", low=1)
-    batch_size: int = option(64, "images on each device at a time", low=1)
+    input_size: tuple[int, ...] = option((), "unset: the checkpoint's", low=1, high=MAX_SIDE)
+    batch_size: int = option(64, "images on each device at a time", low=1, high=2**20)
+    full_precision: bool | None = option(
+        None, "read images as floats, not as bytes; unset: as the checkpoint's run did"
+    )
     precision: Any = redefault(DeviceOptions, "precision", "fp32")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if Path(self.output).suffix.lower() != self.suffix:
             raise UsageError(f"--output must end in {self.suffix}, and is {self.output}")
-        if Path(self.output).resolve() == Path(self.input).resolve():
+        if self.output.lower().startswith(("http://", "https://")):
+            raise UsageError(
+                f"--output {self.output} cannot be written: give a file, or a URL such as gs://bucket/name"
+            )
+        if Location(self.output).resolve() == Location(self.input).resolve():
             raise UsageError(f"--output would replace the input, {self.input}")
 
     def open(self) -> tuple[Any, ImageSet]:
@@ -50,6 +71,31 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
         model = self.load_model(input_size=self.input_size)
         if isinstance(model.config, BigGANConfig):
             raise UsageError(f"{self.checkpoint} is a BigGAN, which takes no images: use `sample`")
-        channels = model.config.in_chans
-        images = misc.on_master(lambda: open_inputs(self.input, channels=channels, ignore_exif=self.ignore_exif))
-        return model.to(misc.backend().device), images
+        images = misc.on_master(lambda: self._images(model.config.in_chans, model.card))
+        return model.to(misc.backend().device), normalised_if_deep(images, model.card.mean, model.card.std)
+
+    def _images(self, channels: int, card: ModelCard) -> ImageSet:
+        deep = card.full_precision if self.full_precision is None else self.full_precision
+        images = open_inputs(self.input, channels=channels, ignore_exif=self.ignore_exif, options=self)
+        for note in images.probe_depth() if isinstance(images, EncodedImages) else ():
+            misc.warn(note)
+        if deep:
+            warn_of_misfit(images, card.mean, card.std, self.checkpoint)
+        return images
+
+    def write(self, writer: Callable[[Path], None]) -> None:
+        """Has the master make the output with `writer`, which takes a local path."""
+        misc.on_master(lambda: _write(Location(self.output), writer))
+
+
+def _write(output: Location, writer: Callable[[Path], None]) -> None:
+    if not output.is_remote:
+        writer(Path(output.url))
+        return
+    staged = Path(tempfile.mkdtemp(prefix="vision-recipes-")) / output.name
+    writer(staged)
+    try:
+        output.upload(staged)
+    except Exception as error:  # each driver has errors of its own
+        raise RunError(f"cannot write {output}: {error}. The result is kept in {staged}") from error
+    shutil.rmtree(staged.parent)

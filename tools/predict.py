@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -39,7 +38,7 @@ def predict(options: PredictOptions) -> list[Prediction]:
         (images.name(index), names[int(label)], round(probability, 6))
         for index, (label, probability) in zip(outputs.indices.tolist(), outputs.values.tolist(), strict=True)
     ]
-    misc.on_master(lambda: write_csv(Path(options.output), [("path", "label", "probability"), *rows]))
+    options.write(lambda file: write_csv(file, [("path", "label", "probability"), *rows]))
     misc.say(f"wrote {len(rows):,} predictions to {options.output}")
     return rows
 

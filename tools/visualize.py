@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from PIL import Image
@@ -27,9 +26,9 @@ class VisualizeOptions(InferenceOptions):
 
     suffix = ".png"
 
-    num: int = option(8, "images to show", low=1)
+    num: int = option(8, "images to show", low=1, high=1024)
     mask_ratio: float | None = option(None, "the hidden share; unset: the checkpoint's", above=0, below=1)
-    seed: int = option(0, "decides the masks", low=0)
+    seed: int = option(0, "decides the masks", low=0, high=2**64 - 1)
 
 
 def visualize(options: VisualizeOptions) -> Image.Image:
@@ -48,7 +47,7 @@ def visualize(options: VisualizeOptions) -> Image.Image:
     indices = torch.arange(len(shown))
     rows = reconstruct(model, *masks(torch.cat(shown), indices, Draws(options.seed, 0, indices.numpy())))
     picture = reconstruction_sheet(rows, model.config.norm_pix_loss)
-    misc.on_master(lambda: write_picture(Path(options.output), picture))
+    options.write(lambda file: write_picture(file, picture))
     misc.say(f"wrote {options.output}")
     return picture
 

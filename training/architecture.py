@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_pipeline.image_set import Splits
-from data_pipeline.normalisation import measure_statistics
 from data_pipeline.splits import native_size
-from models.architectures import as_size, named_sizes
+from models.architectures import MAEConfig, as_size, named_sizes
 from models.build import field_names
-from models.card import IMAGENET_MEAN, IMAGENET_STD, ModelCard
+from models.card import ModelCard
 from models.formats.weights import Weights
 from models.loading import read_weights, weights_in
-from training.options import ScheduleOptions
 from training.run import Run
+from training.size_limits import MAX_DEPTH, MAX_HEADS, MAX_PATCH, MAX_SIDE, MAX_WIDTH, check_vit_size
+from training.statistics import StatisticsOptions, choose_card
 from util import misc
 from util.errors import UsageError
 from util.options import option
@@ -22,21 +22,28 @@ SMALL_MODEL_WIDTH, SMALL_INPUT = 192, 32
 
 
 @dataclass(frozen=True)
-class ModelOptions(ScheduleOptions):
+class ModelOptions(StatisticsOptions):
     """Each is unset by default: the checkpoint, or else the named model, then decides."""
 
     model: str | None = option(None, "a named architecture; it must agree with the checkpoint, if there is one")
     default_model: str = option(
         "vit_large_patch16", "the architecture where neither --model nor a checkpoint gives one"
     )
-    input_size: tuple[int, ...] = option((), "a side, or height and width; unset: the checkpoint's or model's", low=1)
-    mean: tuple[float, ...] = option((), "for normalising; unset: the checkpoint's, ImageNet's for RGB, or measured")
-    std: tuple[float, ...] = option((), "goes with --mean", above=0)
-    patch_size: int | None = option(None, "unset: the model's own, as for the sizes below", low=1, unset="-1")
-    embed_dim: int | None = option(None, "the encoder's width", low=4, unset="-1")
-    depth: int | None = option(None, "the encoder's blocks", low=1, unset="-1")
-    num_heads: int | None = option(None, "the encoder's attention heads", low=1, unset="-1")
+    input_size: tuple[int, ...] = option(
+        (), "a side, or height and width; unset: the checkpoint's or model's", low=1, high=MAX_SIDE
+    )
+    patch_size: int | None = option(
+        None, "unset: the model's own, as for the sizes below", low=1, high=MAX_PATCH, unset="-1"
+    )
+    embed_dim: int | None = option(None, "the encoder's width", low=4, high=MAX_WIDTH, unset="-1")
+    depth: int | None = option(None, "the encoder's blocks", low=1, high=MAX_DEPTH, unset="-1")
+    num_heads: int | None = option(None, "the encoder's attention heads", low=1, high=MAX_HEADS, unset="-1")
     no_k_bias_in_vit: bool | None = option(None, "attention has biases for queries and values only")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if named := named_sizes(self.model or self.default_model):  # a checkpoint's own sizes are checked with it
+            check_vit_size(named | self.given(field_names(MAEConfig)))
 
     def given(self, names: set[str]) -> dict[str, Any]:
         """The architecture fields that the options set: by --model, and then one by one."""
@@ -47,7 +54,8 @@ class ModelOptions(ScheduleOptions):
 
 def starting_weights(run: Run, options: ModelOptions, source: str | None) -> Weights | None:
     """Those of the checkpoint that the run resumes, or else of `source`, or else none."""
-    hints = options.given({"input_size", "num_heads", "decoder_num_heads"})
+    hints = options.given({"input_size", "num_heads", "decoder_num_heads", "mean", "std"})
+    hints["model"] = options.model  # a bare state dict of one of timm's networks does not name itself
     if not hasattr(options, "decoder_num_heads"):
         hints["decoder_num_heads"] = 1  # this recipe drops the decoder, so nobody should be asked about it
     if run.resumed is not None:
@@ -79,16 +87,4 @@ def fields_from_data(sizes: dict[str, Any], splits: Splits) -> dict[str, Any]:
 
 
 def normalisation(options: ModelOptions, splits: Splits, weights: Weights | None) -> ModelCard:
-    channels = splits.train.channels
-    if bool(options.mean) != bool(options.std) or {len(options.mean), len(options.std)} - {0, 1, channels}:
-        raise UsageError(f"--mean and --std go together, each with one value or one for each of {channels} channels")
-    given = tuple(values * channels if len(values) == 1 else values for values in (options.mean, options.std))
-    if weights:
-        if options.mean and given != (weights.card.mean, weights.card.std):
-            raise UsageError(
-                f"--mean and --std contradict {weights.source}, which has {weights.card.mean} and {weights.card.std}"
-            )
-        return weights.card
-    if options.mean:
-        return ModelCard(given[0], given[1])
-    return ModelCard(*((IMAGENET_MEAN, IMAGENET_STD) if channels == 3 else measure_statistics(splits.train)))
+    return splits.card or choose_card(options, splits.train, weights, is_fixed=True)

@@ -1,6 +1,6 @@
 """The autoencoder that pretraining starts from."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from data_pipeline.image_set import Splits
@@ -12,10 +12,12 @@ from models.patches import count_groups
 from models.transfer import summarise, transfer
 from training.architecture import ModelOptions, fields_from_data, normalisation, stored_fields
 from training.placement import seeded
+from training.size_limits import MAX_DEPTH, MAX_HEADS, MAX_WIDTH, check_vit_size
 from util import misc
 from util.errors import UsageError, did_you_mean
 from util.options import option, redefault
 
+MAX_GROUP = 256  # patches along a side
 _MASKING = {"mask_ratio", "mask_downsampling", "pred_share"}
 _DECODER_LAYOUT = {"decoder_embed_dim", "decoder_depth", "decoder_downsampling", "pred_downsampling", "cross_decoder"}
 
@@ -24,14 +26,14 @@ _DECODER_LAYOUT = {"decoder_embed_dim", "decoder_depth", "decoder_downsampling",
 class AutoencoderOptions(ModelOptions):
     default_model: str = redefault(ModelOptions, "default_model", "mae_vit_large_patch16")
     init: str | None = option(None, "start from these weights: a file, a folder, a URL or a Hub name")
-    decoder_embed_dim: int | None = option(None, "the decoder's width", low=4, unset="-1")
-    decoder_depth: int | None = option(None, "the decoder's blocks", low=1, unset="-1")
-    decoder_num_heads: int | None = option(None, "the decoder's attention heads", low=1, unset="-1")
+    decoder_embed_dim: int | None = option(None, "the decoder's width", low=4, high=MAX_WIDTH, unset="-1")
+    decoder_depth: int | None = option(None, "the decoder's blocks", low=1, high=MAX_DEPTH, unset="-1")
+    decoder_num_heads: int | None = option(None, "the decoder's attention heads", low=1, high=MAX_HEADS, unset="-1")
     norm_pix_loss: bool | None = option(None, "standardise each target patch; unset: the checkpoint's, or false")
     mask_ratio: float | None = option(None, "the hidden share; unset: the checkpoint's, or 0.75", above=0, below=1)
-    mask_downsampling: int | None = option(None, "hide patches in squares of k×k", low=1)
-    decoder_downsampling: int | None = option(None, "merge k×k tokens before the decoder", low=1)
-    pred_downsampling: int | None = option(None, "predict patches p times as wide; p divides k", low=1)
+    mask_downsampling: int | None = option(None, "hide patches in squares of k×k", low=1, high=MAX_GROUP)
+    decoder_downsampling: int | None = option(None, "merge k×k tokens before the decoder", low=1, high=MAX_GROUP)
+    pred_downsampling: int | None = option(None, "predict patches p times as wide; p divides k", low=1, high=MAX_GROUP)
     cross_decoder: bool | None = option(None, "CrossMAE's decoder: hidden patches attend only to visible ones")
     pred_share: float | None = option(None, "with it, train on this share of the hidden patches", above=0, high=1)
 
@@ -57,11 +59,12 @@ def build_autoencoder(
         raise UsageError(f"{weights.source} is a {weights.config.model}: pretraining continues only from MAE's ViTs")
 
     config = MAEConfig(**fields | given)
+    check_vit_size(asdict(config))
     count_groups(config.grid, config.mask_ratio, config.mask_downsampling)  # refuses a mask that hides all or nothing
     with seeded(options.seed):
         model = MaskedAutoencoder(config)
     card = normalisation(options, splits, weights)
-    model.card = ModelCard(card.mean, card.std)
+    model.card = ModelCard(card.mean, card.std, full_precision=card.full_precision)
     if weights and not resuming:
         report = transfer(weights, model)
         misc.say(str(report))

@@ -1,19 +1,15 @@
 """Images in NumPy arrays, with any number of channels."""
 
 import math
-import struct
-import zipfile
-import zlib
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data_pipeline.image_set import ImageSet, Splits, TensorImages
+from data_pipeline.rasters import white_of
 from data_pipeline.sources.files import depth_warning
 from data_pipeline.sources.labels import (
     LABEL_WORDS,
@@ -25,43 +21,21 @@ from data_pipeline.sources.labels import (
     splits_to_use,
     words,
 )
+from data_pipeline.sources.stored_arrays import StoredArray, stored_arrays
 from util.errors import UsageError
 
-IN_MEMORY_BYTES = 2**28  # as uint8 images; larger arrays stay on disk
-_CHUNK_VALUES = 2**24
-
-
-@dataclass(frozen=True)
-class StoredArray:
-    """Where an array is on disk. This is what gets pickled, not its content."""
-
-    file: Path
-    key: str  # its name in an .npz file
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    order: Literal["C", "F"] = "C"
-    offset: int | None = 0  # None if it is compressed
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.key}" if self.key else str(self.file)
-
-    def load(self) -> np.ndarray:
-        if self.dtype.hasobject:
-            raise UsageError(f"{self} holds pickled objects, which could run code. Save it as numbers or strings.")
-        try:
-            if self.offset is not None:
-                return np.memmap(self.file, self.dtype, "r", self.offset, self.shape, self.order)
-            with np.load(self.file, allow_pickle=False) as archive:
-                return archive[self.key]
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise UsageError(f"{self} is truncated or damaged ({error}). Save it again.") from error
+IN_MEMORY_BYTES = 2**28  # as images; larger arrays stay on disk
+_CHUNK_VALUES = 2**22
 
 
 class ArrayImages(ImageSet):
     """A memory-mapped array, whose `axes` are (image, channel, row, column), with `value_range` from black to white."""
 
-    def __init__(self, stored: StoredArray, axes: tuple[int, ...], value_range: tuple[int, int] = (0, 255)) -> None:
+    def __init__(
+        self, stored: StoredArray, axes: tuple[int, ...], value_range: tuple[int, int] = (0, 255), is_deep: bool = False
+    ) -> None:
         self.stored, self.axes, self.value_range, self.labels = stored, axes, value_range, None
+        self.is_deep = is_deep
         self.shape = tuple(self._four_axes()[axis] for axis in axes)
         self.channels = self.shape[1]
 
@@ -71,7 +45,7 @@ class ArrayImages(ImageSet):
 
     @cached_property
     def array(self) -> np.ndarray:
-        return self.stored.load().reshape(self._four_axes()).transpose(self.axes)
+        return np.asarray(self.stored.load()).reshape(self._four_axes()).transpose(self.axes)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "array"}
@@ -83,25 +57,38 @@ class ArrayImages(ImageSet):
         return f"{self.stored}[{index}]"
 
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        return self._eight_bit(self.array[index])
+        return self._pixels(self.array[index])
+
+    def batch(self, indices: np.ndarray) -> Tensor:
+        return self._pixels(self.array[indices])
+
+    @property
+    def mapped_size(self) -> tuple[int, int]:
+        return self.shape[2], self.shape[3]
 
     def in_memory_if_small(self) -> ImageSet:
-        if math.prod(self.shape) > IN_MEMORY_BYTES:
+        if math.prod(self.shape) * self.dtype.itemsize > IN_MEMORY_BYTES:
             return self
-        pixels = torch.cat([self._eight_bit(chunk) for chunk in _chunks(self.array)])
+        pixels, step = torch.empty(self.shape, dtype=self.dtype), max(_CHUNK_VALUES // math.prod(self.shape[1:]), 1)
+        for start in range(0, len(self), step):
+            pixels[start : start + step] = self._pixels(self.array[start : start + step])
         return TensorImages.numbered(pixels, self.labels, str(self.stored))
 
-    def _eight_bit(self, values: np.ndarray) -> Tensor:
+    def _pixels(self, values: np.ndarray) -> Tensor:
+        if self.is_deep:
+            return torch.from_numpy(np.array(values, np.float32, order="C")).div_(self.value_range[1])
         if values.dtype != np.uint8 or self.value_range != (0, 255):
             black, white = self.value_range
             values = np.rint((values.astype(np.float32) - black) * (255 / (white - black))).clip(0, 255)
         return torch.from_numpy(np.array(values, np.uint8, order="C"))
 
 
-def open_arrays(files: list[Path], where: Path, notes: list[str]) -> Splits:
+def open_arrays(
+    files: list[Path], where: Path, notes: list[str], *, labelled: bool = True, full_precision: bool | None = False
+) -> Splits:
     """Arrays are told apart by their shapes and names, whether those are keys of an .npz file or names of files."""
     by_split: dict[str | None, list[StoredArray]] = {}
-    stored = [array for file in files for array in _stored_arrays(file)]
+    stored = [array for file in files for array in stored_arrays(file)]
     for array in stored:
         by_split.setdefault(split_mentioned(f"{array.file.relative_to(where)} {array.key}"), []).append(array)
     pictures = {split: found for split, arrays in by_split.items() if (found := [a for a in arrays if _is_images(a)])}
@@ -114,22 +101,25 @@ def open_arrays(files: list[Path], where: Path, notes: list[str]) -> Splits:
                 f"{where} has several arrays of images: {some(pictures[split])}."
                 " Stack them into one, or name one for train and one for val."
             )
-    sets = _image_sets([pictures[split][0] for split in splits], notes)
+    sets = _image_sets([pictures[split][0] for split in splits], notes, full_precision)
     if len({images.channels for images in sets}) > 1:
         raise UsageError(f"the splits differ in channels: {some(f'{s.stored} has {s.channels}' for s in sets)}")
     name_lists = [array.load().astype(str).tolist() for array in stored if _is_class_names(array)]
     parts = []
     for split, images in zip(splits, sets, strict=True):
-        images.labels, classes = _labels(by_split[split], images, name_lists[0] if name_lists else None, notes)
+        classes: tuple[str, ...] = ()
+        if labelled:
+            images.labels, classes = _labels(by_split[split], images, name_lists[0] if name_lists else None, notes)
         parts.append(Part(images.in_memory_if_small(), classes, str(images.stored)))
     return join(parts, where, notes)
 
 
-def array_images(files: list[Path]) -> list[ImageSet]:
-    stored = [array for file in files for array in _stored_arrays(file)]
+def array_images(files: list[Path], full_precision: bool | None = False) -> list[ImageSet]:
+    stored = [array for file in files for array in stored_arrays(file)]
     if not any(map(_is_images, stored)):
         raise _no_images(stored, files[0])
-    return [images.in_memory_if_small() for images in _image_sets([a for a in stored if _is_images(a)], [])]
+    sets = _image_sets([array for array in stored if _is_images(array)], [], full_precision)
+    return [images.in_memory_if_small() for images in sets]
 
 
 def with_label_file(file: Path) -> list[Path]:
@@ -142,33 +132,6 @@ def with_label_file(file: Path) -> list[Path]:
     beside = sorted(file.parent.glob("*.npy")) if file.suffix.lower() == ".npy" else []
     labelled = (other for other in beside if other != file and set(words(other.stem)) & set(LABEL_WORDS))
     return [file, *(other for other in labelled if subject(other) == subject(file))]
-
-
-def _stored_arrays(file: Path) -> list[StoredArray]:
-    """Reads headers only."""
-    try:
-        with file.open("rb") as stream:
-            if file.suffix.lower() == ".npy":
-                return [_header(stream, file, "", start=0)]
-            with zipfile.ZipFile(file) as archive:
-                arrays = []
-                for member in archive.infolist():
-                    # NumPy does not map an .npz file, but an uncompressed member is a plain .npy file inside it.
-                    stream.seek(member.header_offset + 26)
-                    start = member.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
-                    with archive.open(member) as content:
-                        array = _header(content, file, member.filename.removesuffix(".npy"), start)
-                    arrays.append(array if member.compress_type == zipfile.ZIP_STORED else replace(array, offset=None))
-                return arrays
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(f"{file} is truncated, or is not a NumPy file ({error})") from error
-
-
-def _header(stream: IO[bytes], file: Path, key: str, start: int) -> StoredArray:
-    npy = np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, fortran, dtype = read(stream)
-    return StoredArray(file, key, shape, dtype, "F" if fortran else "C", start + stream.tell())
 
 
 def _is_images(array: StoredArray) -> bool:
@@ -184,10 +147,18 @@ def _no_images(stored: list[StoredArray], where: Path) -> UsageError:
     return UsageError(f"{where} has no numeric array of shape N×H×W, N×H×W×C or N×C×H×W: {found or 'it is empty'}")
 
 
-def _image_sets(arrays: list[StoredArray], notes: list[str]) -> list[ArrayImages]:
+def _image_sets(arrays: list[StoredArray], notes: list[str], full_precision: bool | None) -> list[ArrayImages]:
     """Arrays of one type share a value range, so that a dark split is not scaled otherwise than a bright one."""
-    dtypes = dict.fromkeys(array.dtype for array in arrays)
-    ranges = {dtype: _value_range([a for a in arrays if a.dtype == dtype], notes) for dtype in dtypes}
+    groups = {array.dtype: [other for other in arrays if other.dtype == array.dtype] for array in arrays}
+    extremes = {dtype: _extremes(group) for dtype, group in groups.items()}
+    if full_precision is None:  # wide integers that hold only bytes lose nothing as bytes
+        full_precision = any(
+            dtype.kind == "f" or dtype.name == "uint16" or low < 0 or high > 255
+            for dtype, (low, high) in extremes.items()
+        )
+    if full_precision:
+        return [ArrayImages(array, _axes(array, notes), (0, white_of(array.dtype)), is_deep=True) for array in arrays]
+    ranges = {dtype: _value_range(group, *extremes[dtype], notes) for dtype, group in groups.items()}
     return [ArrayImages(array, _axes(array, notes), ranges[array.dtype]) for array in arrays]
 
 
@@ -206,20 +177,20 @@ def _axes(array: StoredArray, notes: list[str]) -> tuple[int, ...]:
     return channels_last if is_last else channels_first
 
 
-def _chunks(array: np.ndarray) -> list[np.ndarray]:
-    step = max(_CHUNK_VALUES // array[0].size, 1)
-    return [array[start : start + step] for start in range(0, len(array), step)]
+def _extremes(arrays: list[StoredArray]) -> tuple[float, float]:
+    if arrays[0].dtype == np.uint8:
+        return 0, 255
+    extremes = np.array([(chunk.min(), chunk.max()) for array in arrays for chunk in array.chunks()], float)
+    if not (np.abs(extremes) <= np.finfo(np.float32).max).all():
+        raise UsageError(f"{some(arrays)} holds NaN or infinity. Replace them, for example with numpy.nan_to_num.")
+    return extremes.min(), extremes.max()
 
 
-def _value_range(arrays: list[StoredArray], notes: list[str]) -> tuple[int, int]:
-    """The values of black and white."""
+def _value_range(arrays: list[StoredArray], low: float, high: float, notes: list[str]) -> tuple[int, int]:
+    """The values of black and white, for reading at 8 bits."""
     dtype, where = arrays[0].dtype, some(arrays)
     if dtype == np.uint8:
         return 0, 255
-    extremes = np.array([(chunk.min(), chunk.max()) for array in arrays for chunk in _chunks(array.load())], float)
-    if not np.isfinite(extremes).all():
-        raise UsageError(f"{where} holds NaN or infinity. Replace them, for example with numpy.nan_to_num.")
-    low, high = extremes.min(), extremes.max()
     if dtype.kind == "u" and dtype.itemsize == 2:
         candidates = [(0, 65535)]
     elif dtype.kind in "ui":
@@ -229,10 +200,13 @@ def _value_range(arrays: list[StoredArray], notes: list[str]) -> tuple[int, int]
     for black, white in candidates:
         slack = 0.01 * (white - black) if dtype.kind == "f" else 0  # resizing overshoots a little
         if black - slack <= low and high <= white + slack:
-            notes.append(f"{where}: {dtype} values are read with {black} as black and {white} as white")
+            notes.append(f"{where}: {dtype} values are read at 8 bits, with {black} as black and {white} as white")
             notes.extend(depth_warning(high, f"the images of {where}") if white == 65535 else [])
             return black, white
-    raise UsageError(f"{where} has values from {low:g} to {high:g}. Rescale them to 0..1, or to uint8.")
+    raise UsageError(
+        f"{where} has values from {low:g} to {high:g}, which 8 bits cannot show."
+        " Rescale them to 0..1, or to uint8. Autoencoders and classifiers can also read them with --full_precision."
+    )
 
 
 def _labels(

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.image_set import ImageSet, TensorImages
+from data_pipeline.image_set import Converted, ImageSet, TensorImages
+from data_pipeline.rasters import LUMA
 from util.errors import UsageError
 
 
@@ -36,20 +37,12 @@ class Chained(ImageSet):
         return self.sets[which], index - int(self.starts[which])
 
 
-class Recoloured(ImageSet):
+class Recoloured(Converted):
     """Grey images as colour, or colour as grey."""
 
     def __init__(self, images: ImageSet, channels: int) -> None:
-        self.images, self.channels, self.labels = images, channels, images.labels
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def name(self, index: int) -> str:
-        return self.images.name(index)
-
-    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        return _recolour(self.images.read(index, at_least))
+        super().__init__(images, _recolour, channels)
+        self.images = images
 
 
 def with_channels(images: ImageSet, channels: int | None, where: object) -> ImageSet:
@@ -62,7 +55,7 @@ def with_channels(images: ImageSet, channels: int | None, where: object) -> Imag
         )
     if isinstance(images, TensorImages):
         pixels = torch.cat([_recolour(chunk) for chunk in images.pixels.split(1024)])
-        return TensorImages(pixels, images.labels, images.names)
+        return TensorImages(pixels, images.labels, images.names, images.keys)
     return Recoloured(images, channels)
 
 
@@ -70,6 +63,8 @@ def _recolour(pixels: Tensor) -> Tensor:
     """[..., 1, height, width] to [..., 3, height, width], or back."""
     if pixels.shape[-3] == 1:
         return torch.cat([pixels] * 3, dim=-3)
+    if pixels.is_floating_point():
+        return (pixels * torch.from_numpy(LUMA)[:, None, None]).sum(dim=-3, keepdim=True)
     red, green, blue = pixels.int().split(1, dim=-3)
     # Pillow's own integer arithmetic, so that an array and its image files give the same grey.
     return ((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16).to(torch.uint8)

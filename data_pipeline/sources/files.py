@@ -1,16 +1,28 @@
 """Images that are decoded from files when they are read."""
 
 import os
+import statistics
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from data_pipeline.image_set import ImageSet
-from data_pipeline.images import MODES, PathOrStream, binary_stream, decode_image, sixteen_bit_peak
+from data_pipeline.images import (
+    MODES,
+    PathOrStream,
+    UnreadableImage,
+    binary_stream,
+    decode_image,
+    decode_values,
+    stored_raster,
+)
 from util.errors import UsageError
 
 PROBED_FILES = 16
@@ -22,6 +34,7 @@ class Reading:
 
     channels: int | None = None
     ignore_exif: bool = False
+    full_precision: bool | None = False  # float32 in place of uint8; with None, if the data has more than 8 bits
 
 
 class PackedNames:
@@ -47,13 +60,7 @@ class EncodedImages(ImageSet):
     is_encoded = True
 
     def __init__(self, names: PackedNames, labels: np.ndarray | None, reading: Reading) -> None:
-        self.names, self.labels, self.ignore_exif = names, labels, reading.ignore_exif
-        self.channels = 3 if reading.channels is None else reading.channels
-        if self.channels not in MODES:
-            raise UsageError(
-                f"--in_chans is {self.channels}, but image files have 1, 3 or 4 channels."
-                " Other counts need a .npy or .npz array."
-            )
+        self.names, self.labels, self.reading, self.ignore_exif = names, labels, reading, reading.ignore_exif
 
     @abstractmethod
     def file(self, index: int) -> PathOrStream: ...
@@ -61,8 +68,24 @@ class EncodedImages(ImageSet):
     def __len__(self) -> int:
         return len(self.names)
 
+    @cached_property
+    def channels(self) -> int:  # type: ignore[override]
+        """Pictures are read as RGB. Bands of any other meaning are all kept."""
+        if self.reading.channels is not None:
+            return self.reading.channels
+        keeps_extras = self.reading.full_precision is not False
+        counts = [probe.bands if keeps_extras or not probe.is_picture else 3 for probe in self._probes]
+        return statistics.mode(counts or [3])
+
+    @cached_property
+    def is_deep(self) -> bool:
+        if self.reading.full_precision is None:
+            return any(probe.white != 255 for probe in self._probes)
+        return self.reading.full_precision
+
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        return decode_image(self.file(index), self.channels, at_least, self.ignore_exif)
+        decode = decode_values if self.is_deep else decode_image
+        return decode(self.file(index), self.channels, at_least, self.ignore_exif)
 
     def encoded(self, index: int) -> bytes | None:
         try:
@@ -72,19 +95,63 @@ class EncodedImages(ImageSet):
             return None
 
     def _stamp_of(self, file: Path, place: object = None) -> bytes:
-        """A file's identity and times stand for its content, which would take as long to hash as to decode."""
-        try:
-            status = file.stat()
-        except OSError:
-            return b"unreadable"
-        version = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return repr((str(file.absolute()), place, version, self.channels, self.ignore_exif)).encode()
+        return repr((str(file.absolute()), place, self._settings)).encode() + _version(file)
+
+    @property
+    def _settings(self) -> tuple[int, bool, bool]:
+        return self.channels, self.ignore_exif, self.is_deep
+
+    @cached_property
+    def _probes(self) -> list["_Probe"]:
+        """Of a few files spread over the set."""
+        probes = []
+        for index in np.unique(np.linspace(0, len(self) - 1, min(PROBED_FILES, len(self))).astype(int)).tolist():
+            with suppress(UnreadableImage):  # `read` reports it
+                if raster := stored_raster(self.file(index), self.reading.channels):
+                    bands = raster.values.shape[2]
+                    if bands == raster.colours + raster.has_alpha and bands != self.reading.channels:
+                        bands = 3
+                    probes.append(_Probe(index, bands, raster.colours > 0, raster.white, float(raster.values.max())))
+                else:
+                    probes.append(_Probe(index))
+        return probes
 
     def probe_depth(self) -> list[str]:
-        """A warning if the 16-bit images, among a few spread over the set, are nearly black."""
-        probed = np.unique(np.linspace(0, len(self) - 1, PROBED_FILES).astype(int)).tolist()
-        peaks = {index: peak for index in probed if (peak := sixteen_bit_peak(self.file(index))) is not None}
-        return depth_warning(max(peaks.values()), f"images such as {self.name(min(peaks))}") if peaks else []
+        """What a few files spread over the set show of its bands and its depth."""
+        notes = []
+        if self._probes and not any(probe.gives(self.channels) for probe in self._probes):
+            raise UsageError(
+                f"--in_chans is {self.channels} (or the checkpoint's is), but images such as"
+                f" {self.name(self._probes[0].place)} have {self._probes[0].bands} bands"
+            )
+        if self.reading.channels is None and self.channels != 3:
+            notes.append(f"images such as {self.name(0)} have {self.channels} bands, and all are read")
+        deep = [probe for probe in self._probes if probe.white != 255]
+        if self.is_deep or not deep:
+            return notes
+        what = f"images such as {self.name(deep[0].place)}"
+        peaks = [probe.peak for probe in deep if probe.white == 65535]
+        return notes + (depth_warning(max(peaks, default=65535), what) or [f"{what} are reduced to 8 bits"])
+
+
+class _Probe(NamedTuple):
+    place: int
+    bands: int = 3
+    is_picture: bool = True  # grey or RGB, perhaps with further bands
+    white: int = 255
+    peak: float = 255
+
+    def gives(self, channels: int) -> bool:
+        return channels == self.bands or (self.is_picture and channels in MODES)
+
+
+def _version(file: bytes | Path) -> bytes:
+    """A file's size and times stand for its content, which would take as long to hash as to decode."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 (a Path costs more than the call)
+    except OSError:
+        return b"unreadable"
+    return b"%d %d %d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class ImageFiles(EncodedImages):
@@ -97,11 +164,22 @@ class ImageFiles(EncodedImages):
     def name(self, index: int) -> str:
         return os.path.join(self.root, self.names[index])  # noqa: PTH118 (a Path costs a tenth of a small JPEG)
 
+    def key(self, index: int) -> str:
+        return self.names[index].replace(os.sep, "/")
+
     def file(self, index: int) -> str:
         return self.name(index)
 
     def stamp(self, index: int) -> bytes:
         return self._stamp_of(Path(self.name(index)))
+
+    def stamps(self, indices: np.ndarray) -> Iterator[bytes]:
+        yield repr((str(Path(self.root).absolute()), self._settings)).encode()
+        root = os.fsencode(os.path.join(self.root, ""))  # noqa: PTH118
+        names = self.names.text.tobytes().split(b"\0")
+        for index in indices.tolist():
+            name = names[index]
+            yield name + b"\0" + _version(name if os.path.isabs(name) else root + name)  # noqa: PTH117
 
 
 def depth_warning(peak: float, what: str) -> list[str]:

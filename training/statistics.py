@@ -1,0 +1,64 @@
+"""The mean and deviation that a run normalises its images by, and the precision at which it reads them."""
+
+from dataclasses import dataclass, replace
+
+from data_pipeline.image_set import ImageSet
+from data_pipeline.normalisation import Statistics, measure_statistics, misfit, warn_of_misfit
+from models.card import IMAGENET_MEAN, IMAGENET_STD, ModelCard
+from models.formats.weights import Weights
+from training.options import ScheduleOptions
+from util import misc
+from util.errors import UsageError
+from util.options import option
+
+GOOD_FIT = 2  # as `misfit` counts
+
+
+@dataclass(frozen=True)
+class StatisticsOptions(ScheduleOptions):
+    mean: tuple[float, ...] = option(
+        (), "for normalising; unset: the checkpoint's, ImageNet's for 8-bit RGB, or measured"
+    )
+    std: tuple[float, ...] = option((), "goes with --mean", above=0)
+    full_precision: bool | None = option(
+        None, "read images as floats, not as bytes; unset: if the data has more than 8 bits"
+    )
+
+
+def choose_card(options: StatisticsOptions, images: ImageSet, weights: Weights | None, is_fixed: bool) -> ModelCard:
+    """`is_fixed` where the weights are resumed or scored, and so must see images as they always have."""
+    given, is_deep = _given(options, images.channels), images.is_deep
+    if weights is None:
+        if given is None:
+            is_photographs = images.channels == 3 and not is_deep
+            return ModelCard(
+                *((IMAGENET_MEAN, IMAGENET_STD) if is_photographs else _measured(images)), full_precision=is_deep
+            )
+        card, source = ModelCard(*given, full_precision=is_deep), "--mean and --std"
+    else:
+        card, source = weights.card, weights.source
+        may_change = not is_fixed and (is_deep or card.full_precision)  # bytes have one scale, and floats have any
+        if given and given != (card.mean, card.std) and not may_change:
+            raise UsageError(f"--mean and --std contradict {weights.source}, which has {card.mean} and {card.std}")
+        if given:
+            card, source = replace(card, mean=given[0], std=given[1]), "--mean and --std"
+        elif may_change and is_deep != card.full_precision:
+            mean, std = measured = _measured(images)
+            if misfit(measured, card.mean, card.std) > GOOD_FIT:
+                misc.say(f"statistics: measured anew, since those of {source} are for values on another scale")
+                card = replace(card, mean=mean, std=std)
+        card = replace(card, full_precision=card.full_precision if is_fixed else is_deep)
+    if is_deep or card.full_precision:
+        misc.on_master(lambda: warn_of_misfit(images, card.mean, card.std, source))
+    return card
+
+
+def _given(options: StatisticsOptions, channels: int) -> tuple[Statistics, Statistics] | None:
+    if bool(options.mean) != bool(options.std) or {len(options.mean), len(options.std)} - {0, 1, channels}:
+        raise UsageError(f"--mean and --std go together, each with one value or one for each of {channels} channels")
+    mean, std = (values * channels if len(values) == 1 else values for values in (options.mean, options.std))
+    return (mean, std) if mean else None
+
+
+def _measured(images: ImageSet) -> tuple[Statistics, Statistics]:
+    return misc.on_master(lambda: measure_statistics(images))
