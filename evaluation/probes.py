@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from data_pipeline.image_set import ImageSet, TensorImages
@@ -25,10 +24,13 @@ def ridge_accuracy(train: Tensor, train_labels: Tensor, val: Tensor, val_labels:
     """Top-1 percent of a least-squares linear classifier on standardised features."""
     mean, deviation = train.mean(dim=0), train.std(dim=0) + 1e-6
     train, val = (((features - mean) / deviation).double() for features in (train, val))
-    targets = F.one_hot(train_labels).double()
+    # The products with one-hot targets, which are never built: images × classes can be gigabytes.
+    shares = train_labels.bincount().double() / len(train)
+    sums = train.new_zeros(len(shares), train.shape[1]).index_add_(0, train_labels, train)
     covariance = train.T @ train / len(train) + RIDGE * torch.eye(train.shape[1], dtype=torch.float64)
-    weights = torch.linalg.solve(covariance, train.T @ targets / len(train))
-    return 100 * ((val @ weights + targets.mean(dim=0)).argmax(dim=1) == val_labels).double().mean().item()
+    weights = torch.linalg.solve(covariance, sums.div_(len(train)).T)
+    predicted = torch.cat([torch.addmm(shares, rows, weights).argmax(dim=1) for rows in val.split(256)])
+    return 100 * (predicted == val_labels).double().mean().item()
 
 
 def labels_of(images: ImageSet, indices: Tensor) -> Tensor:
