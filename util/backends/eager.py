@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -52,6 +53,8 @@ class EagerBackend:
 
     def start(self, device: str | None, dist_url: str = "env://") -> None:
         self.device = self._choose_device(device)
+        # torch 2.9 deprecates the TF32 switches below, which its own compiler still reads.
+        warnings.filterwarnings("ignore", "Please use the new API settings")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.benchmark = True
