@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# check-device installs nothing. It takes the PYTHON that is given, or else .venv's if there is one.
+INSTALLED := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
 
-.PHONY: demo test lint
+.PHONY: demo test lint check-device
 
 demo: .venv/xla.installed
 	$(BIN)/python main_pretrain.py --xla
@@ -14,6 +16,9 @@ lint: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-device:
+	$(INSTALLED) -m benchmarks.check_device $(FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -182,6 +182,20 @@ def scale(setting: Setting) -> Case:
     return Case("Ten times the images, and ten times the steps", contenders, 4, 2 if setting.trial else 40, rounds=15)
 
 
+def accumulation(setting: Setting) -> Case:
+    """The model is one whose batch takes about as long to compute as to load."""
+    name = setting.pick(trial="mae_vit_micro_patch16", host="mae_vit_micro_patch16", accelerator="mae_vit_base_patch16")
+    batch, size = setting.pick(trial=(1, 32), host=(16, 64), accelerator=(128, 224))
+    window, workers = 2 if setting.trial else 64, 1 if setting.is_host else setting.workers
+    flags = ["--model", name, "--input_size", size, "--data_path", setting.photographs(), "--batch_size", batch]
+    flags += ["--accum_iter", window, "--num_workers", workers]
+    contenders = [
+        Contender(label, partial(ours.accumulate, flags=flags, overlapped=overlapped), warm_up=window)
+        for label, overlapped in (("a window loaded, then computed", False), ("ours", True))
+    ]
+    return Case(f"Pretraining {name} from JPEG files with --accum_iter {window}", contenders, batch, window, rounds=5)
+
+
 def cifar_fast(setting: Setting) -> Case:
     batch = 8 if setting.trial else 2000
     flags = ["--config", "cifar10_fast", "--data_path", setting.small_images(), "--effective_batch_size", batch]
@@ -200,5 +214,17 @@ def _count(folder: Path) -> int:
     return len(find_splits(SourceOptions(data_path=str(folder)), None).train)
 
 
-_ALL = (mae_base, mae_base_jpeg, cifar_fast, mae_tiny, vit, batches_32, batches_224, biggan, scale, xla_loop)
+_ALL = (
+    mae_base,
+    mae_base_jpeg,
+    cifar_fast,
+    mae_tiny,
+    vit,
+    batches_32,
+    batches_224,
+    biggan,
+    accumulation,
+    scale,
+    xla_loop,
+)
 CASES: dict[str, Callable[[Setting], Case]] = {case.__name__: case for case in _ALL}

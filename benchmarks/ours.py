@@ -28,11 +28,13 @@ from data_pipeline.splits import open_splits
 from data_pipeline.views import View
 from models import MAEConfig, ViTConfig, biggan, build
 from models.card import IMAGENET_MEAN, IMAGENET_STD
+from training import loop
 from training.batching import training_loader
 from training.gan_options import BigGANOptions
 from training.optimizers import adamw, decay_groups
 from training.options import RunOptions
 from util import misc
+from util.batches import Window
 from util.config import parse_options
 
 # A run that outlasts any benchmark, and evaluates nothing meanwhile.
@@ -49,6 +51,13 @@ def pretrain(pace: Pace, flags: list[object], repeated: bool = False) -> None:
 
     with patch.object(main_pretrain, "open_splits", splits_of if repeated else open_splits):
         _recipe(pace, main_pretrain.pretrain, main_pretrain.PretrainOptions, "mae", flags)
+
+
+def accumulate(pace: Pace, flags: list[object], overlapped: bool) -> None:
+    """Without `overlapped`, all of a window's batches are loaded before the first is computed."""
+    torch.set_num_threads(1)  # or the model would take the worker's core
+    with patch.object(loop, "Window", Window if overlapped else lambda batches, size=None: Window(batches)):
+        pretrain(pace, flags, repeated=True)
 
 
 def cifar(pace: Pace, flags: list[object]) -> None:

@@ -3,6 +3,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from stand_ins.steady_steps import steady_steps
 from support import TINY, assert_same_moments, log_lines, train, write_photos
 from test_fast_loading import epoch, images_in
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -40,6 +41,12 @@ def test_bf16_pretraining_needs_no_other_kernel_than_flash_attention(flags, phot
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION), patch.object(Evaluation, "_draw"):  # the picture is drawn in fp32
         flags += " --device cuda --precision bf16 --embed_dim 32 --decoder_embed_dim 32"
         assert train("pretrain", photos, "run", flags)["val_loss"] < log_lines("run")[0]["val_loss"]
+
+
+@pytest.mark.parametrize("recipe", TINY)
+def test_by_cudas_own_count_no_recipe_waits_in_its_steady_steps(recipe, photos):
+    with steady_steps(lambda is_steady: torch.cuda.set_sync_debug_mode("error" if is_steady else "default")):
+        assert train(recipe, photos, "run", "--device cuda --precision auto --max_steps 5")["steps"] == 5
 
 
 def test_tf32_is_off_only_in_fp32(photos):
