@@ -185,7 +185,7 @@ def scale(setting: Setting) -> Case:
 def accumulation(setting: Setting) -> Case:
     """The model is one whose batch takes about as long to compute as to load."""
     name = setting.pick(trial="mae_vit_micro_patch16", host="mae_vit_micro_patch16", accelerator="mae_vit_base_patch16")
-    batch, size = setting.pick(trial=(1, 32), host=(16, 64), accelerator=(128, 224))
+    batch, size = setting.pick(trial=(1, 32), host=(16, 96), accelerator=(128, 224))
     window, workers = 2 if setting.trial else 64, 1 if setting.is_host else setting.workers
     flags = ["--model", name, "--input_size", size, "--data_path", setting.photographs(), "--batch_size", batch]
     flags += ["--accum_iter", window, "--num_workers", workers]
