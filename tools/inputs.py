@@ -76,7 +76,9 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
 
     def _images(self, channels: int, card: ModelCard) -> ImageSet:
         deep = card.full_precision if self.full_precision is None else self.full_precision
-        images = open_inputs(self.input, channels=channels, ignore_exif=self.ignore_exif, options=self)
+        images = open_inputs(
+            self.input, channels=channels, ignore_exif=self.ignore_exif, options=self, full_precision=deep
+        )
         for note in images.probe_depth() if isinstance(images, EncodedImages) else ():
             misc.warn(note)
         if deep:

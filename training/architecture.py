@@ -52,13 +52,13 @@ class ModelOptions(StatisticsOptions):
         return {name: as_size(v) if name == "input_size" else v for name, v in values.items() if name in names}
 
 
-def starting_weights(run: Run, options: ModelOptions, source: str | None) -> Weights | None:
+def starting_weights(run: Run | None, options: ModelOptions, source: str | None) -> Weights | None:
     """Those of the checkpoint that the run resumes, or else of `source`, or else none."""
     hints = options.given({"input_size", "num_heads", "decoder_num_heads", "mean", "std"})
     hints["model"] = options.model  # a bare state dict of one of timm's networks does not name itself
     if not hasattr(options, "decoder_num_heads"):
         hints["decoder_num_heads"] = 1  # this recipe drops the decoder, so nobody should be asked about it
-    if run.resumed is not None:
+    if run is not None and run.resumed is not None:
         return weights_in(run.resumed, str(run.resume_from), hints)
     if not source:
         if options.eval:

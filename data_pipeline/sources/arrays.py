@@ -10,12 +10,12 @@ from torch import Tensor
 
 from data_pipeline.image_set import ImageSet, Splits, TensorImages
 from data_pipeline.rasters import white_of
+from data_pipeline.sources.array_labels import labels_among
 from data_pipeline.sources.files import depth_warning
 from data_pipeline.sources.labels import (
     LABEL_WORDS,
     Part,
     join,
-    number_classes,
     some,
     split_mentioned,
     splits_to_use,
@@ -104,13 +104,14 @@ def open_arrays(
     sets = _image_sets([pictures[split][0] for split in splits], notes, full_precision)
     if len({images.channels for images in sets}) > 1:
         raise UsageError(f"the splits differ in channels: {some(f'{s.stored} has {s.channels}' for s in sets)}")
-    name_lists = [array.load().astype(str).tolist() for array in stored if _is_class_names(array)]
+    names = next((array.load().astype(str).tolist() for array in stored if labelled and _is_class_names(array)), None)
     parts = []
     for split, images in zip(splits, sets, strict=True):
-        classes: tuple[str, ...] = ()
-        if labelled:
-            images.labels, classes = _labels(by_split[split], images, name_lists[0] if name_lists else None, notes)
-        parts.append(Part(images.in_memory_if_small(), classes, str(images.stored)))
+        others = [
+            array for array in by_split[split] if labelled and not _is_images(array) and not _is_class_names(array)
+        ]
+        images.labels, classes, source = labels_among(others, images.stored, len(images), names, notes)
+        parts.append(Part(images.in_memory_if_small(), classes, str(images.stored), source))
     return join(parts, where, notes)
 
 
@@ -207,31 +208,3 @@ def _value_range(arrays: list[StoredArray], low: float, high: float, notes: list
         f"{where} has values from {low:g} to {high:g}, which 8 bits cannot show."
         " Rescale them to 0..1, or to uint8. Autoencoders and classifiers can also read them with --full_precision."
     )
-
-
-def _labels(
-    arrays: list[StoredArray], images: ArrayImages, names: list[str] | None, notes: list[str]
-) -> tuple[np.ndarray | None, tuple[str, ...]]:
-    others = [array for array in arrays if not _is_images(array) and not _is_class_names(array)]
-    found = [a for a in others if a.key == "arr_1" or set(words(a.key or a.file.stem)) & set(LABEL_WORDS)]
-    if len(found) > 1:
-        raise UsageError(f"there are several arrays of labels for {images.stored}: {some(found)}. Keep one of them.")
-    if not found:
-        if others:
-            notes.append(f'{images.stored} is read as unlabelled. If {some(others)} holds the labels, name it "labels"')
-        return None, ()
-    values = np.asarray(found[0].load())
-    if values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
-    elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
-        values = values.argmax(1)
-    if values.shape != (len(images),):
-        raise UsageError(f"{found[0]} has shape {values.shape}, not one label for each of {len(images):,} images")
-    if values.dtype.kind == "f" and not (values == np.round(values)).all():
-        raise UsageError(f"{found[0]} holds fractions or NaN. Labels are whole numbers or names.")
-    labels, classes = number_classes(values.astype(str if values.dtype.kind in "SUO" else np.int64).tolist())
-    if names is None or values.dtype.kind in "SUO":
-        return labels, classes
-    if not 0 <= int(classes[0]) <= int(classes[-1]) < len(names):
-        raise UsageError(f"{found[0]} has labels {classes[0]} to {classes[-1]}, but there are {len(names)} class names")
-    return labels, tuple(names[int(number)] for number in classes)
