@@ -9,7 +9,7 @@ import torch
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loaders import EvalLoader
 from data_pipeline.mixing import Mixer
-from data_pipeline.splits import at_most, open_splits
+from data_pipeline.splits import at_most
 from data_pipeline.views import ShiftView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view, normalised_for
@@ -19,6 +19,7 @@ from training.batching import resolve, training_loader
 from training.classifier import TrainedClassifierOptions, build_classifier
 from training.optimizers import Muon, adamw, decay_groups
 from training.placement import place
+from training.data import open_data
 from training.run import Run
 from util import misc
 from util.cli import exit_with
@@ -80,9 +81,7 @@ def fit_whitening(model: FastNet, images: ImageSet, args: CifarOptions) -> None:
 def train_cifar(options: CifarOptions) -> dict[str, Any]:
     with Run(options, "cifar") as run:
         weights = starting_weights(run, options, options.finetune)
-        splits = open_splits(
-            options, options.seed, channels=weights.config.in_chans if weights else None, labelled=True
-        )
+        splits = open_data(run, weights, labelled=True)
         args, batches = resolve(options, len(splits.train))
         model = build_classifier(options, splits, weights, resuming=bool(run.resumed))
         if isinstance(model, FastNet) and weights is None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_pipeline.mixing import Mixer
-from data_pipeline.splits import open_splits
 from data_pipeline.views import ResizedCropView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view
@@ -14,6 +13,7 @@ from training.batching import resolve, training_loader
 from training.classifier import TrainedClassifierOptions, build_classifier
 from training.optimizers import adamw, layer_decay_groups
 from training.placement import place
+from training.data import open_data
 from training.run import Run
 from util.cli import exit_with
 from util.config import parse_options
@@ -37,9 +37,7 @@ class FinetuneOptions(TrainedClassifierOptions):
 def finetune(options: FinetuneOptions) -> dict[str, Any]:
     with Run(options, "finetune") as run:
         weights = starting_weights(run, options, options.finetune)
-        splits = open_splits(
-            options, options.seed, channels=weights.config.in_chans if weights else None, labelled=True
-        )
+        splits = open_data(run, weights, labelled=True)
         args, batches = resolve(options, len(splits.train))
         model = place(build_classifier(options, splits, weights, resuming=bool(run.resumed)), options)
         del weights

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from data_pipeline.batches import images_and_labels
 from data_pipeline.loaders import check_unreadable
-from data_pipeline.splits import open_splits
 from data_pipeline.views import ResizedCropView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view
@@ -17,6 +16,7 @@ from training.batching import resolve, training_loader
 from training.classifier import ClassifierOptions, build_classifier
 from training.optimizers import LARS, adamw, decay_groups
 from training.placement import place
+from training.data import open_data
 from training.run import Run
 from util import misc
 from util.cli import exit_with
@@ -50,9 +50,7 @@ def linprobe(options: ProbeOptions) -> dict[str, Any]:
         weights = starting_weights(run, options, options.finetune)
         if weights is None:
             misc.warn("without --finetune, this probes a random encoder, which is only a baseline")
-        splits = open_splits(
-            options, options.seed, channels=weights.config.in_chans if weights else None, labelled=True
-        )
+        splits = open_data(run, weights, labelled=True)
         args, batches = resolve(options, len(splits.train))
         model = build_classifier(options, splits, weights, resuming=bool(run.resumed), probe=True)
         del weights

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from data_pipeline.masks import WithMasks
-from data_pipeline.splits import open_splits
+from training.data import open_data
 from data_pipeline.views import ResizedCropView
 from engine_pretrain import Evaluation, train_one_epoch
 from training.architecture import starting_weights
@@ -29,7 +29,7 @@ class PretrainOptions(ResolutionOptions, AutoencoderOptions):
     max_crop: float = option(1.0, "the greatest share", above=0, high=1)
     use_byol_crop: bool = option(False, "draw each crop once, and clamp it to the image")
     flip: bool = option(True, "mirror half of the images")
-    val_images: int = option(2000, "evaluate on at most this many held-out images", low=1)
+    val_images: int = option(2000, "hold out, and evaluate on, at most this many images", low=1)
     probe_interval: int | None = option(None, "fit a quick linear probe every N epochs", low=1)
     probe_images: int = option(2000, "on at most this many training images", low=2)
 
@@ -37,7 +37,7 @@ class PretrainOptions(ResolutionOptions, AutoencoderOptions):
 def pretrain(options: PretrainOptions) -> dict[str, Any]:
     with Run(options, "pretrain") as run:
         weights = starting_weights(run, options, options.init)
-        splits = open_splits(options, options.seed, channels=weights.config.in_chans if weights else None)
+        splits = open_data(run, weights, limit=options.val_images)
         args, batches = resolve(options, len(splits.train))
         model = place(build_autoencoder(options, splits, weights, resuming=bool(run.resumed)), options)
         del weights

@@ -1,7 +1,7 @@
 """From the data options to the training and held-out images that a run uses, the same on every rank."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -10,56 +10,87 @@ from data_pipeline.image_set import ImageSet, Splits, TensorImages
 from data_pipeline.in_memory import SMALL_SIDE, in_memory
 from data_pipeline.loaders import check_unreadable
 from data_pipeline.options import DataOptions, SourceOptions
-from data_pipeline.sources import balanced_indices, download, hold_out, open_source
+from data_pipeline.sources import balanced_indices, download, open_source
+from data_pipeline.sources.selection import sample_indices
+from data_pipeline.held_out import make_split
+from data_pipeline.classes import require_same_classes as require_same_classes
 from util import misc
-from util.errors import UsageError, did_you_mean
+from util.errors import UsageError
 
 DEFAULT_DOWNLOADS = "data"
+Labels = Literal["needed", "optional"]
 
 
 def open_splits(
     options: DataOptions, seed: int, *, channels: int | None = None, labelled: bool = False, evaluates: bool = True
 ) -> Splits:
-    """`channels` is the model's, where that is already known. A recipe that `evaluates` always gets held-out images."""
-    splits = find_splits(options, options.in_chans or channels, labelled or not evaluates)
+    """For a recipe that keeps no split: the others use `training.data.open_data`.
+
+    `channels` is the model's, where that is already known. A recipe that `evaluates` always gets held-out images.
+    """
+    labels: Labels = "needed" if labelled else "optional"
+    splits = find_splits(options, options.in_chans or channels, labelled or not evaluates, labels=labels)
     for note in splits.notes:
         misc.warn(note)
-    if labelled and (splits.train.labels is None or len(splits.class_names) < 2):
+    if needs_split(splits, options, evaluates):
+        train, val, _ = make_split(splits, options, None, None)
+        splits = replace(splits, train=train, val=val)
+    if labelled:
+        require_classes(splits)
+    return ready_splits(splits if evaluates else replace(splits, val=None), options, seed)
+
+
+def needs_split(splits: Splits, options: DataOptions, evaluates: bool = True) -> bool:
+    return (splits.val is None and evaluates) or options.hold_out
+
+
+def require_classes(splits: Splits) -> None:
+    if splits.train.labels is None or len(splits.class_names) < 2:
         found = f'only "{splits.class_names[0]}"' if splits.class_names else "no labels"
         raise UsageError(f"a classifier needs two classes or more, and {splits.description} has {found}")
-    train, val = splits.train, splits.val
-    if (val is None and evaluates) or options.hold_out:
-        if len(train) < 2:
-            raise UsageError(f"{splits.description} holds {len(train)} image, which is too few to train on")
-        train, val = hold_out(train, options.val_share, options.split_seed)
-        misc.say(f"held out: {len(val):,} of the training images (--val_share {options.val_share})")
-    if labelled and val is not None and val.labels is None:
+    if splits.val is not None and splits.val.labels is None:
         raise UsageError(f"the held-out images of {splits.description} have no labels: put them in class folders")
+
+
+def ready_splits(splits: Splits, options: DataOptions, seed: int) -> Splits:
+    """Cut to `--train_images`, cached if that is asked for, and in memory if they are small."""
+    train, val = splits.train, splits.val
+    if val is train:  # data that is only scored
+        val = _ready_to_score(train, options)
+        return replace(splits, train=val, val=val)
     if options.train_images:
         labels = np.zeros(len(train), dtype=np.int64) if train.labels is None else train.labels
         train = train.subset(balanced_indices(labels, options.train_images, seed))
-    if options.cache:
-        train = train if getattr(options, "eval", False) else cached(train, options.cache_path, options.cache_side)
-        val = cached(val, options.cache_path, options.cache_side) if val is not None and evaluates else val
-
+    if options.cache and not getattr(options, "eval", False):
+        train = cached(train, options.cache_path, options.cache_side)
     train, unreadable = in_memory(train, options.num_workers)
     check_unreadable(unreadable, len(train) + len(unreadable), options.max_unreadable)
     for message in unreadable:
         misc.warn(f"{message}. Training leaves it out")
-    if val is None or not evaluates:
-        return replace(splits, train=train, val=None)
-    held, unreadable = in_memory(val, options.num_workers)
-    return replace(splits, train=train, val=val if unreadable else held)  # evaluation reports what it leaves out
+    return replace(splits, train=train, val=None if val is None else _ready_to_score(val, options))
 
 
-def find_splits(options: SourceOptions, channels: int | None, labelled: bool = True) -> Splits:
+def _ready_to_score(images: ImageSet, options: DataOptions) -> ImageSet:
+    images = cached(images, options.cache_path, options.cache_side) if options.cache else images
+    held, unreadable = in_memory(images, options.num_workers)
+    return images if unreadable else held  # evaluation reports what it leaves out
+
+
+def find_splits(
+    options: SourceOptions,
+    channels: int | None,
+    labelled: bool = True,
+    *,
+    labels: Labels | None = None,
+    scoring: bool = False,
+) -> Splits:
     if options.mirror and options.dataset == "auto":
         raise UsageError("--mirror needs a --dataset to download")
     path = options.data_path or (None if options.dataset == "auto" else DEFAULT_DOWNLOADS)
 
     def find() -> Splits:
         return open_source(
-            options.dataset, path, channels=channels, ignore_exif=options.ignore_exif, unlabelled=not labelled
+            options.dataset, path, channels=channels, ignore_exif=options.ignore_exif, unlabelled=not labelled, options=options, labels=labels, scoring=scoring
         )
 
     if path is None:
@@ -79,22 +110,5 @@ def native_size(images: ImageSet) -> tuple[int, int] | None:
 
 
 def at_most(images: ImageSet, count: int) -> ImageSet:
-    """A fixed sample, in file order. The first `count` of a folder would all be of its first classes."""
-    if len(images) <= count:
-        return images
-    return images.subset(np.sort(np.random.default_rng(0).permutation(len(images))[:count]))
-
-
-def require_same_classes(found: Sequence[str], expected: Sequence[str], source: str) -> None:
-    if tuple(found) == tuple(expected):
-        return
-    extra, missing = [name for name in found if name not in expected], [name for name in expected if name not in found]
-    if extra:
-        difference = f"the data has {_quoted(extra)}, which it lacks.{did_you_mean(extra[0], missing)}"
-    else:
-        difference = f"the data lacks {_quoted(missing)}" if missing else "they are in another order"
-    raise UsageError(f"the classes are not those of {source}: {difference}")
-
-
-def _quoted(names: list[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names[:10]) + (f" and {len(names) - 10} more" if names[10:] else "")
+    """A fixed sample, in file order."""
+    return images if len(images) <= count else images.subset(sample_indices(len(images), count))

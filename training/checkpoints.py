@@ -1,46 +1,94 @@
 """A run's checkpoint files: their names, and writing them while training goes on."""
 
+import itertools
 import os
 import re
-import shutil
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import pairwise
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from training.options import RunOptions
 from util.errors import RunError
-from util.files import replacing
+from util.files import PARTIAL_PREFIX, replacing
+from util.storage import Location
 
 LAST, BEST = "checkpoint-last.pth", "checkpoint-best.pth"
 PREVIOUS = f"{LAST}.bak"
+Folder = TypeVar("Folder", Path, Location)
 
 
-def numbered(folder: Path) -> dict[int, Path]:
+def numbered(folder: Folder) -> dict[int, Folder]:
     """Oldest first."""
-    found = (re.fullmatch(r"checkpoint-(\d+)\.pth", path.name) for path in folder.glob("checkpoint-*.pth"))
-    return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
+    return {epoch: folder / name for epoch, name in _numbered(Location(folder).names())}
 
 
-def newest_first(folder: Path) -> list[Path]:
-    candidates = [folder / LAST, folder / PREVIOUS, *reversed(numbered(folder).values()), folder / BEST]
-    return [path for path in candidates if path.exists()]
+def newest_first(folder: Folder) -> list[Folder]:
+    names = Location(folder).names()
+    candidates = [LAST, PREVIOUS, *(name for _, name in reversed(_numbered(names))), BEST]
+    return [folder / name for name in candidates if name in names]
+
+
+def _numbered(names: Iterable[str]) -> list[tuple[int, str]]:
+    return sorted((int(found[1]), name) for name in names if (found := re.fullmatch(r"checkpoint-(\d+)\.pth", name)))
+
+
+def publish(file: Location, also: list[str], options: RunOptions) -> None:
+    """Gives a whole file its names in its folder. Each leaves `also` when done, so that a retry repeats none."""
+    folder = file.parent
+    while also:
+        if also[0] == BEST:
+            bests = [BEST, *(f"checkpoint-best-{place}.pth" for place in range(2, options.keep_best + 1))]
+            for newer, older in reversed(list(itertools.pairwise(bests))):
+                _duplicate(folder / newer, folder / older)
+        file.copy_to(folder / also[0])  # a link would share the original's damage
+        del also[0]
+    # The last one is named last: a run resumed from it finds everything else from that step in place.
+    _duplicate(folder / LAST, folder / PREVIOUS)
+    file.move_to(folder / LAST)
+    if options.keep_last is not None:
+        for epoch, old in list(reversed(numbered(folder).items()))[options.keep_last :]:
+            if not (options.keep_every and (epoch + 1) % options.keep_every == 0):
+                old.remove()
+
+
+def _duplicate(file: Location, second: Location) -> None:
+    """For a file that is about to be replaced. Renaming it would leave a moment with no file of its name."""
+    if not file.is_file():
+        return
+    if not file.is_remote:
+        with suppress(OSError), replacing(Path(second.url)) as partial:  # not every file system has links
+            os.link(file.url, partial)
+            return
+    file.copy_to(second)
 
 
 class CheckpointWriter:
-    """One write at a time, on a thread. A file has its name only once it is whole and on disk."""
+    """One write at a time, on a thread. A file has its name only once it is whole and on disk.
 
-    def __init__(self, folder: Path, options: RunOptions) -> None:
-        self.folder, self.options = folder, options
-        self._thread = ThreadPoolExecutor(1)
+    For a run in a bucket, `upload` takes over each written file, with the further names that it is to get.
+    """
+
+    def __init__(
+        self, folder: Path, options: RunOptions, upload: Callable[[Path, list[str]], None] | None = None
+    ) -> None:
+        self.folder, self.options, self._upload = folder, options, upload
+        self.cpu_seconds = 0.0  # of the latest write
+        self._thread, self._count = ThreadPoolExecutor(1), itertools.count()
         self._writing: Future[None] | None = None
 
     def write(self, checkpoint: dict[str, Any], also: list[str]) -> None:
         """`checkpoint` must be a copy that training does not touch."""
         self.wait()
-        self._writing = self._thread.submit(self._write, checkpoint, also)
+        self._writing = self._thread.submit(self._write, checkpoint, list(also))
+
+    @property
+    def is_busy(self) -> bool:
+        return self._writing is not None and not self._writing.done()
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -48,46 +96,26 @@ class CheckpointWriter:
             writing.result()
 
     def raise_if_failed(self) -> None:
-        if self._writing and self._writing.done():
+        if not self.is_busy:
             self.wait()
 
     def _write(self, checkpoint: dict[str, Any], also: list[str]) -> None:
+        started = time.thread_time()
+        file = self.folder / f"{PARTIAL_PREFIX}checkpoint-{next(self._count)}.pth"
         try:
-            # The last one is named last: a run resumed from it finds everything else from that step in place.
-            with replacing(self.folder / LAST) as partial:
-                with partial.open("wb") as file:
-                    torch.save(checkpoint, file)
-                if BEST in also:
-                    self._shift_earlier_bests()
-                for name in also:
-                    with replacing(self.folder / name) as copy:
-                        shutil.copyfile(partial, copy)  # a link would share the original's damage
-                self._duplicate(LAST, PREVIOUS)
+            with file.open("wb") as stream:
+                torch.save(checkpoint, stream)
+                stream.flush()
+                os.fsync(stream.fileno())
+            if self._upload:
+                self._upload(file, also)
+            else:
+                publish(Location(file), also, self.options)
         except (OSError, RuntimeError) as error:
+            file.unlink(missing_ok=True)
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise RunError(
                 f"cannot write a checkpoint to {self.folder}: {cause}. The earlier checkpoints are whole: "
                 "make room, and continue with --resume auto"
             ) from None
-        self._prune()
-
-    def _shift_earlier_bests(self) -> None:
-        names = [BEST, *(f"checkpoint-best-{place}.pth" for place in range(2, self.options.keep_best + 1))]
-        for newer, older in reversed(list(pairwise(names))):
-            self._duplicate(newer, older)
-
-    def _duplicate(self, name: str, second_name: str) -> None:
-        """For a file that is about to be replaced. Renaming it would leave a moment with no file of its name."""
-        if (self.folder / name).exists():
-            with replacing(self.folder / second_name) as partial:
-                try:
-                    os.link(self.folder / name, partial)
-                except OSError:  # a file system without links
-                    shutil.copyfile(self.folder / name, partial)
-
-    def _prune(self) -> None:
-        if self.options.keep_last is None:
-            return
-        for epoch, path in list(reversed(numbered(self.folder).items()))[self.options.keep_last :]:
-            if not (self.options.keep_every and (epoch + 1) % self.options.keep_every == 0):
-                path.unlink()
+        self.cpu_seconds = time.thread_time() - started

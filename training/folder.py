@@ -1,99 +1,167 @@
-"""Which folder a run gets, and which checkpoint it resumes from. The master decides, and all ranks follow."""
+"""Which folder a run gets, on a disk or in a bucket. The master decides, and all ranks follow."""
 
+import hashlib
 import itertools
+import shutil
 import time
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from models.errors import ModelError
-from models.formats.files import locate, verify
+from training.bucket import Uploads
 from training.checkpoints import newest_first
 from training.options import RunOptions
+from training.resuming import BATCH_OPTIONS as BATCH_OPTIONS
+from training.resuming import DEFAULT_PARENT as DEFAULT_PARENT
+from training.resuming import changed_options as changed_options
+from training.resuming import earlier_folder, named_checkpoint, newest_whole
 from util import misc
-from util.config import AUTOMATIC, read_config
+from util.config import AUTOMATIC
 from util.errors import UsageError
 from util.files import PARTIAL_PREFIX
-from util.options import plain_values
+from util.storage import Location
 
-DEFAULT_PARENT = Path("output_dir")
 LOCK_SECONDS = 6  # a killed run's loader workers hold its lock for up to 5 more
-BATCH_OPTIONS = {"batch_size", "effective_batch_size", "accum_iter"}
+RESULTS, FAILURE = "results.json", "failure.json"
 
 
 class RunFolder:
-    """Created and locked on the master."""
+    """Created and locked on the master. `place` is the folder that the user sees, and `path` where files are written:
+    for a run in a bucket, a local folder that `uploads` sends on."""
 
     def __init__(self, options: RunOptions, recipe: str) -> None:
-        self._lock: FileLock | None = None
-        self._is_new = False
+        self._options, self._held = options, ExitStack()
+        self.uploads: Uploads | None = None
+        self._event_uploads: Uploads | None = None
         try:
-            self.path, self.resume_from = misc.on_master(lambda: self._claim(options, recipe))
+            self.place, self.path, self.checkpoint = misc.on_master(lambda: self._claim(recipe))
+            self._check_other_hosts()
         except BaseException:
             self.release()
             raise
-        if self.resume_from and not misc.vote(self.resume_from.exists(), "all"):
-            raise UsageError(f"not every host can read {self.resume_from}: keep the run on a shared file system")
+
+    @property
+    def resume_from(self) -> Path | Location | None:
+        return self.checkpoint if not self.checkpoint or self.checkpoint.is_remote else Path(self.checkpoint.url)
+
+    @property
+    def events(self) -> Path:
+        """Where TensorBoard writes."""
+        return self._event_uploads.folder if self._event_uploads else Path(self._options.log_dir or self.path)
+
+    @property
+    def all_uploads(self) -> list[Uploads]:
+        return [uploads for uploads in (self.uploads, self._event_uploads) if uploads]
+
+    def begin(self) -> None:
+        """On the master, once nothing can refuse the run. From here on the folder describes this attempt."""
+        with _writing(self.place):
+            if self.uploads:
+                self.uploads.take_over()
+            for name in self.place.names():
+                if name.startswith(PARTIAL_PREFIX) or name == FAILURE:
+                    (self.place / name).remove()
+                elif name == RESULTS:
+                    (self.place / name).move_to(self.place / f"{name}.bak")
 
     def release(self) -> None:
-        if self._lock is None:
-            return
-        self._lock.release()
-        lock_file = Path(self._lock.lock_file)
-        if self._is_new and set(lock_file.parent.iterdir()) <= {lock_file}:  # refused before it began
-            with suppress(OSError):
-                lock_file.unlink(missing_ok=True)
-                lock_file.parent.rmdir()
+        self._held.close()
 
-    def _claim(self, options: RunOptions, recipe: str) -> tuple[Path, Path | None]:
-        automatic = options.resume in AUTOMATIC
-        checkpoint = None if automatic or not options.resume else _named_checkpoint(options.resume)
-        folder = Path(options.output_dir).expanduser() if options.output_dir else None
-        folder = folder or (_earlier_folder(options, recipe) if automatic else None)
+    def _claim(self, recipe: str) -> tuple[Location, Path, Location | None]:
+        options, automatic = self._options, self._options.resume in AUTOMATIC
+        checkpoint = None if automatic or not options.resume else named_checkpoint(options.resume)
+        named = options.output_dir or (earlier_folder(options, recipe) if automatic else None)
+        with _writing(named or DEFAULT_PARENT):
+            run = place = Location(named or _fresh_folder(recipe))
+            job = "eval" if options.eval else "lr_find" if getattr(options, "lr_find", False) else None
+            if job and (newest_first(run) or "log.txt" in run.names()):  # a training run's results stay as they are
+                place = next(free for count in itertools.count(1) if not (free := run / f"{job}-{count}").names())
+            self.uploads = self._stage(place) if place.is_remote else None
+            path = self.uploads.folder if self.uploads else self._lock_on_disk(Path(place.url), is_fresh=not named)
+            if automatic:
+                checkpoint = newest_whole(run)
+                if checkpoint is None:
+                    misc.say(f"--resume auto: {run} has no checkpoint yet")
+            elif newest_first(place) and not (checkpoint and checkpoint.parent.resolve() == place.resolve()):
+                raise UsageError(
+                    f"{place} holds another run's checkpoints: continue it with --resume auto, "
+                    "or choose another --output_dir"
+                )
+        if options.log_dir and Location(options.log_dir).is_remote:
+            with _writing(options.log_dir):
+                self._event_uploads = self._stage(Location(options.log_dir), f"events of {place.resolve()}")
+        return place, path, checkpoint
+
+    def _lock_on_disk(self, folder: Path, is_fresh: bool) -> Path:
+        is_new = is_fresh or not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock(folder / ".lock", folder)
+        if is_new:
+            self._held.callback(_remove_if_unused, folder)
+        return folder
+
+    def _stage(self, bucket: Location, purpose: str = "") -> Uploads:
+        digest = hashlib.sha256(f"{bucket.resolve()}{purpose}".encode()).hexdigest()[:16]
+        folder = self._options.cache_path / "uploads" / digest
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        self._lock(folder.with_suffix(".lock"), bucket)
+        shutil.rmtree(folder, ignore_errors=True)  # what a killed run left
+        folder.mkdir()
+        trial = folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}"
+        trial.touch()
+        (bucket / trial.name).upload(trial)  # so that a missing permission shows now, and not at the first save
+        (bucket / trial.name).remove()
+        uploads = Uploads(folder, bucket, self._options)
+        self._held.callback(uploads.close)
+        return uploads
+
+    def _lock(self, file: Path, guarded: object) -> None:
+        lock = FileLock(file, thread_local=False)
         try:
-            self._is_new = folder is None or not folder.exists()
-            folder = folder or _fresh_folder(recipe)
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(folder / ".lock", thread_local=False)
             lock.acquire(timeout=LOCK_SECONDS)
         except Timeout:
-            raise UsageError(f"another run is using {folder}: wait for it, or choose another --output_dir") from None
-        except OSError as error:
-            raise UsageError(f"cannot write to the output folder {folder or DEFAULT_PARENT}: {error}") from None
-        self._lock = lock
-        for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
-            leftover.unlink()
+            raise UsageError(f"another run is using {guarded}: wait for it, or choose another --output_dir") from None
+        self._held.callback(lock.release)
 
-        if automatic:
-            checkpoint = _newest_whole(folder) if newest_first(folder) else None
-            if checkpoint is None:
-                misc.say(f"--resume auto: {folder} has no checkpoint yet")
-        elif newest_first(folder) and not (checkpoint and checkpoint.parent.samefile(folder)):
-            raise UsageError(
-                f"{folder} holds another run's checkpoints: continue it with --resume auto, "
-                "or choose another --output_dir"
-            )
-        return folder, checkpoint
+    def _check_other_hosts(self) -> None:
+        if misc.get_world_size() == 1:
+            return
+        advice = "keep the run on a shared file system, or in a bucket, as in --output_dir gs://bucket/run"
+        if isinstance(self.resume_from, Path) and not misc.vote(self.resume_from.exists(), "all"):
+            raise UsageError(f"not every host can read {self.resume_from}: {advice}")
+        if not self.place.is_remote:
+            trial = misc.on_master(self._touch_new_file)
+            is_shared = misc.vote(trial.exists(), "all")
+            if misc.is_main_process():
+                trial.unlink()
+            if not is_shared:
+                misc.warn(f"not every host can read {self.place}, so this run could not be resumed: {advice}")
 
-
-def _named_checkpoint(source: str) -> Path:
-    path = locate(source)
-    if path.is_dir() and not newest_first(path):
-        raise UsageError(f"--resume {source}: that folder holds no checkpoint of a run")
-    return _newest_whole(path) if path.is_dir() else path
+    def _touch_new_file(self) -> Path:
+        trial = self.path / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}"
+        trial.touch()
+        return trial
 
 
-def _newest_whole(folder: Path) -> Path:
-    for path in newest_first(folder):
-        try:
-            verify(path)
-        except ModelError as error:
-            misc.warn(f"{error}. Trying the checkpoint before it")
-        else:
-            return path
-    raise UsageError(f"every checkpoint in {folder} is damaged: move them away to start again")
+@contextmanager
+def _writing(folder: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a bucket's driver may raise anything
+        if hasattr(error, "exit_status"):
+            raise
+        raise UsageError(f"cannot write to the output folder {folder}: {str(error) or type(error).__name__}") from None
+
+
+def _remove_if_unused(folder: Path) -> None:
+    """A run that was refused before it began leaves nothing behind."""
+    with suppress(OSError):
+        if set(folder.iterdir()) <= {folder / ".lock"}:
+            (folder / ".lock").unlink(missing_ok=True)
+            folder.rmdir()
 
 
 def _fresh_folder(recipe: str) -> Path:
@@ -104,24 +172,3 @@ def _fresh_folder(recipe: str) -> Path:
             folder.mkdir(parents=True)
             break
     return folder
-
-
-def _earlier_folder(options: RunOptions, recipe: str) -> Path | None:
-    """For `--resume auto` with no folder: the original programs' default one, or the latest run of these options."""
-    if newest_first(DEFAULT_PARENT):
-        return DEFAULT_PARENT
-    for config in sorted(DEFAULT_PARENT.glob(f"{recipe}-*/config.yaml"), reverse=True):
-        with suppress(UsageError):
-            saved = type(options)(**read_config(type(options), config)[-1])
-            if not changed_options(plain_values(saved), options) and newest_first(config.parent):
-                return config.parent
-    return None
-
-
-def changed_options(saved: dict[str, Any], options: RunOptions) -> list[str]:
-    """Those that make it another run. How the batch is divided does not, as long as its size stays."""
-    return [
-        f"{name} {saved[name]} -> {value}"
-        for name, value in plain_values(options, runtime=False).items()
-        if name in saved and name not in BATCH_OPTIONS and saved[name] != value and [saved[name]] != value
-    ]

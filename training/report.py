@@ -2,7 +2,8 @@
 
 import platform
 import subprocess
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,29 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data_pipeline.image_set import Splits
 from evaluation.plots import plot_curves
-from models.biggan import BigGANConfig
-from training.batching import Batches
+from training.folder import FAILURE, RESULTS
+from training.opening import opening_lines as opening_lines
 from training.options import RunOptions
 from util import misc
 from util.config import to_yaml
-from util.errors import UsageError
+from util.errors import Diverged, UsageError
 from util.files import to_json, write_picture, write_text
 from util.options import plain_values
+from util.storage import Location
 
 ROOT = Path(__file__).resolve().parent.parent
 NOT_SAVED = ("output_dir", "log_dir", "resume", "start_epoch")  # so that `--config config.yaml` starts a run of its own
 
 
 class Report:
-    def __init__(self, folder: Path, options: RunOptions) -> None:
+    """`place` and `events` differ from `folder` for a run in a bucket: see `RunFolder`."""
+
+    def __init__(
+        self, folder: Path, options: RunOptions, place: Location | None = None, events: Path | None = None
+    ) -> None:
         self.folder, self.options = folder, options
+        self._place, self._events = place or Location(folder), events or options.log_dir or folder
         self._board: Any = None
         self._wandb: Any = None
 
@@ -35,29 +41,30 @@ class Report:
         """Whatever an earlier attempt logged after `position` (epoch × 1000) is about to be done again."""
         from torch.utils.tensorboard import SummaryWriter
 
-        values = {name: value for name, value in plain_values(self.options).items() if name not in NOT_SAVED}
         if self.options.wandb:
-            self._start_wandb(values)
-        write_text(self.folder / "config.yaml", to_yaml(values))
+            self._start_wandb(self._config())
+        self.write_config()
         self.write_log(history)
-        self._board = SummaryWriter(self.options.log_dir or self.folder, purge_step=position + 1 if position else None)
+        self._board = SummaryWriter(self._events, purge_step=position + 1 if position else None, flush_secs=30)
+
+    def _config(self) -> dict[str, Any]:
+        return {name: value for name, value in plain_values(self.options).items() if name not in NOT_SAVED}
 
     def _start_wandb(self, config: dict[str, Any]) -> None:
         try:
             import wandb
         except ImportError:
             raise UsageError("--wandb needs the `wandb` extra: pip install wandb") from None
-        id_file = self.folder / "wandb-id.txt"  # a resumed run continues its own curves
-        known = id_file.read_text() if id_file.exists() else None
-        name, project = self.folder.name, self.options.wandb_project
+        id_file = self._place / "wandb-id.txt"  # a resumed run continues its own curves
+        known = id_file.read_text() if id_file.is_file() else None
+        name, project = self._place.name, self.options.wandb_project
+        records = None if self._place.is_remote else self.folder  # a bucket's local folder does not last
         try:
-            self._wandb = wandb.init(
-                project=project, name=name, dir=self.folder, config=config, id=known, resume="allow"
-            )
+            self._wandb = wandb.init(project=project, name=name, dir=records, config=config, id=known, resume="allow")
         except wandb.Error as error:
             raise UsageError(f"--wandb could not start: {error}. WANDB_MODE=offline logs without an account") from None
         self._wandb.define_metric("*", step_metric="epoch_1000x")
-        write_text(id_file, self._wandb.id)
+        write_text(self.folder / id_file.name, self._wandb.id)
 
     def add_scalar(self, tag: str, value: float, position: int) -> None:
         if self._board:
@@ -74,6 +81,9 @@ class Report:
 
             self._wandb.log({name: wandb.Image(picture), "epoch_1000x": position})
 
+    def write_config(self) -> None:
+        write_text(self.folder / "config.yaml", to_yaml(self._config()))
+
     def write_log(self, history: list[dict[str, Any]]) -> None:
         write_text(self.folder / "log.txt", "".join(map(to_json, history)))
 
@@ -81,7 +91,12 @@ class Report:
         write_picture(self.folder / "curves.png", plot_curves({"": [history]}))
 
     def write_results(self, results: dict[str, Any]) -> None:
-        write_text(self.folder / "results.json", to_json(results, indent=2))
+        write_text(self.folder / RESULTS, to_json(results, indent=2))
+
+    def write_failure(self, error: Exception, steps: int) -> None:
+        failure = {"error": str(error), "diverged": isinstance(error, Diverged), "steps": steps}
+        with suppress(OSError):  # a full disk may be what failed
+            write_text(self.folder / FAILURE, to_json(failure, indent=2))
 
     def close(self) -> None:
         if self._board:
@@ -90,20 +105,13 @@ class Report:
             self._wandb.finish()
 
 
-def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, precision: str) -> str:
-    config = model.config
-    is_gan = isinstance(config, BigGANConfig)
-    shape = (config.channels, config.resolution, config.resolution) if is_gan else (config.in_chans, *config.input_size)
-    held_out = f" and {len(splits.val):,} held-out" if splits.val else ""
-    classes = f", {len(splits.class_names)} classes" if splits.class_names else ""
-    name, millions = type(model).__name__.removeprefix("FSDP"), sum(p.numel() for p in model.parameters()) / 1e6
-    return (
-        f"devices: {misc.backend().describe()}, {precision}\n"
-        f"data: {splits.description}, {len(splits.train):,} training{held_out} images{classes}\n"
-        f"model: {name}, {millions:.2f} M parameters, images of {'×'.join(map(str, shape))}\n"
-        f"batch: {batches}\n"
-        f"learning rate: {rates}"
-    )
+@contextmanager
+def optional_picture(name: str) -> Iterator[None]:
+    """No picture is worth a run."""
+    try:
+        yield
+    except Exception as error:
+        misc.warn(f"{name}.png could not be drawn, and the run goes on: {str(error) or type(error).__name__}")
 
 
 def provenance() -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""A run owns resuming, saving, stopping and reporting, so that a recipe is only its data, model and optimizer."""
+"""The front that a recipe talks to, so that it is only its data, model and optimizer. Each job is a part's."""
 
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from copy import deepcopy
+from dataclasses import asdict
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,20 +13,27 @@ from PIL import Image
 from torch import Tensor
 
 import models
+from data_pipeline.held_out import fingerprint
 from data_pipeline.image_set import Splits
 from data_pipeline.loaders import TrainLoader
-from models.formats.files import read_file
-from training import checkpoints
+from models.formats.files import locate, read_file
 from training.batching import Batches
-from training.folder import RunFolder, changed_options
+from training.checkpoints import BEST
+from training.folder import RunFolder
+from training.memory import explain_lack_of_memory
 from training.monitor import Monitor
+from training.opening import opening_lines, warn_of_unlabelled_classes
 from training.options import RunOptions
 from training.progress import ProgressBar
-from training.report import Report, opening_lines, provenance
-from training.state import TrainingState, not_finite
+from training.released import continue_as_begun
+from training.report import Report, optional_picture, provenance
+from training.resuming import Progress, changed_options, saved_options
+from training.saving import Saver
+from training.state import TrainingState
 from training.stopping import Best, Clock
 from util import misc
-from util.errors import Interrupted, NotFinite, RunError, UsageError
+from util.errors import Diverged, Interrupted, NotFinite, RunError, UsageError
+from util.files import write_text
 from util.options import plain_values
 from util.signals import handling_stop_signals
 
@@ -48,38 +55,57 @@ class Run(Monitor):
         self.figures: Figures = {}  # of the last evaluation
         self.stopped_by: str | None = None
         self.also_evaluate_every: list[int | None] = []  # epochs, beside --eval_interval
+        self.entries: dict[str, Any] = {}  # further plain values for each checkpoint
+        self.files: dict[str, str] = {}  # texts that the folder gets as the run begins
         self._periodic: list[tuple[int, Callable[[], object]]] = []
-        self._clock, self._cleanup = Clock(options), ExitStack()
-        self._is_best, self._evaluated_at, self._epoch_is_closed = False, -1, False
-        self._last_good: str | None = None
-        self._images, self._seconds = 0, 0.0
+        self._clock, self._cleanup, self._state = Clock(options), ExitStack(), TrainingState({})
+        self._batches: Batches | None = None
+        self._scored_on: str | None = None
+        self._evaluated_at, self._images, self._seconds = -1, 0, 0.0
+        self._has_begun = self._is_best = self._save_is_due = self._epoch_is_ended = self._epoch_is_closed = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            folder = RunFolder(self.options, self.recipe)
+            folder = self._folder = RunFolder(self.options, self.recipe)
             stack.callback(folder.release)
             self.folder, self.resume_from = folder.path, folder.resume_from
-            if self.resume_from:
-                self.resumed, self._last_good = read_file(self.resume_from), str(self.resume_from)
-            self._writer = checkpoints.CheckpointWriter(self.folder, self.options)
-            self.writer = Report(self.folder, self.options) if misc.is_main_process() else None
-            if self.writer:
+            if folder.checkpoint:
+                self.resumed = read_file(locate(folder.checkpoint.url))
+                if "recipe" in self.resumed:
+                    continue_as_begun(self.options, saved_options(self.resumed))
+            self._saver = Saver(folder, self.options)
+            if misc.is_main_process():
+                self.writer = Report(folder.path, self.options, folder.place, folder.events)
                 stack.callback(self.writer.close)
-            stack.callback(self._writer.wait)
+            stack.callback(self._saver.wait)
             stack.callback(self.close_bar)
             self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._cleanup.close()
-        # XLA reports a lack of memory at the end of a graph, wherever that is.
-        if type(error) is RuntimeError and misc.backend().is_out_of_memory(error):
-            raise RunError("out of memory: halve --batch_size and double --accum_iter") from None
+        lack = None
+        if isinstance(error, RuntimeError | MemoryError) and misc.backend().is_out_of_memory(error):
+            error = lack = explain_lack_of_memory(error, self.options, self._batches, self._state.modules.values())
+        if self.writer and self._has_begun and isinstance(error, Exception) and not isinstance(error, Interrupted):
+            self.writer.write_failure(error, self.step)
+        try:
+            self._cleanup.close()
+        except RunError as later:
+            if error is None or isinstance(error, Interrupted):
+                raise
+            misc.warn(str(later))  # the first failure is the cause
+        if lack:
+            raise lack from None
 
     # Setting up
 
     def announce(self, splits: Splits, model: Any, batches: Batches, rates: str) -> None:
-        misc.say(f"{opening_lines(splits, model, batches, rates, self.precision)}\noutput: {self.folder}")
+        self._batches = batches
+        if self.writer:
+            self._scored_on = fingerprint(splits)
+        misc.say(f"{opening_lines(splits, model, batches, rates, self.precision)}\noutput: {self._folder.place}")
+        if model.card.class_names:
+            warn_of_unlabelled_classes(splits)
 
     def track(self, metrics: Sequence[str], **parts: Any) -> None:
         """Names what checkpoints hold: modules, optimizers, anything with a state dict. The first is the model.
@@ -100,24 +126,30 @@ class Run(Monitor):
                 "to start a new run from its weights, use --init or --finetune"
             )
         self._state.load(checkpoint)
-        args, per_step = checkpoint.get("args", {}), self._loader.images_per_step
-        changes = changed_options(args if isinstance(args, dict) else vars(args), self.options)
+        loader, changes = self._loader, changed_options(saved_options(checkpoint), self.options)
         self.epoch = checkpoint["epoch"] + 1  # the original programs saved only at the end of an epoch
-        self.step = checkpoint.get("step", self.epoch * self._loader.steps_per_epoch)
-        if progress := checkpoint.get("progress"):
-            self.history, self.figures, self.skipped = progress["history"], progress["figures"], progress["skipped"]
-            self._best.load_state_dict(progress["best"])
-            self._evaluated_at = progress["evaluated_at"]
-            if progress["epoch_step"] is not None:
-                self.epoch, self.sums = checkpoint["epoch"], progress["sums"]
-                done = progress["epoch_step"] * progress["images_per_step"] // per_step
-                self.epoch_step = min(done, self._loader.steps_per_epoch)
-            now = {"images_per_step": per_step, "training_images": len(self._loader.images)}
-            names = {"images_per_step": "effective batch", "training_images": "training images"}
-            changes += [f"{names[key]} {progress[key]} -> {now[key]}" for key in now if progress[key] != now[key]]
+        self.step = checkpoint.get("step", self.epoch * loader.steps_per_epoch)
+        if checkpoint.get("progress"):
+            progress = Progress(**checkpoint["progress"])
+            self.history, self.figures, self.skipped = progress.history, progress.figures, progress.skipped
+            self._best.load_state_dict(progress.best)
+            self._evaluated_at = progress.evaluated_at
+            if progress.epoch_step is not None:
+                self.epoch, self.sums = checkpoint["epoch"], progress.sums
+                done = progress.epoch_step * progress.images_per_step // loader.images_per_step
+                self.epoch_step = min(done, loader.steps_per_epoch)
+            changes += progress.changes(loader.images_per_step, len(loader.images))
         misc.say(f"resumed: {self.resume_from}, at epoch {self.epoch} after step {self.step}")
         if changes:
             misc.warn(f"these differ from the checkpoint's, and change the run: {'; '.join(changes)}")
+
+    def _begin(self) -> None:
+        """Until here, a refusal leaves the folder as it was."""
+        misc.on_master(self._folder.begin)
+        self._has_begun = True
+        if self.writer:
+            for name, text in self.files.items():
+                write_text(self.folder / name, text)
 
     # Epochs and steps
 
@@ -130,6 +162,7 @@ class Run(Monitor):
             self.resumed = None
         elif options.start_epoch:
             self.epoch, self.step = options.start_epoch, options.start_epoch * loader.steps_per_epoch
+        self._begin()
         if self.writer:
             self.writer.start(self.history, self._position)
         self._cleanup.enter_context(handling_stop_signals())
@@ -139,8 +172,13 @@ class Run(Monitor):
             self.stopped_by = "max_steps"
         while self.epoch < options.epochs and not self.stopped_by:
             loader.set_epoch(self.epoch, self.epoch_step)
-            self._epoch_is_closed = False
+            self._epoch_is_ended = self._epoch_is_closed = False
             yield self.epoch
+            if not (self._epoch_is_closed or (self._epoch_is_ended and self.stopped_by)):
+                raise RunError(
+                    f"epoch {self.epoch} was not ended: train it with the run as the `log_writer`, "
+                    "and give its means to `run.end_epoch`"
+                )
             if self._epoch_is_closed:
                 self.epoch, self.epoch_step, self.sums = self.epoch + 1, 0, {}
 
@@ -164,17 +202,17 @@ class Run(Monitor):
         super().end_step(figures, lr, images)
         self._images += images
         self._seconds += time.perf_counter() - self._step_ended
-        self._writer.raise_if_failed()
+        self._saver.report_failures()
         for interval, action in self._periodic:
             if self.step % interval == 0:
                 self.catch_up()
                 action()
-        save = self._is_best or bool(self.options.ckpt_steps and self.step % self.options.ckpt_steps == 0)
+        self._save_is_due = self._is_best or bool(self.options.ckpt_steps and self.step % self.options.ckpt_steps == 0)
         if self.is_log_step or misc.backend().votes_are_cheap:
-            save |= self._consult_clock()
+            self._save_is_due |= self._consult_clock()
         if self.options.max_steps and self.step >= self.options.max_steps:
             self.stopped_by = self.stopped_by or "max_steps"
-        if save and not self.stopped_by and self.epoch_step < self.epoch_steps:  # otherwise `end_epoch` is about to
+        if self._save_is_due and not self.stopped_by and self.epoch_step < self.epoch_steps:  # or `end_epoch` will
             self._save()
         self._step_ended = time.perf_counter()
         return self.stopped_by is not None
@@ -184,49 +222,23 @@ class Run(Monitor):
         verdict = self._clock.ask_all_ranks()
         if verdict.signal:
             self._save()
-            self._writer.wait()
-            misc.barrier("saved")  # a launcher ends all ranks when the first one leaves
+            misc.on_master(self._saver.flush)  # a launcher ends all ranks when the first one leaves
             raise Interrupted(
                 f"{signal.Signals(verdict.signal).name} after step {self.step}, which is saved. "
-                f"To continue, add --resume auto --output_dir {self.folder}",
+                f"To continue, add --resume auto --output_dir {self._folder.place}",
                 128 + verdict.signal,
             )
         if verdict.out_of_time:
             self.stopped_by = self.stopped_by or "max_hours"
         return verdict.save
 
-    def _evaluate(self) -> None:
-        """Evaluates now, once a step at most, and notes whether these are the best weights so far."""
-        if self._evaluated_at == self.step:
-            return
-        self._show_evaluation()
-        self._evaluated_at = self.step
-        self._is_best |= self._best.improves(self.figures, self.epoch)
-        if self._best.out_of_patience:
-            self.stopped_by = "patience"
-
-    def _show_evaluation(self) -> None:
-        self._state.adopt_masters_statistics()
-        self.figures = misc.broadcast(self._evaluation())
-        for name, value in _scalars(self.figures).items():
-            if self.writer:
-                self.writer.add_scalar(name, value, self._position)
-        if shown := "  ".join(f"{name} {value:.4g}" for name, value in _scalars(self.figures).items()):
-            self.close_bar()
-            misc.say(f"step {self.step}  {shown}" if self.step else shown)
-
-    def picture(self, name: str, draw: Callable[[], Image.Image]) -> None:
-        if self.writer:
-            self.writer.add_picture(name, draw(), self._position)
-
     def end_epoch(self, means: dict[str, float]) -> None:
         """Evaluates if that is due, writes the epoch's line of log.txt, and saves."""
-        options, is_whole = self.options, self.epoch_step == self.epoch_steps
+        options, is_whole = self.options, 0 < self.epoch_step == self.epoch_steps
         is_last = is_whole and self.epoch + 1 == options.epochs
-        is_due = is_last or self._ends_epoch_of(options.eval_interval, *self.also_evaluate_every)
         try:
             self._loader.pool_unreadable()
-            if is_due:
+            if is_last or self._ends_epoch_of(options.eval_interval, *self.also_evaluate_every):
                 self._evaluate()
             elif self.stopped_by and self._evaluated_at != self.step:
                 self._show_evaluation()  # out of turn, so it must not change the run that resumes from here
@@ -241,60 +253,93 @@ class Run(Monitor):
         line |= {"xla_compiles": misc.backend().compilations()} if options.xla else {}
         if is_whole:
             self.history.append(line)
-        self._epoch_is_closed = is_whole
+        self._epoch_is_ended, self._epoch_is_closed = True, is_whole
         if self.writer:
             self.writer.write_log(self.history if is_whole else [*self.history, line | {"partial": True}])
         if self.stopped_by == "patience" or (is_last and options.patience and self._best.since):
             self._return_to_best()
-        self._save(numbered=is_last or self._ends_epoch_of(options.ckpt_interval, options.keep_every))
         if not self.stopped_by and not is_last:
-            self._consult_clock()
+            self._save_is_due |= self._consult_clock()
+        numbered = is_last or self._ends_epoch_of(options.ckpt_interval, options.keep_every)
+        if numbered or self.stopped_by or self._is_best or self._save_is_due or self._saver.is_affordable():
+            self._save()
 
     def _ends_epoch_of(self, *intervals: int | None) -> bool:
         is_whole = self.epoch_step == self.epoch_steps
         return is_whole and any(interval and (self.epoch + 1) % interval == 0 for interval in intervals)
 
+    # Evaluating
+
+    def _evaluate(self) -> None:
+        """Evaluates now, once a step at most, and notes whether these are the best weights so far."""
+        if self._evaluated_at == self.step:
+            return
+        self._show_evaluation()
+        self._evaluated_at = self.step
+        self._is_best |= self._best.improves(self.figures, self.epoch)
+        if self._best.out_of_patience:
+            self.stopped_by = "patience"
+
+    def _show_evaluation(self) -> None:
+        self._state.adopt_masters_statistics()
+        self.figures = misc.broadcast(self._evaluation())
+        self.scalars(_scalars(self.figures))
+        if shown := "  ".join(f"{name} {value:.4g}" for name, value in _scalars(self.figures).items()):
+            self.close_bar()
+            misc.say(f"step {self.step}  {shown}" if self.step else shown)
+
+    def scalars(self, values: dict[str, float]) -> None:
+        """Logs them to TensorBoard and W&B."""
+        if self.writer:
+            for name, value in values.items():
+                self.writer.add_scalar(name, value, self._position)
+
+    def picture(self, name: str, draw: Callable[[], Image.Image]) -> None:
+        if self.writer:
+            with optional_picture(name):
+                self.writer.add_picture(name, draw(), self._position)
+
     def _return_to_best(self) -> None:
-        self._writer.wait()
-        best = self.folder / checkpoints.BEST
-        if not misc.on_master(best.exists):
-            misc.warn(f"{best} is missing, so the run ends on its last weights")
+        if (weights := self._saver.best_weights(self._state)) is None:
+            misc.warn(f"{self._folder.place / BEST} is missing, so the run ends on its last weights")
             return
         misc.say(f"no better {self._best.metric} in {self._best.since} evaluations: back to epoch {self._best.epoch}")
-        self._state.load_weights(misc.on_master(lambda: read_file(best)))
+        self._state.load_weights(weights)
         self._show_evaluation()
 
     # Saving and finishing
 
-    def _save(self, numbered: bool = False) -> None:
+    def _save(self) -> None:
         self.catch_up()
-        self._writer.wait()  # so that two copies of the state are never in memory
-        checkpoint = self._state.snapshot()
-        if broken := misc.broadcast(not_finite(checkpoint)):
-            raise self.failure(f"step {self.step} left values that are not finite in the {broken[0]}")
-        progress = {
-            "epoch_step": None if self._epoch_is_closed else self.epoch_step,
-            "images_per_step": self._loader.images_per_step,
-            "training_images": len(self._loader.images),
-            "sums": self.sums,
-            "history": self.history,
-            "figures": self.figures,
-            "evaluated_at": self._evaluated_at,
-            "best": self._best.state_dict(),
-            "skipped": self.skipped,
-        }
-        checkpoint |= models.describe(self._state.model)
-        checkpoint |= {"recipe": self.recipe, "epoch": self.epoch, "step": self.step}
-        checkpoint |= {"args": plain_values(self.options), "progress": deepcopy(progress)}
-        is_best = self._is_best or (self._best.value is None and self._best.metric in self.figures)
-        if misc.is_main_process():
-            self._writer.write(checkpoint, [checkpoints.BEST] * is_best + [f"checkpoint-{self.epoch}.pth"] * numbered)
-        self._is_best, self._last_good = False, str(self.folder / checkpoints.LAST)
+        options, loader = self.options, self._loader
+        progress = Progress(
+            None if self._epoch_is_closed else self.epoch_step,
+            loader.images_per_step,
+            len(loader.images),
+            self.sums,
+            self.history,
+            self.figures,
+            self._evaluated_at,
+            self._best.state_dict(),
+            self.skipped,
+        )
+        entries = self.entries | models.describe(self._state.model)
+        entries |= {"recipe": self.recipe, "epoch": self.epoch, "step": self.step}
+        entries |= {"args": plain_values(options), "progress": asdict(progress)}
+        names = [BEST] if self._is_best or (self._best.value is None and self._best.metric in self.figures) else []
+        if self._epoch_is_closed and self._ends_epoch_of(options.epochs, options.ckpt_interval, options.keep_every):
+            names.append(f"checkpoint-{self.epoch}.pth")
+        try:
+            self._saver.save(self._state, entries, names)
+        except NotFinite as error:
+            raise self.failure(f"step {self.step} {error}") from None
+        self._is_best = self._save_is_due = False
         self._clock.last_save = time.monotonic()
 
     def failure(self, fault: str) -> RunError:
-        where = f"The last good checkpoint is {self._last_good}" if self._last_good else "No checkpoint was saved yet"
-        return RunError(f"{fault}. {where}. Try a lower learning rate, gradient clipping, or --on_nonfinite skip")
+        last_good = self._saver.last_good
+        where = f"The last good checkpoint is {last_good}" if last_good else "No checkpoint was saved yet"
+        return Diverged(f"{fault}. {where}. Try a lower learning rate, gradient clipping, or --on_nonfinite skip")
 
     def evaluate_only(self, evaluation: Callable[[], Figures]) -> Figures:
         """For `--eval`."""
@@ -302,16 +347,21 @@ class Run(Monitor):
         if self.resumed:
             self._state.load_weights(self.resumed)
             self.step = self.resumed.get("step", 0)
+            misc.say(f"scoring: {self.resume_from}")
+        self._begin()
+        if self.writer:
+            self.writer.write_config()
         self._show_evaluation()
-        return self.finish()
+        given = self.resume_from or getattr(self.options, "finetune", None) or getattr(self.options, "init", None)
+        return self.finish(checkpoint=str(given))
 
     def finish(self, **more: Any) -> Figures:
         """Writes results.json, and returns what it holds."""
         backend = misc.backend()
-        self._writer.wait()
+        misc.on_master(self._saver.flush)  # results.json says that all else is there
         results = {
             "recipe": self.recipe,
-            "output_dir": str(self.folder),
+            "output_dir": str(self._folder.place),
             "steps": self.step,
             "stopped_by": self.stopped_by,
             "skipped_steps": self.skipped,
@@ -319,19 +369,21 @@ class Run(Monitor):
             "seconds": round(time.monotonic() - self._clock.started, 1),
             "images_per_second": self._images / self._seconds if self._images else None,
             **provenance(),
+            "scored_on": misc.broadcast(self._scored_on),
             "best": self._best.state_dict() if self._best.value is not None else None,
             **self.figures,
             **more,
         }
         if self.writer:
-            self.writer.write_results(results)
             if self.history:
-                self.writer.write_curves(self.history)
+                with optional_picture("curves"):
+                    self.writer.write_curves(self.history)
+            self.writer.write_results(results)
         if self.options.xla_debug:
             misc.say(backend.debug_report())
             misc.say(f"compilations: {results['xla_compiles']}; fallbacks: {', '.join(backend.fallbacks()) or 'none'}")
         stop = f"stopped by --{self.stopped_by} after step {self.step}" if self.stopped_by else "done"
-        misc.say(f"{stop}: see {self.folder}")
+        misc.say(f"{stop}: see {self._folder.place}")
         return results
 
 

@@ -18,7 +18,11 @@ class TrainingState:
     def __init__(self, parts: dict[str, Any]) -> None:
         self.parts = {name: part for name, part in parts.items() if part is not None}
         self.modules = {name: part for name, part in self.parts.items() if isinstance(part, nn.Module)}
-        self.model_name, self.model = next(iter(self.modules.items()))
+        self.model_name = next(iter(self.modules), "model")
+
+    @property
+    def model(self) -> nn.Module:
+        return self.modules[self.model_name]
 
     def snapshot(self) -> dict[str, Any]:
         """A copy for the master to save. Every rank must call it, since each may hold a shard."""
@@ -75,6 +79,8 @@ def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], 
     """Takes the moments alone. Rates, decay and the choice of kernel belong to this run's options and device."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    if all(parameter.ndim == 0 for parameter in parameters[len(numbers) :]):
+        del parameters[len(numbers) :]  # the first release did not train scalars, which come last
     if len(numbers) != len(parameters):
         raise UsageError(f"the checkpoint's {name} is for {len(numbers)} tensors, and this run has {len(parameters)}")
     for number, parameter in zip(numbers, parameters, strict=True):

@@ -8,15 +8,21 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import yaml
 
-from util.config_files import SHIPPED, find_config, read_with_bases
+from util.config_files import SHIPPED, find_config, read_with_bases, reading
 from util.errors import UsageError
 from util.options import Spec, plain_values, read_option, specs, spellings
+from util.storage import Location
 
 Options = TypeVar("Options")
 AUTOMATIC = ("auto", "automatic")  # values of --resume
 
 # Two ways to say one thing: giving the key clears what an earlier layer said with the other.
 CLEARS = {"blr": "lr", "batch_size": "effective_batch_size", "effective_batch_size": "batch_size"}
+# What a bare `--resume` never takes from the run: its limits, its job, its folders and its devices.
+_FOR_ONE_START = {
+    *("max_steps", "max_hours", "eval", "lr_find", "resume", "start_epoch", "output_dir", "log_dir"),
+    *("device", "nproc", "xla", "spmd", "xla_debug", "dist_url", "dist_on_itp", "world_size", "local_rank"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,12 +48,18 @@ def parse_options(options_class: type[Options], argv: Sequence[object] | None, f
     config, print_config = (given.pop(name, None) if family else None for name in ("config", "print_config"))
     flags = dict(read_option(options_class, key, text) for key, text in given.items())
 
-    layers = _config_layers(options_class, config, family, flags) if family else []
+    layers, habits = _config_layers(options_class, config, family, flags) if family else ([], {})
     values: dict[str, Any] = {}
     for layer in (*layers, flags):
         cleared = {CLEARS[name] for name in layer.keys() & CLEARS if layer[name] is not None}
         values |= dict.fromkeys(cleared & declared.keys()) | layer
     options = options_class(**values)
+    for name in sorted(habits.keys() - flags.keys()):
+        try:
+            options = options_class(**values | {name: habits[name]})
+            values[name] = habits[name]
+        except UsageError as error:
+            print(f"warning: the run's --{name} {habits[name]} is left out, since {error}", file=sys.stderr)
     if print_config:
         print(to_yaml(plain_values(options)), end="")
         raise SystemExit(0)
@@ -61,24 +73,34 @@ def to_yaml(values: dict[str, Any]) -> str:
     )
 
 
-def _config_layers(options_class: type, config: str | None, family: str, flags: dict[str, Any]) -> list[dict[str, Any]]:
+def _config_layers(
+    options_class: type, config: str | None, family: str, flags: dict[str, Any]
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The files' values and, for a bare `--resume`, that run's way of running, to be kept where the devices allow."""
     if config:
-        return read_config(options_class, find_config(config, family=family))
+        return read_config(options_class, find_config(config, family=family)), {}
     if "dataset" in flags or "data_path" in flags:
-        return []
+        return [], {}
     resume = flags.get("resume")
-    source = flags.get("output_dir") if resume in AUTOMATIC else resume
-    if source and (saved := (Path(source).parent if Path(source).is_file() else Path(source)) / "config.yaml").exists():
-        # A bare `--resume` means "that run", on whatever devices the flags now name.
+    if saved := _config_beside(flags.get("output_dir") if resume in AUTOMATIC else resume):
         declared = specs(options_class)
-        return [
-            {name: value for name, value in layer.items() if not declared[name].declared.runtime}
-            for layer in read_config(options_class, saved)
-        ]
-    return read_config(options_class, SHIPPED / family / "quickstart.yaml")
+        values = {name: value for layer in read_config(options_class, saved) for name, value in layer.items()}
+        habits = {name: values.pop(name) for name in list(values) if declared[name].declared.runtime}
+        return [values], {name: value for name, value in habits.items() if name not in _FOR_ONE_START}
+    return read_config(options_class, SHIPPED / family / "quickstart.yaml"), {}
 
 
-def read_config(options_class: type, path: Path) -> list[dict[str, Any]]:
+def _config_beside(source: str | None) -> Location | None:
+    """That of the run which a checkpoint or a folder belongs to."""
+    if not source or source.startswith(("http://", "https://")):  # a web server has no folders to look in
+        return None
+    place = Location(source)
+    with reading(place):
+        config = (place.parent if place.is_file() else place) / "config.yaml"
+        return config if config.is_file() else None
+
+
+def read_config(options_class: type, path: Path | Location) -> list[dict[str, Any]]:
     """Typed values, one dict for each file of the `base:` chain."""
     layers = []
     for file, mapping in read_with_bases(path):

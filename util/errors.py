@@ -23,6 +23,10 @@ class NotFinite(RunError):
     """A model's output holds a NaN or an infinity."""
 
 
+class Diverged(RunError):
+    """Training reached a NaN or an infinity, and would again under the same options."""
+
+
 class Interrupted(Exception):
     """A signal stopped the run, after its checkpoint was saved."""
 

@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from models.formats.remote import file_system, is_remote
-from util.files import replacing
+from util.files import PARTIAL_PREFIX, replacing
 
 
 @dataclass(frozen=True, order=True, init=False)
@@ -83,10 +84,47 @@ class Location:
                 shutil.copyfile(self.url, partial)
 
     def upload(self, source: Path) -> None:
-        """Not atomic on every remote file system: a run's files go through `training.bucket`."""
+        """The file gets its name only once it is whole."""
+        if not self.is_remote:
+            Location(source).download(Path(self.url))
+            return
+        partial = self._partial
+        system, path = file_system(partial.url)
+        system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        system.put_file(str(source), path)
+        system.invalidate_cache()
+        if (arrived := system.size(path)) != source.stat().st_size:
+            raise OSError(f"{arrived:,} of {source.stat().st_size:,} bytes arrived")
+        if partial != self:
+            partial.move_to(self)
+
+    def copy_to(self, target: "Location") -> None:
+        """Within one file system. The copy gets its name only once it is whole."""
+        if not self.is_remote:
+            self.download(Path(target.url))
+            return
+        (system, path), (_, copy) = file_system(self.url), file_system(target._partial.url)
+        try:
+            system.cp_file(path, copy)
+        except NotImplementedError:  # SFTP and FTP do not copy on the server
+            system.pipe_file(copy, system.cat_file(path))
+        target._partial.move_to(target)
+
+    def move_to(self, target: "Location") -> None:
         if self.is_remote:
             system, path = file_system(self.url)
-            system.makedirs(path.rpartition("/")[0], exist_ok=True)
-            system.put_file(str(source), path)
+            system.mv(path, file_system(target.url)[1])
         else:
-            Location(source).download(Path(self.url))
+            Path(self.url).replace(target.url)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            if self.is_remote:
+                system, path = file_system(self.url)
+                system.rm(path)
+            else:
+                Path(self.url).unlink()
+
+    @property
+    def _partial(self) -> "Location":
+        return self if self.name.startswith(PARTIAL_PREFIX) else self.parent / f"{PARTIAL_PREFIX}{self.name}"

@@ -12,6 +12,11 @@ def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, Image
     Every class keeps a training image, and at least one image is held out if there are two. Only where each class
     has a single image can these not both hold; one of them is then held out.
     """
+    held = held_out_indices(images, share, seed)
+    return images.subset(np.setdiff1d(np.arange(len(images)), held)), images.subset(held)
+
+
+def held_out_indices(images: ImageSet, share: float, seed: int) -> np.ndarray:
     if not 0 < share < 1:
         raise UsageError(f"--val_share must lie between 0 and 1, not {share}")
     labels = np.zeros(len(images), np.int64) if images.labels is None else images.labels
@@ -20,9 +25,12 @@ def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, Image
     count = min(max(round(share * len(images)), 1), max(int(spare.sum()), 1), max(len(images) - 1, 0))
     # First each class's whole images, then its last fraction of one, the largest fractions first.
     surplus = np.where(spare, rank - share * size, np.inf)
-    held = np.zeros(len(images), bool)
-    held[order[np.argsort(surplus, kind="stable")[:count]]] = True
-    return images.subset(np.flatnonzero(~held)), images.subset(np.flatnonzero(held))
+    return np.sort(order[np.argsort(surplus, kind="stable")[:count]])
+
+
+def sample_indices(size: int, count: int) -> np.ndarray:
+    """A fixed sample, in order. The first `count` of a folder would all be of its first classes."""
+    return np.sort(np.random.default_rng(0).permutation(size)[:count])
 
 
 def balanced_indices(labels: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -1,0 +1,87 @@
+"""The images of a run. One that resumes or scores a checkpoint keeps that checkpoint's split and classes."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from data_pipeline import held_out
+from data_pipeline.classes import in_class_order
+from data_pipeline.held_out import LIST, Origin
+from data_pipeline.image_set import Splits
+from data_pipeline.splits import find_splits, needs_split, ready_splits, require_classes
+from models.formats.files import is_url
+from models.formats.weights import Weights
+from models.loading import open_source
+from training.options import RunOptions
+from training.resuming import saved_options
+from training.run import Run
+from util import misc
+from util.config_files import reading
+from util.options import specs
+from util.storage import Location
+
+_HOW_IT_IS_READ = ("ignore_exif", "path_column", "label_column", "label_key", "encoding")
+
+
+def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = False, limit: int | None = None) -> Splits:
+    """`weights` are those that the run starts from. A split that has to be made holds out `limit` images at most."""
+    options, origin = run.options, _origin(run, weights)
+    is_own = origin is not None and origin.trained_on(options)
+    if origin and is_own and options.eval:
+        options = _read_as_before(options, origin)
+    if origin:
+        limit = origin.record and origin.record["limit"]  # type: ignore[assignment]
+    asks_for_split = options.hold_out and not (origin and origin.options.get("hold_out"))
+    is_other_data = options.eval and not is_own and not asks_for_split
+
+    channels = options.in_chans or (weights.config.in_chans if weights else None)
+    splits = find_splits(options, channels, labelled, labels="needed" if labelled else "optional", scoring=is_other_data)
+    for note in splits.notes:
+        misc.warn(note)
+    listed = None
+    if is_other_data:
+        options = replace(options, train_images=None)
+        splits = replace(splits, val=splits.val or splits.train)
+        if origin:
+            held_out.warn_of_training_images(splits.held_out, origin)
+    elif needs_split(splits, options):
+        train, val, listed = held_out.make_split(splits, options, origin, limit)
+        splits = replace(splits, train=train, val=val)
+        run.files[LIST] = "".join(f"{line}\n" for line in listed)
+    run.entries["data"] = held_out.record_of(options, listed, limit)
+
+    if labelled and weights and weights.card.class_names and splits.class_names and (run.resumed or options.eval):
+        splits = in_class_order(splits, weights.card.class_names, weights.source, may_lack=options.eval)
+    if labelled:
+        require_classes(splits)
+    return ready_splits(splits, options, options.seed)
+
+
+def _origin(run: Run, weights: Weights | None) -> Origin | None:
+    content: dict[str, Any] | Path
+    if run.resumed is not None:
+        source, content = str(run.resume_from), run.resumed
+    elif weights and run.options.eval:
+        source, content = weights.source, open_source(weights.source)
+    else:
+        return None
+    if not isinstance(content, dict) or "recipe" not in content:  # another program's
+        return None
+    return Origin(source, saved_options(content), content.get("data"), misc.on_master(lambda: _list_beside(source)))
+
+
+def _list_beside(source: str) -> list[str] | None:
+    if is_url(source):  # a web server has no folders to look in
+        return None
+    place = Location(source)
+    with reading(place):
+        file = (place.parent if place.is_file() else place) / LIST
+        if not file.is_file():
+            return None
+        return [line.rstrip("\r") for line in file.read_text().removeprefix("\ufeff").split("\n") if line.strip()]
+
+
+def _read_as_before(options: RunOptions, origin: Origin) -> RunOptions:
+    options_class: type = type(options)
+    unset = [name for name in _HOW_IT_IS_READ if getattr(options, name) == specs(options_class)[name].default]
+    return replace(options, **{name: origin.options[name] for name in unset if name in origin.options})

@@ -1,0 +1,66 @@
+"""What a checkpoint holds, and how often one is worth its cost."""
+
+import time
+from typing import Any
+
+from models.formats.files import locate, read_file
+from training.checkpoints import BEST, LAST, CheckpointWriter
+from training.folder import RunFolder
+from training.options import RunOptions
+from training.state import TrainingState, not_finite
+from util import misc
+from util.errors import NotFinite
+
+SAVING_SHARE = 0.01  # of a run's time, for the saves that nobody asked for
+
+
+class Saver:
+    """Every rank calls each method, since each may hold a shard of the state. Only the master writes."""
+
+    def __init__(self, folder: RunFolder, options: RunOptions) -> None:
+        self._folder = folder
+        self._writer = CheckpointWriter(folder.path, options, folder.uploads.add_checkpoint if folder.uploads else None)
+        self.last_good = folder.checkpoint
+        self._ended = self._pause = 0.0  # when the latest save let training go on, and for how long it had held it up
+
+    def save(self, state: TrainingState, entries: dict[str, Any], also: list[str]) -> None:
+        """`also` are the names that the checkpoint gets beside the last one's."""
+        self._writer.wait()  # so that two copies of the state are never in memory
+        started = time.monotonic()
+        snapshot = state.snapshot()
+        if broken := misc.broadcast(not_finite(snapshot)):
+            raise NotFinite(f"left values that are not finite in the {broken[0]}")
+        if misc.is_main_process():
+            self._writer.write(snapshot | entries, also)
+        self.last_good, self._ended = self._folder.place / LAST, time.monotonic()
+        self._pause = self._ended - started
+
+    def is_affordable(self) -> bool:
+        cost = self._pause + self._writer.cpu_seconds
+        return misc.broadcast(not self._writer.is_busy and cost <= SAVING_SHARE * (time.monotonic() - self._ended))
+
+    def report_failures(self) -> None:
+        self._writer.raise_if_failed()
+        for uploads in self._folder.all_uploads:
+            uploads.report()
+
+    def wait(self) -> None:
+        """Returns once the latest checkpoint is on the disk."""
+        self._writer.wait()
+
+    def flush(self) -> None:
+        """Returns once it is in the bucket too."""
+        self._writer.wait()
+        if self._folder.uploads:
+            self._folder.uploads.flush()
+
+    def best_weights(self, state: TrainingState) -> dict[str, Any] | None:
+        """The modules' entries alone, since they travel to every rank."""
+
+        def read() -> dict[str, Any] | None:
+            self.flush()
+            if not (best := self._folder.place / BEST).is_file():
+                return None
+            return {name: entry for name, entry in read_file(locate(best.url)).items() if name in state.modules}
+
+        return misc.on_master(read)
