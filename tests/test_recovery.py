@@ -23,9 +23,11 @@ from support import (
     train,
 )
 
+from main_finetune import FinetuneOptions
 from models import MaskedAutoencoder
 from models.fastnet import FastNet
 from training.run import Run
+from util.config import parse_options
 from util.errors import RunError, UsageError
 
 RESUMING = "--resume auto --ckpt_steps 2"
@@ -111,7 +113,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(photos, capsys
 
 
 def disk_fills(*run):
-    at_step(8, lambda run: (run._writer.wait(), resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))))
+    at_step(8, lambda run: (run._saver.wait(), resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))))
     train(*run)
 
 
@@ -188,11 +190,50 @@ def test_the_last_n_every_nth_and_the_best_are_kept(photos):
 
 def test_the_clock_saves_and_stops(photos, monkeypatch):
     saves, save = [], Run._save
-    monkeypatch.setattr(Run, "_save", lambda run, **how: (saves.append(run.step), save(run, **how)))
+    monkeypatch.setattr(Run, "_save", lambda run: (saves.append(run.step), save(run)))
     train("pretrain", photos, "a", "--ckpt_minutes 1e-9 --max_steps 3")
     assert saves == [1, 2, 3]
     results = train("pretrain", photos, "b", "--max_hours 1e-9")
     assert (results["stopped_by"], checkpoint("b")["step"]) == ("max_hours", 1)
+
+
+def test_saves_after_short_epochs_keep_to_their_share_but_none_that_matters_is_skipped(photos, monkeypatch):
+    saves, save = [], Run._save
+    monkeypatch.setattr(Run, "_save", lambda run: (saves.append(run.epoch + 1), save(run)))
+    flags = "--batch_size 48 --epochs 12 --ckpt_interval 5 --eval_interval 7 --ckpt_steps 9"
+    monkeypatch.setattr("training.saving.SAVING_SHARE", 1e-9)
+    train("pretrain", photos, "dear", f"{flags} --max_steps 11")
+    assert saves == [1, 5, 7, 9, 10, 11]  # the first, a numbered one, a best, one asked for, a numbered one, the stop
+    saves.clear()
+    monkeypatch.setattr("training.saving.SAVING_SHARE", 1e9)
+    monkeypatch.setattr(Run, "start_step", lambda run: run._saver.wait())
+    train("pretrain", photos, "cheap", flags)
+    assert saves == list(range(1, 13))
+
+
+def test_a_bare_resume_keeps_how_the_run_ran_but_not_its_limits(photos, capsys):
+    train("finetune", photos, "run", "--max_steps 2 --max_hours 5 --precision fp16 --fsdp --keep_last 1 --nproc 1")
+    options = parse_options(FinetuneOptions, ["--resume", "run"], "finetune")
+    assert (options.precision, options.fsdp, options.keep_last) == ("fp16", True, 1)
+    assert (options.max_steps, options.max_hours, options.device) == (None, None, None)
+    options = parse_options(FinetuneOptions, ["--resume", "run", "--xla", "--keep_last", "3"], "finetune")
+    assert (options.precision, options.fsdp, options.keep_last) == ("auto", False, 3)
+    assert "--precision fp16 is left out" in capsys.readouterr().err
+    scored = main("finetune", "--resume run --eval")["output_dir"]
+    assert not parse_options(FinetuneOptions, ["--resume", scored], "finetune").eval
+
+
+def test_a_picture_that_cannot_be_drawn_does_not_end_the_run(photos, monkeypatch, capsys):
+    monkeypatch.setattr("engine_finetune.plot_confusion", lambda *_: 1 / 0)
+    monkeypatch.setattr("training.report.plot_curves", lambda *_: 1 / 0)
+    assert train("linprobe", photos, "run")["steps"] == 12
+    assert "confusion.png could not be drawn" in capsys.readouterr().err
+
+
+def test_an_epoch_that_is_never_ended_raises(photos, monkeypatch):
+    monkeypatch.setattr(Run, "end_epoch", lambda run, means: None)
+    with pytest.raises(RunError, match="epoch 0 was not ended"):
+        train("pretrain", photos, "run")
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_from_a_copy(photos, monkeypatch):

@@ -13,6 +13,7 @@ from models.formats.files import is_url
 from models.formats.weights import Weights
 from models.loading import open_source
 from training.options import RunOptions
+from training.released import continue_as_begun
 from training.resuming import saved_options
 from training.run import Run
 from util import misc
@@ -40,8 +41,6 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
         misc.warn(note)
     listed = None
     if is_other_data:
-        options = replace(options, train_images=None)
-        splits = replace(splits, val=splits.val or splits.train)
         if origin:
             held_out.warn_of_training_images(splits.held_out, origin)
     elif needs_split(splits, options):
@@ -84,4 +83,6 @@ def _list_beside(source: str) -> list[str] | None:
 def _read_as_before(options: RunOptions, origin: Origin) -> RunOptions:
     options_class: type = type(options)
     unset = [name for name in _HOW_IT_IS_READ if getattr(options, name) == specs(options_class)[name].default]
-    return replace(options, **{name: origin.options[name] for name in unset if name in origin.options})
+    options = replace(options, **{name: origin.options[name] for name in unset if name in origin.options})
+    continue_as_begun(options, origin.options)
+    return options

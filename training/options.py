@@ -11,13 +11,13 @@ from util.options import option
 
 @dataclass(frozen=True)
 class RunOptions(DataOptions, DeviceOptions):
-    seed: int = option(0, "decides the initial weights, the order of the data and all augmentation", low=0)
-    epochs: int = option(400, "passes over the data", low=1, aliases=("num_epochs",))
-    batch_size: int | None = option(64, "images on each device at a time", low=1, unset="-1")
-    effective_batch_size: int | None = option(None, "images in a step, over all devices", low=1, unset="-1")
-    accum_iter: int = option(1, "batches whose gradients make one step", low=1)
+    seed: int = option(0, "decides the initial weights, the order of the data and all augmentation", low=0, high=2**64 - 1)
+    epochs: int = option(400, "passes over the data", low=1, high=1_000_000, aliases=("num_epochs",))
+    batch_size: int | None = option(64, "images on each device at a time", low=1, high=2**17, unset="-1")
+    effective_batch_size: int | None = option(None, "images in a step, over all devices", low=1, high=2**24, unset="-1")
+    accum_iter: int = option(1, "batches whose gradients make one step", low=1, high=2**16)
 
-    output_dir: str | None = option(None, "the run's folder; unset: a fresh one under output_dir/", runtime=True)
+    output_dir: str | None = option(None, "the run's folder or URL; unset: a fresh one under output_dir/", runtime=True)
     resume: str | None = option(None, "a checkpoint's path or URL, or auto for the newest", bare="auto", runtime=True)
     start_epoch: int | None = option(None, "begin the schedule here; a resumed run knows its own", low=0, runtime=True)
     eval: bool = option(False, "score the weights, write results.json, and train nothing", runtime=True)
@@ -37,7 +37,7 @@ class RunOptions(DataOptions, DeviceOptions):
         None, "keep only the newest N numbered checkpoints", low=0, aliases=("num_save_copies",), runtime=True
     )
     keep_every: int | None = option(None, "and, beside those, that of every Nth epoch", low=1, runtime=True)
-    keep_best: int = option(1, "keep the N latest best checkpoints", low=1, aliases=("num_best_copies",), runtime=True)
+    keep_best: int = option(1, "keep the N latest best checkpoints", low=1, high=1000, aliases=("num_best_copies",), runtime=True)
 
     log_dir: str | None = option(None, "where TensorBoard events go; unset: the run's folder", runtime=True)
     log_interval: int = option(20, "read the device and report every N steps", low=1, runtime=True)

@@ -2,6 +2,7 @@
 
 
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from models.errors import ModelError
 from models.formats.files import is_url, locate, verify
 from training.checkpoints import newest_first
 from training.options import RunOptions
+from training.released import continue_as_begun
 from util import misc
 from util.config import read_config
 from util.config_files import reading
@@ -90,7 +92,8 @@ def earlier_folder(options: RunOptions, recipe: str) -> Path | None:
         return DEFAULT_PARENT
     for config in sorted(DEFAULT_PARENT.glob(f"{recipe}-*/config.yaml"), reverse=True):
         with suppress(UsageError):
-            saved = type(options)(**read_config(type(options), config)[-1])
-            if not changed_options(plain_values(saved), options) and newest_first(config.parent):
+            saved, resumed = plain_values(type(options)(**read_config(type(options), config)[-1])), copy(options)
+            continue_as_begun(resumed, saved)
+            if not changed_options(saved, resumed) and newest_first(config.parent):
                 return config.parent
     return None

@@ -71,7 +71,7 @@ class Run(Monitor):
             self.folder, self.resume_from = folder.path, folder.resume_from
             if folder.checkpoint:
                 self.resumed = read_file(locate(folder.checkpoint.url))
-                if "recipe" in self.resumed:
+                if "recipe" in self.resumed and not self.options.eval:
                     continue_as_begun(self.options, saved_options(self.resumed))
             self._saver = Saver(folder, self.options)
             if misc.is_main_process():

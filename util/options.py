@@ -13,6 +13,7 @@ from typing import Any, Literal
 from util.errors import UsageError, did_you_mean
 
 Text = str | list[str]  # a value as typed: scalars stay text until the option's type converts them
+_LARGEST_WHOLE = 10**12  # for an option with no limit of its own
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -95,6 +96,8 @@ class Spec:
             raise ValueError(f"must be at least {limits.low}, not {value}")
         if limits.high is not None and value > limits.high:
             raise ValueError(f"must be at most {limits.high}, not {value}")
+        if limits.high is None and isinstance(value, int) and abs(value) > _LARGEST_WHOLE:
+            raise ValueError(f"must be at most {_LARGEST_WHOLE:,}, not {value}")
         if limits.above is not None and value <= limits.above:
             raise ValueError(f"must be above {limits.above}, not {value}")
         if limits.below is not None and value >= limits.below:
