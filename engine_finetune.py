@@ -10,7 +10,7 @@ from data_pipeline.image_set import ImageSet
 from data_pipeline.loaders import EvalLoader, TrainLoader
 from data_pipeline.mixing import Mixer, MixingOptions
 from data_pipeline.views import View
-from evaluation.classification import METRICS, judge, summarise
+from evaluation.classification import METRICS, judge, largest_class_share, scoring_batch, summarise
 from evaluation.inference import collect, normalised_for
 from evaluation.plots import plot_confusion
 from evaluation.probes import labels_of
@@ -20,6 +20,7 @@ from training.lr_find import find_learning_rate
 from training.phase import Phase
 from training.run import Run
 from training.schedules import warmup_then_decay
+from util import misc
 
 
 def classification_phase(model: Any, optimizer: torch.optim.Optimizer, args: Any, ema: WeightAverage | None) -> Phase:
@@ -76,7 +77,7 @@ class Evaluation:
         left_out: Sequence[str] = (),
     ) -> None:
         self.run, self.args, self.class_names = run, args, model.card.class_names
-        self.loader = EvalLoader(images, view, args, batch_size=args.batch_size)
+        self.loader = EvalLoader(images, view, args, batch_size=scoring_batch(args.batch_size, len(self.class_names)))
         self.left_out = list(left_out)  # before the loader, as when features were cached
         models = {"": model} | ({"ema_": ema.average} if ema else {})
         flips = {"": False} | ({"_flips": True} if args.flip_eval else {})
@@ -115,10 +116,19 @@ def fit(
     ema: WeightAverage | None = None,
 ) -> dict[str, Any]:
     """Trains, or does what `--eval` or `--lr_find` ask for in its place."""
-    if args.eval:
-        return run.evaluate_only(evaluation)
-    if args.lr_find:
+    if args.lr_find and not args.eval:
         return find_learning_rate(run, classification_phase(model, optimizer, args, None), loader, args)
-    for epoch in run.epochs(loader, evaluation):
-        run.end_epoch(train_one_epoch(model, loader, optimizer, run.device, epoch, run.scaler, run, args, ema))
-    return run.finish()
+    if args.eval:
+        results = run.evaluate_only(evaluation)
+    else:
+        for epoch in run.epochs(loader, evaluation):
+            run.end_epoch(train_one_epoch(model, loader, optimizer, run.device, epoch, run.scaler, run, args, ema))
+        results = run.finish()
+    _warn_if_guessing(results, evaluation.loader.images)
+    return results
+
+
+def _warn_if_guessing(results: dict[str, Any], images: ImageSet) -> None:
+    guessing = largest_class_share(labels_of(images, torch.arange(len(images))))
+    if results.get("acc1", 100) <= guessing + 1e-9 < 100:
+        misc.warn(f"acc1 {results['acc1']:.4g} is no better than always guessing the largest class ({guessing:.4g})")

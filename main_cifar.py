@@ -17,9 +17,9 @@ from models.fastnet import FastNet
 from training.architecture import starting_weights
 from training.batching import resolve, training_loader
 from training.classifier import TrainedClassifierOptions, build_classifier
+from training.data import open_data
 from training.optimizers import Muon, adamw, decay_groups
 from training.placement import place
-from training.data import open_data
 from training.run import Run
 from util import misc
 from util.cli import exit_with

@@ -11,9 +11,9 @@ from evaluation.inference import centre_view
 from training.architecture import starting_weights
 from training.batching import resolve, training_loader
 from training.classifier import TrainedClassifierOptions, build_classifier
+from training.data import open_data
 from training.optimizers import adamw, layer_decay_groups
 from training.placement import place
-from training.data import open_data
 from training.run import Run
 from util.cli import exit_with
 from util.config import parse_options

@@ -14,9 +14,9 @@ from models.probe import LinearProbe
 from training.architecture import starting_weights
 from training.batching import resolve, training_loader
 from training.classifier import ClassifierOptions, build_classifier
+from training.data import open_data
 from training.optimizers import LARS, adamw, decay_groups
 from training.placement import place
-from training.data import open_data
 from training.run import Run
 from util import misc
 from util.cli import exit_with

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from data_pipeline.masks import WithMasks
-from training.data import open_data
 from data_pipeline.views import ResizedCropView
 from engine_pretrain import Evaluation, train_one_epoch
 from training.architecture import starting_weights
 from training.autoencoder import AutoencoderOptions, build_autoencoder
 from training.batching import resolve, training_loader
+from training.data import open_data
 from training.optimizers import adamw, decay_groups
 from training.placement import place
 from training.resolution import ResolutionOptions, sizes_by_epoch

@@ -5,15 +5,15 @@ from typing import Literal
 
 import numpy as np
 
+from data_pipeline.classes import require_same_classes as require_same_classes
 from data_pipeline.decoded_cache import cached
+from data_pipeline.held_out import make_split
 from data_pipeline.image_set import ImageSet, Splits, TensorImages
 from data_pipeline.in_memory import SMALL_SIDE, in_memory
 from data_pipeline.loaders import check_unreadable
 from data_pipeline.options import DataOptions, SourceOptions
 from data_pipeline.sources import balanced_indices, download, open_source
 from data_pipeline.sources.selection import sample_indices
-from data_pipeline.held_out import make_split
-from data_pipeline.classes import require_same_classes as require_same_classes
 from util import misc
 from util.errors import UsageError
 
@@ -90,7 +90,14 @@ def find_splits(
 
     def find() -> Splits:
         return open_source(
-            options.dataset, path, channels=channels, ignore_exif=options.ignore_exif, unlabelled=not labelled, options=options, labels=labels, scoring=scoring
+            options.dataset,
+            path,
+            channels=channels,
+            ignore_exif=options.ignore_exif,
+            unlabelled=not labelled,
+            options=options,
+            labels=labels,
+            scoring=scoring,
         )
 
     if path is None:

@@ -49,7 +49,11 @@ def names(folder):
 
 
 def local_files():
-    return [file for file in Path(os.environ["XDG_CACHE_HOME"]).rglob("*") if file.is_file() and file.stat().st_size]
+    return [
+        file
+        for file in Path(os.environ["XDG_CACHE_HOME"]).glob("vision-recipes/**/*")
+        if file.is_file() and file.stat().st_size
+    ]
 
 
 def lose_the_machine():
@@ -71,7 +75,9 @@ def test_a_run_in_a_bucket_has_the_files_of_a_local_one_and_leaves_none_behind(p
     assert json.loads((run / "results.json").read_text())["val_loss"] == results["val_loss"]
 
 
-@pytest.mark.parametrize("resume", ["--resume auto --output_dir {}", "--resume {0}/checkpoint-last.pth --output_dir {0}"])
+@pytest.mark.parametrize(
+    "resume", ["--resume auto --output_dir {}", "--resume {0}/checkpoint-last.pth --output_dir {0}"]
+)
 def test_a_fresh_machine_resumes_from_the_bucket_alone_and_ends_bit_identical(resume, photos, url):
     train("finetune", photos / "train", "unbroken", "--patience 5")
     train("finetune", photos / "train", url, "--patience 5 --max_steps 8")
@@ -110,9 +116,8 @@ def test_a_bucket_that_often_fails_half_way_ends_with_every_file_whole(period, p
     calls = itertools.count(1)
 
     def sometimes(action, path):
-        if action in ("put", "copy") and path.endswith((".pth", ".bak")) and (call := next(calls)) % period == 0:
-            if call < 3 * period:
-                raise ConnectionError("503")
+        if action in ("put", "copy") and path.endswith((".pth", ".bak")) and next(calls) in (period, 2 * period):
+            raise ConnectionError("503")
 
     monkeypatch.setattr(Bucket, "before", staticmethod(sometimes))
     train("pretrain", photos, bucket, KEEPING)
@@ -131,7 +136,7 @@ def test_a_failed_upload_is_reported_and_loses_nothing(breaks, photos, bucket, m
 
     train("pretrain", photos, "unbroken")
     train("pretrain", photos, bucket, "--max_steps 4")
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="cannot upload .* the network is down"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"cannot upload .* the network is down"):
         patch.setattr(Bucket, "before", staticmethod(fail))
         train("pretrain", photos, bucket, "--resume auto")
     kept = capsys.readouterr().err.rpartition("add --resume ")[2].strip()

@@ -114,10 +114,14 @@ def test_other_data_is_scored_whole_with_classes_matched_by_name(photos):
     with pytest.raises(UsageError, match="untested/train"):
         scored("untested")
     Path("some/red").rename("some/reed")
-    with pytest.raises(UsageError, match='has "reed", which it lacks. Did you mean "red"'):
+    with pytest.raises(UsageError, match=r'has "reed", which it lacks\. Did you mean "red"'):
         scored("some")
     assert Path("run/results.json").read_text() == before
-    assert [json.loads(file.read_text())["n"] for file in sorted(Path("run").glob("eval-*/results.json"))] == [13, 48, 8]
+    assert [json.loads(file.read_text())["n"] for file in sorted(Path("run").glob("eval-*/results.json"))] == [
+        13,
+        48,
+        8,
+    ]
 
 
 def test_numbered_classes_from_a_table_match_folders_in_another_order(capsys):

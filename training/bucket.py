@@ -5,10 +5,9 @@ import threading
 import time
 import uuid
 from collections import deque
-from dataclasses import dataclass
 from pathlib import Path
 
-from training.checkpoints import BEST, publish
+from training.checkpoints import BEST, Save
 from training.options import RunOptions
 from util import misc
 from util.errors import RunError
@@ -20,18 +19,12 @@ QUIET_SECONDS = 60  # between saves, the log and the events go this often, and f
 RETRY_SECONDS = (1, 3, 9)  # the pauses before a run that is ending gives up
 
 
-@dataclass
-class _Waiting:
-    file: Path
-    also: list[str]
-
-
 class Uploads:
     """Keeps `bucket` a copy of the local `folder`. A checkpoint stays on the disk only until it has arrived."""
 
     def __init__(self, folder: Path, bucket: Location, options: RunOptions) -> None:
         self.folder, self.bucket, self.options = folder, bucket, options
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting: deque[Save] = deque()
         self._sent: dict[str, tuple[int, int]] = {}  # name: the size and time of the version that is there
         self._owner: str | None = None
         self._is_displaced = self._is_closed = False
@@ -48,9 +41,9 @@ class Uploads:
         signature.unlink()
         self._owner = owner
 
-    def add_checkpoint(self, file: Path, also: list[str]) -> None:
+    def add_checkpoint(self, save: Save) -> None:
         with self._queueing:
-            self._waiting.append(_Waiting(file, also))
+            self._waiting.append(save)
             self._drop_outdated()
         self._wake.set()
 
@@ -89,7 +82,7 @@ class Uploads:
         with self._sending:
             self._is_closed = True
             for waiting in self._waiting:
-                publish(Location(waiting.file), waiting.also, self.options)
+                waiting.publish(Location(self.folder))
             kept = self.folder.rename(f"{self.folder}-unsent-{uuid.uuid4().hex[:8]}")
         advice = f": to continue from there, add --resume {kept}" if self._waiting else ""
         return f"The earlier checkpoints are whole, and what has not arrived is kept in {kept}{advice}"
@@ -109,7 +102,7 @@ class Uploads:
                 while self._waiting and self._still_owns_folder():
                     first = self._waiting[0]
                     (self.bucket / first.file.name).upload(first.file)
-                    publish(self.bucket / first.file.name, first.also, self.options)
+                    first.publish(self.bucket)
                     with self._queueing:
                         self._waiting.popleft().file.unlink()
                     if self._wake.is_set():  # the log has news too

@@ -37,22 +37,29 @@ def _numbered(names: Iterable[str]) -> list[tuple[int, str]]:
     return sorted((int(found[1]), name) for name in names if (found := re.fullmatch(r"checkpoint-(\d+)\.pth", name)))
 
 
-def publish(file: Location, also: list[str], options: RunOptions) -> None:
-    """Gives a whole file its names in its folder. Each leaves `also` when done, so that a retry repeats none."""
-    folder = file.parent
-    while also:
-        if also[0] == BEST:
-            bests = [BEST, *(f"checkpoint-best-{place}.pth" for place in range(2, options.keep_best + 1))]
-            for newer, older in reversed(list(itertools.pairwise(bests))):
-                _duplicate(folder / newer, folder / older)
-        file.copy_to(folder / also[0])  # a link would share the original's damage
-        del also[0]
-    # The last one is named last: a run resumed from it finds everything else from that step in place.
-    _duplicate(folder / LAST, folder / PREVIOUS)
-    file.move_to(folder / LAST)
-    if options.keep_last is not None:
-        for epoch, old in list(reversed(numbered(folder).items()))[options.keep_last :]:
-            if not (options.keep_every and (epoch + 1) % options.keep_every == 0):
+class Save:
+    """A whole checkpoint on the disk, on its way to its names: the last one's, and `also`."""
+
+    def __init__(self, file: Path, also: list[str], options: RunOptions) -> None:
+        self.file, self.also, self._options = file, also, options
+        bests = [BEST, *(f"checkpoint-best-{place}.pth" for place in range(2, options.keep_best + 1))]
+        shifts = reversed(list(itertools.pairwise(bests))) if BEST in also else ()
+        self._copies = [*shifts, *((file.name, name) for name in also), (LAST, PREVIOUS)]
+
+    def publish(self, folder: Location) -> None:
+        """`folder` holds the file. After a failure it goes on where it was, so no half-made file is ever copied."""
+        while self._copies:
+            source, target = (folder / name for name in self._copies[0])
+            if source.name == self.file.name:
+                source.copy_to(target)  # a link would share the original's damage
+            else:
+                _duplicate(source, target)
+            del self._copies[0]
+        # The last one is named last: a run resumed from it finds everything else from that step in place.
+        (folder / self.file.name).move_to(folder / LAST)
+        keep_last, keep_every = self._options.keep_last, self._options.keep_every
+        for epoch, old in [] if keep_last is None else list(reversed(numbered(folder).items()))[keep_last:]:
+            if not (keep_every and (epoch + 1) % keep_every == 0):
                 old.remove()
 
 
@@ -70,12 +77,10 @@ def _duplicate(file: Location, second: Location) -> None:
 class CheckpointWriter:
     """One write at a time, on a thread. A file has its name only once it is whole and on disk.
 
-    For a run in a bucket, `upload` takes over each written file, with the further names that it is to get.
+    For a run in a bucket, `upload` takes over each written file.
     """
 
-    def __init__(
-        self, folder: Path, options: RunOptions, upload: Callable[[Path, list[str]], None] | None = None
-    ) -> None:
+    def __init__(self, folder: Path, options: RunOptions, upload: Callable[[Save], None] | None = None) -> None:
         self.folder, self.options, self._upload = folder, options, upload
         self.cpu_seconds = 0.0  # of the latest write
         self._thread, self._count = ThreadPoolExecutor(1), itertools.count()
@@ -84,7 +89,7 @@ class CheckpointWriter:
     def write(self, checkpoint: dict[str, Any], also: list[str]) -> None:
         """`checkpoint` must be a copy that training does not touch."""
         self.wait()
-        self._writing = self._thread.submit(self._write, checkpoint, list(also))
+        self._writing = self._thread.submit(self._write, checkpoint, also)
 
     @property
     def is_busy(self) -> bool:
@@ -101,16 +106,17 @@ class CheckpointWriter:
 
     def _write(self, checkpoint: dict[str, Any], also: list[str]) -> None:
         started = time.thread_time()
-        file = self.folder / f"{PARTIAL_PREFIX}checkpoint-{next(self._count)}.pth"
+        file = self.folder / f"{PARTIAL_PREFIX}save-{next(self._count)}.pth"
         try:
             with file.open("wb") as stream:
                 torch.save(checkpoint, stream)
                 stream.flush()
                 os.fsync(stream.fileno())
+            save = Save(file, also, self.options)
             if self._upload:
-                self._upload(file, also)
+                self._upload(save)
             else:
-                publish(Location(file), also, self.options)
+                save.publish(Location(self.folder))
         except (OSError, RuntimeError) as error:
             file.unlink(missing_ok=True)
             cause = error.__context__ if isinstance(error.__context__, OSError) else error

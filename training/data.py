@@ -36,7 +36,9 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
     is_other_data = options.eval and not is_own and not asks_for_split
 
     channels = options.in_chans or (weights.config.in_chans if weights else None)
-    splits = find_splits(options, channels, labelled, labels="needed" if labelled else "optional", scoring=is_other_data)
+    splits = find_splits(
+        options, channels, labelled, labels="needed" if labelled else "optional", scoring=is_other_data
+    )
     for note in splits.notes:
         misc.warn(note)
     listed = None

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from training.bucket import Uploads
-from training.checkpoints import newest_first
+from training.checkpoints import LAST, newest_first
 from training.options import RunOptions
 from training.resuming import BATCH_OPTIONS as BATCH_OPTIONS
 from training.resuming import DEFAULT_PARENT as DEFAULT_PARENT
@@ -34,6 +34,7 @@ class RunFolder:
 
     def __init__(self, options: RunOptions, recipe: str) -> None:
         self._options, self._held = options, ExitStack()
+        self._went_back = False
         self.uploads: Uploads | None = None
         self._event_uploads: Uploads | None = None
         try:
@@ -64,6 +65,8 @@ class RunFolder:
             for name in self.place.names():
                 if name.startswith(PARTIAL_PREFIX) or name == FAILURE:
                     (self.place / name).remove()
+                elif name == LAST and self._went_back:  # or the next save would make it the one before the last
+                    (self.place / name).move_to(self.place / f"{name}.damaged")
                 elif name == RESULTS:
                     (self.place / name).move_to(self.place / f"{name}.bak")
 
@@ -83,6 +86,7 @@ class RunFolder:
             path = self.uploads.folder if self.uploads else self._lock_on_disk(Path(place.url), is_fresh=not named)
             if automatic:
                 checkpoint = newest_whole(run)
+                self._went_back = checkpoint is not None and checkpoint.name != LAST
                 if checkpoint is None:
                     misc.say(f"--resume auto: {run} has no checkpoint yet")
             elif newest_first(place) and not (checkpoint and checkpoint.parent.resolve() == place.resolve()):

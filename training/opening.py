@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.image_set import Splits
+from evaluation.lettering import printable
 from models.biggan import BigGANConfig
 from training.batching import Batches
 from util import misc
 
 LISTED_CLASSES = 20
-_NO_CLASS = re.compile(r"(un|no|not)(label+(ed)?s?|annotated|classified|sorted|supervised|sup)|unknown|nan|none|null|na")
+_NO_CLASS = re.compile(
+    r"(un|no|not)(label+(ed)?s?|annotated|classified|sorted|supervised|sup)|unknown|nan|none|null|na"
+)
 
 
 def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, precision: str) -> str:
@@ -19,7 +22,11 @@ def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, prec
     is_gan = isinstance(config, BigGANConfig)
     shape = (config.channels, config.resolution, config.resolution) if is_gan else (config.in_chans, *config.input_size)
     held_out = f" and {len(splits.val):,} held-out" if splits.val else ""
-    counts = f"{len(splits.train):,} images" if splits.val is splits.train else f"{len(splits.train):,} training{held_out} images"
+    counts = (
+        f"{len(splits.train):,} images"
+        if splits.val is splits.train
+        else f"{len(splits.train):,} training{held_out} images"
+    )
     classes = f", {len(splits.class_names)} classes" if splits.class_names else ""
     name, millions = type(model).__name__.removeprefix("FSDP"), sum(p.numel() for p in model.parameters()) / 1e6
     return (
@@ -36,7 +43,9 @@ def _classes_line(splits: Splits) -> str:
     if not splits.class_names or splits.train.labels is None:
         return ""
     counts = np.bincount(splits.train.labels, minlength=len(splits.class_names))
-    listed = ", ".join(f"{name} {count:,}" for name, count in zip(splits.class_names[:LISTED_CLASSES], counts, strict=False))
+    listed = ", ".join(
+        f"{printable(name)} {count:,}" for name, count in zip(splits.class_names[:LISTED_CLASSES], counts, strict=False)
+    )
     if len(rest := counts[LISTED_CLASSES:]):
         listed += f", and {len(rest):,} more of {rest.min():,} to {rest.max():,} images"
     source = f", from {splits.label_source}" if splits.label_source else ""
@@ -46,8 +55,12 @@ def _classes_line(splits: Splits) -> str:
 def warn_of_unlabelled_classes(splits: Splits) -> None:
     for name in splits.class_names:
         words = re.findall(r"[a-z]+", name.casefold())
-        if name.strip() in ("-1", "?") or _NO_CLASS.fullmatch("".join(words)) or any(w.startswith("unlabel") for w in words):
+        if (
+            name.strip() in ("-1", "?")
+            or _NO_CLASS.fullmatch("".join(words))
+            or any(w.startswith("unlabel") for w in words)
+        ):
             misc.warn(
-                f'"{name}" is trained on and scored as a class like any other. '
+                f'"{printable(name)}" is trained on and scored as a class like any other. '
                 "If those images have no label, move them out of the data, and pretrain on them"
             )

@@ -11,7 +11,9 @@ from util.options import option
 
 @dataclass(frozen=True)
 class RunOptions(DataOptions, DeviceOptions):
-    seed: int = option(0, "decides the initial weights, the order of the data and all augmentation", low=0, high=2**64 - 1)
+    seed: int = option(
+        0, "decides the initial weights, the order of the data and all augmentation", low=0, high=2**64 - 1
+    )
     epochs: int = option(400, "passes over the data", low=1, high=1_000_000, aliases=("num_epochs",))
     batch_size: int | None = option(64, "images on each device at a time", low=1, high=2**17, unset="-1")
     effective_batch_size: int | None = option(None, "images in a step, over all devices", low=1, high=2**24, unset="-1")
@@ -37,7 +39,9 @@ class RunOptions(DataOptions, DeviceOptions):
         None, "keep only the newest N numbered checkpoints", low=0, aliases=("num_save_copies",), runtime=True
     )
     keep_every: int | None = option(None, "and, beside those, that of every Nth epoch", low=1, runtime=True)
-    keep_best: int = option(1, "keep the N latest best checkpoints", low=1, high=1000, aliases=("num_best_copies",), runtime=True)
+    keep_best: int = option(
+        1, "keep the N latest best checkpoints", low=1, high=1000, aliases=("num_best_copies",), runtime=True
+    )
 
     log_dir: str | None = option(None, "where TensorBoard events go; unset: the run's folder", runtime=True)
     log_interval: int = option(20, "read the device and report every N steps", low=1, runtime=True)

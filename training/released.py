@@ -4,13 +4,13 @@ from typing import Any
 
 from util.options import specs
 
-_BEFORE_THE_OPTION: dict[str, Any] = {"standing_stats_per_rank": True, "lenient_data": True}
+BEFORE_THE_OPTION: dict[str, Any] = {"standing_stats_per_rank": True, "lenient_data": True}
 
 
 def continue_as_begun(options: Any, saved: dict[str, Any]) -> None:
     """Gives a resumed run the release's values, in place: a script of that release holds this very object."""
     declared = specs(type(options))
-    for name, released in _BEFORE_THE_OPTION.items():
+    for name, released in BEFORE_THE_OPTION.items():
         is_default = name in declared and getattr(options, name) == declared[name].default
         if is_default and saved.get(name, released) == released:
             object.__setattr__(options, name, released)

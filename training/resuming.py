@@ -1,6 +1,5 @@
 """Which checkpoint a run resumes from, and where in the run that is."""
 
-
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
