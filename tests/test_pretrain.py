@@ -38,7 +38,7 @@ def test_with_no_arguments_it_trains_on_the_sample_in_a_fresh_folder_each_time(c
     shown = capsys.readouterr().out
     assert folders[0] != folders[1] and all(folder in shown and checkpoint(folder)["step"] == 1 for folder in folders)
     assert re.search(
-        r"devices: 1 .*\ndata: built-in sample, 10,000 .*\n.*\nbatch: effective batch 32.*\nlearning rate: 0.002", shown
+        r"devices: 1 .*\ndata: built-in sample, 10,000 .*\nclasses.*\n.*\nbatch: effective batch 32.*\nlearning rate: 0.002", shown
     )
 
 
