@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .architectures import MAEConfig
-from .transformer import Mlp, attend
+from .transformer import LayerNorm, Mlp, attend
 
 
 class CrossAttention(nn.Module):
@@ -24,9 +24,9 @@ class CrossBlock(nn.Module):
     def __init__(self, config: MAEConfig) -> None:
         super().__init__()
         width = config.decoder_embed_dim
-        self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
+        self.norm1 = LayerNorm(width, eps=config.norm_eps)
         self.attn = CrossAttention(width, config.embed_dim, config.decoder_num_heads, not config.no_k_bias_in_vit)
-        self.norm2 = nn.LayerNorm(width, eps=config.norm_eps)
+        self.norm2 = LayerNorm(width, eps=config.norm_eps)
         self.mlp = Mlp(width, round(width * config.mlp_ratio))
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:

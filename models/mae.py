@@ -11,7 +11,7 @@ from .architectures import MAEConfig, Size
 from .card import ModelCard
 from .cross_attention import CrossBlock, LayerMix
 from .patches import count_groups, masks_from_noise, patchify, resize_positions, sincos_positions, take
-from .transformer import Block, Encoder, run_blocks
+from .transformer import Block, Encoder, LayerNorm, run_blocks
 
 
 class MaskedAutoencoder(Encoder):
@@ -22,7 +22,7 @@ class MaskedAutoencoder(Encoder):
         up = down // config.pred_downsampling
         self.pred_size = config.patch_size * config.pred_downsampling
 
-        self.norm = nn.LayerNorm(config.embed_dim, eps=config.norm_eps)
+        self.norm = LayerNorm(config.embed_dim, eps=config.norm_eps)
         self.mask_token = nn.Parameter(torch.randn(1, 1, width) * 0.02)
         self.decoder_pos_embed = nn.Parameter(sincos_positions(config.decoder_grid, width), requires_grad=False)
         if config.cross_decoder:
@@ -35,7 +35,7 @@ class MaskedAutoencoder(Encoder):
             CrossBlock(config) if config.cross_decoder else Block(config, width, config.decoder_num_heads)
             for _ in range(config.decoder_depth)
         )
-        self.decoder_norm = nn.LayerNorm(width, eps=config.norm_eps)
+        self.decoder_norm = LayerNorm(width, eps=config.norm_eps)
         self.decoder_pred = nn.Linear(width, self.pred_size**2 * config.in_chans)
         self.initialise()
         self._smaller: dict[tuple[int, ...], MAEConfig] = {}  # by the shape of an image

@@ -23,6 +23,8 @@ def unpatchify(patches: Tensor, size: int, image_size: Size) -> Tensor:
 
 def take(tokens: Tensor, ids: Tensor) -> Tensor:
     """From [batch, tokens, width], or from one table [1, tokens, width], the rows `ids` [batch, count]."""
+    if len(tokens) > 1 and tokens.device.type == "xla":  # one table of all images' rows could not be sharded by image
+        return tokens.gather(1, ids[..., None].expand(-1, -1, tokens.shape[-1]))
     starts = 0 if len(tokens) == 1 else torch.arange(len(ids), device=ids.device)[:, None] * tokens.shape[1]
     return F.embedding(ids + starts, tokens.flatten(0, 1))  # copies rows, where `gather` indexes every element
 

@@ -21,6 +21,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     return mixed.transpose(1, 2).flatten(2)
 
 
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.device.type != "xla":
+            return super().forward(x)
+        # torch_xla makes its own a batch norm over all tokens, for which SPMD gathers the whole batch on each device.
+        centred = x.float() - x.float().mean(dim=-1, keepdim=True)
+        scale = (centred.square().mean(dim=-1, keepdim=True) + self.eps).rsqrt()
+        return (centred * scale * self.weight + self.bias).to(x.dtype)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, k_bias: bool) -> None:
         super().__init__()
@@ -66,9 +76,9 @@ class Block(nn.Module):
     def __init__(self, config: EncoderConfig, width: int, heads: int, drop_path: float = 0.0) -> None:
         super().__init__()
         self.drop_path = drop_path
-        self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
+        self.norm1 = LayerNorm(width, eps=config.norm_eps)
         self.attn = Attention(width, heads, k_bias=not config.no_k_bias_in_vit)
-        self.norm2 = nn.LayerNorm(width, eps=config.norm_eps)
+        self.norm2 = LayerNorm(width, eps=config.norm_eps)
         self.mlp = Mlp(width, round(width * config.mlp_ratio))
 
     def forward(self, x: Tensor, wanted: slice = ALL, table: Tensor | None = None, ids: Tensor | None = None) -> Tensor:
