@@ -11,7 +11,8 @@ from PIL import Image, ImageDraw, ImageOps
 
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.images import UnreadableImage
-from data_pipeline.sources.labels import some
+from data_pipeline.normalisation import stretched
+from data_pipeline.sources.labels import printable, some
 
 REPORTED_LINES = 50  # of classes and of problems; `as_dict` has them all
 
@@ -21,7 +22,7 @@ class SplitSummary:
     images: int
     per_class: dict[str, int]
     sizes: dict[str, int]  # by "height×width", the commonest first
-    mean: list[float]  # of each channel, over all pixels, from 0 to 1
+    mean: list[float]  # of each channel, over all pixels: from 0 to 1, or in a floating-point image's own units
     std: list[float]
 
 
@@ -35,6 +36,7 @@ class Audit:
     in_both_splits: list[list[str]] = field(default_factory=list)
     under_two_labels: list[list[str]] = field(default_factory=list)
     repeated: list[list[str]] = field(default_factory=list)  # in one split and under one label, which does no harm
+    label_source: str = ""
 
     @property
     def problems(self) -> list[str]:
@@ -49,6 +51,8 @@ class Audit:
 
     def report(self) -> str:
         lines = [self.description, *(f"  {note}" for note in self.notes)]
+        if self.label_source:
+            lines.append(f"  the labels are from {self.label_source}")
         for name, split in self.splits.items():
             lines += [
                 f"\n{name}: {split.images:,} images, {len(split.mean)} channel(s)",
@@ -61,7 +65,7 @@ class Audit:
             lines.append(f"{len(self.repeated):,} picture(s) repeat within a split, such as {some(self.repeated[0])}")
         problems = self.problems
         lines += [f"{len(problems):,} problem(s):" if problems else "No problems found.", *_shortened(problems)]
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
     def _class_table(self) -> list[str]:
         if not (classes := self.splits["train"].per_class):
@@ -77,12 +81,12 @@ class Audit:
 
 def audit(splits: Splits) -> Audit:
     """Pictures count as the same when their decoded pixels are, whatever their files' names and formats."""
-    result, sets = Audit(splits.description, list(splits.notes)), _by_name(splits)
+    result, sets = Audit(splits.description, list(splits.notes), label_source=splits.label_source), _by_name(splits)
     first_copy: dict[bytes, tuple[str, int]] = {}
     copies: dict[bytes, list[tuple[str, int]]] = {}
     for split, images in sets.items():
         sizes: Counter[str] = Counter()
-        histograms = np.zeros((images.channels, 256), np.int64)
+        sums, count = np.zeros((2, images.channels)), 0  # of the values and of their squares
         for index in range(len(images)):
             try:
                 pixels = images.read(index).numpy()
@@ -91,11 +95,14 @@ def audit(splits: Splits) -> Audit:
                 continue
             size = f"{pixels.shape[1]}×{pixels.shape[2]}"
             sizes[size] += 1
-            histograms += [np.bincount(channel.ravel(), minlength=256) for channel in pixels]
+            for channel, values in enumerate(pixels.reshape(len(pixels), -1)):
+                values = values / 255 if pixels.dtype == np.uint8 else values
+                sums[:, channel] += values.sum(dtype=np.float64), np.square(values, dtype=np.float64).sum()
+            count += pixels[0].size
             digest = hashlib.blake2b(size.encode() + pixels.tobytes(), digest_size=16).digest()
             if (first := first_copy.setdefault(digest, (split, index))) != (split, index):
                 copies.setdefault(digest, [first]).append((split, index))
-        result.splits[split] = _summary(images, splits.class_names, sizes, histograms)
+        result.splits[split] = _summary(images, splits.class_names, sizes, sums / max(count, 1))
 
     for places in copies.values():
         labels = [_label(sets[split], index, splits.class_names) for split, index in places]
@@ -140,12 +147,9 @@ def _label(images: ImageSet, index: int, class_names: tuple[str, ...]) -> str:
     return "" if images.labels is None else class_names[images.labels[index]]
 
 
-def _summary(images: ImageSet, classes: tuple[str, ...], sizes: Counter[str], histograms: np.ndarray) -> SplitSummary:
+def _summary(images: ImageSet, classes: tuple[str, ...], sizes: Counter[str], moments: np.ndarray) -> SplitSummary:
     counts = [] if images.labels is None else np.bincount(images.labels, minlength=len(classes)).tolist()
-    levels = np.arange(256) / 255
-    shares = histograms / histograms.sum(1, keepdims=True).clip(min=1)  # [channels, levels]
-    mean = shares @ levels
-    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    mean, std = moments[0], np.sqrt((moments[1] - moments[0] ** 2).clip(min=0))
     per_class = dict(zip(classes, counts, strict=False))
     return SplitSummary(len(images), per_class, dict(sizes.most_common()), mean.tolist(), std.tolist())
 
@@ -172,7 +176,7 @@ def _spread(values: np.ndarray, count: int) -> np.ndarray:
 
 def _thumbnail(images: ImageSet, index: int, side: int) -> Image.Image:
     try:
-        pixels = images.read(index, at_least=(side, side)).numpy()
+        pixels = stretched(images.read(index, at_least=(side, side))).numpy()
     except UnreadableImage:
         return Image.new("RGB", (side, side), "red")
     picture = Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels.mean(0).astype(np.uint8))

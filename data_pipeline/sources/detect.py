@@ -46,6 +46,7 @@ def open_source(
     Labels that are faulty or in doubt are refused where `labels` is "needed", and left out where it is "optional".
     Unset, faults are refused and doubts are noted. "ignored" leaves out all labels.
     With `scoring`, both splits are the images to score: the held-out split or, if the data has no splits, all of it.
+    `full_precision` reads images as float32 in place of uint8; None does so if the data has more than 8 bits.
     """
     refuse_url(data_path)
     if dataset != "auto":
@@ -59,12 +60,12 @@ def open_source(
         path = Path(data_path).expanduser()
         names_train = not path.is_dir() or split_mentioned(path.resolve().name) == "train"
         request = Request(options or SourceOptions(), labels, scoring, names_train)
-        splits = _detect(path, Reading(channels, ignore_exif), unlabelled, request)
+        splits = _detect(path, Reading(channels, ignore_exif, full_precision), unlabelled, request)
         splits = replace(splits, description=printable(str(path)))
     if isinstance(splits.train, EncodedImages):
         splits.notes.extend(splits.train.probe_depth())
     train = with_channels(splits.train, channels, splits.description)
-    val = None if splits.val is None else with_channels(splits.val, channels, splits.description)
+    val = None if splits.val is None else with_channels(splits.val, train.channels, splits.description)
     if labels == "ignored":
         train.labels = (val or train).labels = None
         splits = replace(splits, class_names=(), label_source="")
@@ -88,7 +89,11 @@ def open_inputs(
 ) -> ImageSet:
     """Every image at `path`, in file order and whatever its split, without labels."""
     refuse_url(path)
-    path, reading, given = Path(path).expanduser(), Reading(channels, ignore_exif), options or ReadingOptions()
+    path, reading, given = (
+        Path(path).expanduser(),
+        Reading(channels, ignore_exif, full_precision),
+        options or ReadingOptions(),
+    )
     request = Request(SourceOptions(path_column=given.path_column, encoding=given.encoding), "ignored")
     files, notes = _files_at(path), list[str]()
     if path.is_dir():
@@ -105,7 +110,7 @@ def open_inputs(
     if has_suffix(files[0], TABLES + PARQUET):
         return _chain([table_images(file, reading, request) for file in files], channels, path)
     if has_suffix(files[0], ARRAYS):
-        return _chain(array_images(files), channels, path)
+        return _chain(array_images(files, full_precision), channels, path)
     if has_suffix(files[0], SHARDS):
         return ShardImages(files, reading, labelled=False, request=request)
     return ImageFiles("", map(str, files), None, reading)
@@ -131,7 +136,7 @@ def _detect(path: Path, reading: Reading, unlabelled: bool, request: Request) ->
     if has_suffix(files[0], TABLES + PARQUET):
         return open_tables(files, reading, notes, request)
     if has_suffix(files[0], ARRAYS):
-        return _open_arrays(with_label_file(path) if path.is_file() else files, where, notes, request)
+        return _open_arrays(with_label_file(path) if path.is_file() else files, where, reading, notes, request)
     if has_suffix(files[0], SHARDS):
         return open_shards(files, where, reading, notes, request)
     raise UsageError(
@@ -140,12 +145,12 @@ def _detect(path: Path, reading: Reading, unlabelled: bool, request: Request) ->
     )
 
 
-def _open_arrays(files: list[Path], where: Path, notes: list[str], request: Request) -> Splits:
+def _open_arrays(files: list[Path], where: Path, reading: Reading, notes: list[str], request: Request) -> Splits:
     try:
-        splits = open_arrays(files, where, list(notes))
+        splits = open_arrays(files, where, list(notes), full_precision=reading.full_precision)
     except LabelFault as fault:
         request.give_up_labels(str(fault), notes)
-        splits = open_arrays(files, where, notes, labelled=False)
+        splits = open_arrays(files, where, notes, labelled=False, full_precision=reading.full_precision)
     if request.scoring and splits.val is None:
         file, _, key = os.path.relpath(splits.train.name(0), where).partition(":")
         if split_mentioned(key) == "train" or (split_mentioned(file) == "train" and not request.names_train):

@@ -22,7 +22,7 @@ class FileFinder:
     def __init__(self, base: Path) -> None:
         self.base = base
         self._folders: dict[str, tuple[str, set[str]]] = {}
-        self._stems: dict[str, dict[str, list[str]]] = {}
+        self._stems: dict[str, dict[str, tuple[str, ...]]] = {}
 
     def matches(self, cell: str) -> list[str]:
         """The paths from `base` that the cell could mean: itself or, for an id, the images that add a suffix to it."""
@@ -31,8 +31,8 @@ class FileFinder:
         folder, name = path[:cut], path[cut:]
         if name in self._listing(folder)[1]:
             return [path]
-        if not is_image(name) and (names := self._by_stem(folder).get(name)):
-            return [folder + name for name in names]
+        if names := self._by_stem(folder).get(name):
+            return [folder + names[0]] if len(names) == 1 else sorted(folder + name for name in names)
         return [path] if os.path.isfile(self.base / path) else []  # noqa: PTH113 (which raises on a long name)
 
     def identity(self, path: str) -> str:
@@ -56,11 +56,12 @@ class FileFinder:
                 self._folders[folder] = f"{self.base}/{folder}", set()
         return self._folders[folder]
 
-    def _by_stem(self, folder: str) -> dict[str, list[str]]:
+    def _by_stem(self, folder: str) -> dict[str, tuple[str, ...]]:
         if folder not in self._stems:
             stems = self._stems[folder] = {}
             for name in filter(is_image, self._listing(folder)[1]):
-                stems.setdefault(name.rpartition(".")[0], []).append(name)
+                stem = name.rpartition(".")[0]
+                stems[stem] = (*stems[stem], name) if stem in stems else (name,)
         return self._stems[folder]
 
 

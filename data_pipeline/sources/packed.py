@@ -2,6 +2,7 @@
 
 import io
 from abc import abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,10 @@ class PackedImages(EncodedImages):
     def stamp(self, index: int) -> bytes:
         shard, offset, _ = self.places[index].tolist()
         return self._stamp_of(self.shards[shard], offset)
+
+    def stamps(self, indices: np.ndarray) -> Iterator[bytes]:
+        yield from map(self._stamp_of, self.shards)
+        yield self.places[indices].tobytes()
 
     def file(self, index: int) -> io.BytesIO:
         shard, offset, size = self.places[index].tolist()

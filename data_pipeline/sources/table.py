@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -52,6 +53,22 @@ class Table:
 
     def label_and_split_columns(self, notes: list[str]) -> tuple[int | None, int | None]:
         return self.columns.label(notes, self.request), self.columns.split(self.request)
+
+    def shifted_cells(self, line: int, cells: list[str], label_column: int) -> str:
+        """Why the label of a row with too many or too few cells cannot be trusted, or nothing if it can."""
+        width = self.columns.width
+        fault = f"{self.sheet.place(line)} has {len(cells)} cells, where the table has {width} columns."
+        if any(cells[width:]):
+            return f'{fault} Put a cell that holds "{self.delimiter[0]}" in double quotes.'
+        # A row may leave out its last cells, but then its label must be one that whole rows have too.
+        if label_column < len(cells) < width and (whole := self._cells_of_whole_rows):
+            return "" if (label_column, cells[label_column]) in whole else f"{fault} Add those that it lacks."
+        return ""
+
+    @cached_property
+    def _cells_of_whole_rows(self) -> set[tuple[int, str]]:
+        whole = (cells for _, _, cells in self.rows() if len(cells) >= self.columns.width)
+        return {pair for cells in whole for pair in enumerate(cells)}
 
     def _names_image(self, cell: str) -> bool:
         return any(map(is_image, self.finder.matches(cell)))
