@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import tarfile
 
 import numpy as np
 import pytest
@@ -34,6 +35,8 @@ RUNS = {  # name: recipe, data, flags. None of the data has a held-out part, so 
     "biggan": ("biggan", "photos", "--config quickstart --G_ch 2 --D_ch 2 --dim_z 8 --ema_start 2 --diffaugment"),
     "16-bit files": ("pretrain", "scans", f"{_MAE} --cross_decoder --pred_share 0.5 --input_size 16 --use_byol_crop"),
     "16-bit array": ("pretrain", "scans.npy", _MAE),
+    "shards": ("finetune", "shards", f"{_CLASSIFIER} --aa none --color_jitter 0.4"),
+    "cached photographs": ("pretrain", "large", f"{_MAE} --input_size 16 --cache --cache_side 48 --num_workers 0"),
 }
 STOP = 2  # in the middle of the first of two epochs
 
@@ -51,6 +54,14 @@ def write_data(folder):
         shutil.copy(photos / f"red/{index:03}.png", photos / f"red/copy-{index}.png")
     rows = [f"{file.relative_to(photos).as_posix()},{file.parent.name}\n" for file in sorted(photos.glob("*/*"))]
     (photos / "labels.csv").write_text("".join(["path,label\n", *rows]))
+    write_photos(folder / "large", {"red": 15, "blue": 15}, size=(140, 180), suffix="jpg")
+    (folder / "shards").mkdir()
+    for label, name in enumerate(("red", "green", "blue")):
+        (folder / "label").write_text(str(label))
+        with tarfile.open(folder / f"shards/{label}.tar", "w") as shard:
+            for file in sorted(photos.glob(f"{name}/*")):
+                shard.add(file, f"{name}-{file.name}")
+                shard.add(folder / "label", f"{name}-{file.stem}.cls")
     (folder / "scans").mkdir()
     for index in range(30):  # 12 bits in 16, as scanners write them, and of several sizes
         values = generator.integers(200, 4096, (16 + index % 3 * 4, 20), dtype=np.uint16)
@@ -148,18 +159,18 @@ def test_a_run_that_the_release_stopped_ends_as_it_would_have_then(release, name
     assert_ends_as_under_the_release(run, release / "ended" / name)
 
 
-@pytest.mark.parametrize("recipe", FAMILIES)
-def test_the_releases_scripts_and_engines_run_unchanged_on_these_packages(release, recipe, monkeypatch):
-    for name in ("engine_pretrain", "engine_finetune", "engine_gan", f"main_{recipe}"):
+@pytest.mark.parametrize("run", [*FAMILIES, "16-bit files"])
+def test_the_releases_scripts_and_engines_run_unchanged_on_these_packages(release, run, monkeypatch):
+    for name in ("engine_pretrain", "engine_finetune", "engine_gan", f"main_{RUNS[run][0]}"):
         spec = importlib.util.spec_from_file_location(name, release / "code" / f"{name}.py")
         script = importlib.util.module_from_spec(spec)
         monkeypatch.setitem(sys.modules, name, script)
         spec.loader.exec_module(script)
     assert script.Run is importlib.import_module("training.run").Run
-    flags = flags_of(recipe, release)
+    flags = flags_of(run, release)
     assert script.main([*flags, "--output_dir", "new", "--max_steps", STOP])["steps"] == STOP
-    script.main([*flags, "--output_dir", shutil.copytree(release / "stopped" / recipe, "run"), "--resume", "auto"])
-    assert_ends_as_under_the_release("run", release / "ended" / recipe)
+    script.main([*flags, "--output_dir", shutil.copytree(release / "stopped" / run, "run"), "--resume", "auto"])
+    assert_ends_as_under_the_release("run", release / "ended" / run)
 
 
 def test_the_race_pairs_its_rounds():
