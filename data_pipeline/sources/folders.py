@@ -13,8 +13,11 @@ from data_pipeline.sources.request import AS_FOUND, Request
 from data_pipeline.sources.tree import Folder
 from util.errors import UsageError
 
-_IMAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages", "leftimg", "bit"}
-_MASK_WORDS = {"masks", "mask", "labels", "annotations", "ann", "gt", "gtfine", "segmentation", "segmentationclass"}
+_IMAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages", "leftimg", "bit", "input", "inputs"}
+_MASK_WORDS = {
+    *("mask", "masks", "label", "labels", "ann", "annotation", "annotations", "gt", "gtfine", "groundtruth"),
+    *("ground", "truth", "segmentation", "segmentations", "segmentationclass", "segmentationobject"),
+}
 
 
 def open_folders(root: Folder, reading: Reading, notes: list[str], request: Request = AS_FOUND) -> Splits:

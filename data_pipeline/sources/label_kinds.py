@@ -8,7 +8,6 @@ from data_pipeline.images import SUFFIXES
 MAX_FRACTIONS = 20  # a few, such as ratings from 0.5 to 5, are classes
 MIN_IMAGES_TO_JUDGE = 20  # below this, a class for each image may be a small trial
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
-_WHOLE_NUMBER = re.compile(r"[-+]?\d+")
 
 
 def is_number(text: str) -> bool:
@@ -22,7 +21,7 @@ def unlike_classes(names: Sequence[str], images: int) -> str | None:
     if all(name.lower().endswith(SUFFIXES) for name in names):
         return f'are image files, such as "{names[0]}". That looks like segmentation'
     if all(map(is_number, names)):
-        has_fractions = not all(map(_WHOLE_NUMBER.fullmatch, names))
+        has_fractions = not all(float(name.replace(",", ".")).is_integer() for name in names)
         if nearly_unique or (has_fractions and len(names) > min(MAX_FRACTIONS, max(images // 2, 2))):
             return f"are numbers, with {count}. That looks like regression"
         return None

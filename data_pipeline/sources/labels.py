@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.sources.label_kinds import unlike_classes
+from data_pipeline.sources.label_kinds import is_number, unlike_classes
 from data_pipeline.sources.request import AS_FOUND, Request
 from util.errors import UsageError, did_you_mean
 
@@ -19,7 +19,10 @@ SPLIT_WORDS = {
 }
 LABEL_WORDS = ("label", "labels", "class", "cls", "category", "target", "targets", "y")
 _FILLER_WORDS = {"set", "split", "data", "dataset", "images", "imgs", "img", "seg", "ilsvrc"}
-_NO_VALUE = frozenset(("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"))
+_NO_VALUE = {  # as R, pandas, databases and spreadsheets write it
+    *("", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null"),
+    *("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"),
+}
 
 
 @dataclass
@@ -176,7 +179,9 @@ def _remark_on_classes(train: Part, notes: list[str]) -> None:
         notes.append(f'every image in {train.where} has the same label, "{train.classes[0]}"')
     if "-1" in train.classes:
         notes.append(f'{train.where}: the label -1 is a class like any other, and does not mean "unlabelled"')
+    if len(text := [name for name in train.classes if not is_number(name)]) == 1 and len(train.classes) > 2:
+        notes.append(f'{train.where}: every label is a number but "{text[0]}", which counts as a class too')
     first_spelling: dict[str, str] = {}
     for name in train.classes:
-        if (first := first_spelling.setdefault(name.casefold(), name)) != name:
-            notes.append(f'{train.where}: "{first}" and "{name}" differ only in case, and count as two classes')
+        if (first := first_spelling.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)) != name:
+            notes.append(f'{train.where}: "{first}" and "{name}" differ only in case or form, and count as two classes')

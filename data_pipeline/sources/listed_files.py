@@ -44,7 +44,7 @@ class FileFinder:
         if found := self.matches(cell):
             return UsageError(f'{place}: "{cell}" could be {" or ".join(found)}. Write it with its suffix.')
         path = cell.replace("\\", "/")[:200]
-        return UsageError(f'{place}: there is no file "{path}" in {self.base}. Fix or delete the row.')
+        return UsageError(f'{place}: there is no file "{path}" in {self.base.absolute()}. Fix or delete the row.')
 
     def _listing(self, folder: str) -> tuple[str, set[str]]:
         if folder not in self._folders:

@@ -119,7 +119,7 @@ def _labelled_by_tables(
         if optional and not plain:  # more images are worth more than labels to a recipe that needs none
             return None
     if folders.val is not None and listed.val is None and not request.scoring:
-        tried.append(f"the held-out folder of {folders.description} is not used: no table labels its images")
+        tried.append(f"the held-out folder of {folders.description} is no split here: no table lists it as one")
     notes += tried
     return listed
 

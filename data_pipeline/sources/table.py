@@ -18,7 +18,9 @@ from data_pipeline.sources.request import AS_FOUND, Request
 from util.errors import UsageError
 
 MAX_SEARCHED_COLUMNS = 16  # for ids; paths with a suffix are found in any column
-_PATH_WORDS = {"path", "filepath", "file", "filename", "fname", "name", "image", "img", "imageid", "id"}
+_PATH_WORDS = {"path", "filepath", "file", "filename", "fname", "name", "image", "img", "imageid", "id", "code"}
+# Ids that are hashes, and files of a kind that is not read, which no heading looks like.
+_NAMES_A_FILE = re.compile(r"(?=.*\d)[\da-f-]{8,}|\S*[\d/]\S*\.\w{3,4}|.+\.(hei[cf]|raw|dng|svg|pdf|npy)", re.IGNORECASE)
 
 
 class NoPaths(UsageError):
@@ -83,10 +85,7 @@ class Table:
 
     def _locate_paths(self, probes: dict[str, list[Row]]) -> tuple[str, FileFinder, Counter[int]]:
         """Also gives, by column, how many different images the first rows name."""
-        cells = {
-            delimiter: sorted({(column, cell) for _, row in rows for column, cell in enumerate(row) if cell})
-            for delimiter, rows in probes.items()
-        }
+        cells = {delimiter: _candidates(rows, self.request.options.path_column) for delimiter, rows in probes.items()}
         finders = [FileFinder(base) for base in bases(self.file)]
         paths = {delimiter: [pair for pair in pairs if is_image(pair[1])] for delimiter, pairs in cells.items()}
         for finder in finders:
@@ -136,6 +135,13 @@ class Table:
         return [] if is_title or cell_at(above, 0).startswith("sep=") else above, rows[first][0]
 
 
+def _candidates(rows: list[Row], name: str | None) -> list[tuple[int, str]]:
+    """The different cells, each with its column: only those of the column called `name`, if there is one."""
+    cells = sorted({(column, cell) for _, row in rows for column, cell in enumerate(row) if cell})
+    headed = {column for column, cell in cells if name and not name.isdigit() and cell.casefold() == name.casefold()}
+    return [(column, cell) for column, cell in cells if column in headed] or cells
+
+
 def _most_found(finder: FileFinder, cells: dict[str, list[tuple[int, str]]]) -> tuple[str, Counter[int]]:
     """The delimiter under which a column names the most images, and that count for each of its columns."""
     found = {
@@ -163,7 +169,7 @@ def _resembles(cells: list[str], data: list[list[str]], path_column: int) -> boo
         values = {cell_at(row, column) for row in below} - {""}
         if cell and _shape(cell) in set(map(_shape, values)):
             return True
-    return re.fullmatch(r"\S+\.[a-zA-Z]\w{1,4}", path) is not None and any(cells[1:])
+    return _NAMES_A_FILE.fullmatch(path) is not None and any(cells[1:]) == any(data[0][1:])
 
 
 def _shape(cell: str) -> str:
