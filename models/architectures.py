@@ -1,6 +1,6 @@
 """What describes a network, and the named sizes. Field names are also the names of the flags that set them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import ModelError
@@ -97,6 +97,7 @@ class ViTConfig(EncoderConfig, HeadConfig):
 class NamedNetConfig(HeadConfig):
     model: str  # `resnet18_cifar`, `fastnet`, or any name that timm knows
     widths: tuple[int, ...] = ()  # of `fastnet`
+    model_args: dict[str, Any] = field(default_factory=dict, hash=False)  # for timm, from the weights' own file
 
 
 def _check_width(width_name: str, width: int, heads_name: str, heads: int) -> None:

@@ -39,8 +39,9 @@ def field_names(config_class: Any) -> set[str]:
 
 
 def check_format(checkpoint: dict[str, Any], source: object) -> None:
-    if checkpoint.get("format_version", 0) > FORMAT_VERSION:
+    version = checkpoint.get("format_version", 0)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
         raise ModelError(
-            f"{source} has format version {checkpoint['format_version']}, and this release reads up to "
+            f"{source} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}: upgrade vision-recipes"
         )

@@ -1,6 +1,10 @@
 """`load`: a ready model from any supported source."""
 
 import dataclasses
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +15,11 @@ from . import biggan
 from .build import KINDS, build, field_names
 from .card import ModelCard
 from .errors import ModelError
+from .formats.checks import check_claims
 from .formats.files import locate, read_file, read_json, state_of
-from .formats.folders import main_file
-from .formats.original import read_original
+from .formats.folders import WEIGHT_SUFFIXES, main_file
+from .formats.foreign import read_foreign
+from .formats.statistics import statistics
 from .formats.timm_folder import read_timm
 from .formats.transformers_vit import read_transformers
 from .formats.weights import Weights
@@ -21,68 +27,121 @@ from .transfer import summarise, transfer
 
 
 def load(source: str | Path, **overrides: Any) -> nn.Module:
-    """A module in eval mode, from a file, a folder, a URL or a Hub name. It has `.config` and `.card`.
+    """A module in eval mode, from a file, a folder, a URL or a Hub name. It has `.config`, `.card` and `.source`.
 
     The architecture comes from the source. `overrides` replace fields of it: `num_heads` where shapes cannot tell,
-    or `input_size`. `weights=` picks an entry of one of our checkpoints: "model_ema", or "G", "G_ema" and "D".
-    No weight is ever left random: a source that does not fill the model is an error.
+    or `input_size`; and the card's `mean` and `std`. `weights=`, or `#name` after the source, picks one of several
+    networks: "model_ema", or "G", "G_ema" and "D". No weight is ever left random: a source that does not fill the
+    model is an error.
     """
-    entry = overrides.pop("weights", None)
-    content = open_source(source)
+    content, name, entry = _open(source)
+    entry = overrides.pop("weights", None) or entry
+    model: Any
     with torch.random.fork_rng(devices=[]):  # building draws initial weights, which is not the caller's business
         if isinstance(content, dict) and holds_biggan(content):
-            return _load_biggan(content, str(source), entry, overrides).eval()
-        weights = weights_in(content, str(source), overrides, entry)
-        known = {name for config_class in KINDS.values() for name in field_names(config_class)}
-        if unknown := sorted(overrides.keys() - known):
-            raise ModelError(f"unknown overrides: {', '.join(unknown)}. There are {', '.join(sorted(known))}")
-        changes = {name: value for name, value in overrides.items() if name in field_names(weights.config)}
-        model = build(dataclasses.replace(weights.config, **changes))
-    report = transfer(weights, model)
-    if report.new:
-        raise ModelError(f"{source} has no weights that fit {summarise(report.new)}")
-    if report.dropped:
-        raise ModelError(f"{source} has weights that the architecture has no place for: {summarise(report.dropped)}")
-    model.card = weights.card  # type: ignore[assignment]
+            with _understanding(name):
+                model = _load_biggan(content, name, entry, overrides)
+        else:
+            model = _filled(weights_in(content, name, overrides, entry), overrides)
+    model.source = name
     return model.eval()
 
 
+def _filled(weights: Weights, overrides: dict[str, Any]) -> nn.Module:
+    known = {"mean", "std"} | {name for config_class in KINDS.values() for name in field_names(config_class)}
+    if unknown := sorted(overrides.keys() - known):
+        raise ModelError(f"unknown overrides: {', '.join(unknown)}. There are {', '.join(sorted(known))}")
+    changes = {name: value for name, value in overrides.items() if name in field_names(weights.config)}
+    model: Any = build(dataclasses.replace(weights.config, **changes))
+    report = transfer(weights, model)
+    if report.new:
+        raise ModelError(f"{weights.source} has no weights that fit {summarise(report.new)}")
+    if report.dropped:
+        dropped = summarise(report.dropped)
+        raise ModelError(f"{weights.source} has weights that the architecture has no place for: {dropped}")
+    mean, std = statistics(overrides, {}, len(weights.card.mean), (weights.card.mean, weights.card.std))
+    model.card = dataclasses.replace(weights.card, mean=mean, std=std)
+    for note in weights.notes:
+        logging.getLogger(__name__).warning(note)
+    return model
+
+
 def read_weights(source: str | Path, hints: dict[str, Any] | None = None) -> Weights:
-    return weights_in(open_source(source), str(source), hints or {})
+    content, name, entry = _open(source)
+    return weights_in(content, name, hints or {}, entry)
 
 
 def open_source(source: str | Path) -> dict[str, Any] | Path:
     """A checkpoint's content, or a folder in the Hub's layout."""
-    path = locate(source)
+    return _open(source)[0]
+
+
+def _open(source: str | Path) -> tuple[dict[str, Any] | Path, str, str | None]:
+    """The content, the name of the very file that it came from, and the network that `#name` asks for."""
+    name, entry = str(source), None
+    if (found := re.fullmatch(r"(.+)#([A-Za-z_][\w.]*)", name)) and not name.endswith(WEIGHT_SUFFIXES):
+        name, entry = (name, None) if Path(name).expanduser().exists() else (found[1], found[2])
+    path = locate(name)
     if not path.is_dir():
-        return read_file(path)
+        return read_file(path), name, entry
     if (path / "config.json").exists():
-        return path
-    return read_file(path / main_file([file.name for file in path.iterdir()], source))
+        return path, name, entry
+    file = main_file([file.name for file in path.iterdir()], name)
+    return read_file(path / file), f"{name.rstrip('/')}/{file}", entry
 
 
 def weights_in(content: dict[str, Any] | Path, source: str, hints: dict[str, Any], entry: str | None = None) -> Weights:
-    if isinstance(content, Path):
-        return _folder_weights(content, source)
-    if holds_biggan(content):
-        raise ModelError(f"{source} holds a BigGAN, not an autoencoder or a classifier")
-    if entry and entry not in content:
-        raise ModelError(f'{source} has no weights named "{entry}"')
-    if "architecture" not in content:
-        return read_original(content, source, hints)
-    fields = dict(content["architecture"])
-    return Weights(KINDS[fields.pop("kind")](**fields), state_of(content, entry or "model"), card_of(content), source)
+    """`hints` are the user's values of what a file may not tell. They beat a guess, and never what is stored."""
+    with _understanding(source):
+        if isinstance(content, Path):
+            if entry not in (None, "model"):
+                raise ModelError(f'{source} has one set of weights, and none named "{entry}"')
+            weights = _folder_weights(content, source, hints)
+        elif holds_biggan(content):
+            raise ModelError(f"{source} holds a BigGAN, not an autoencoder or a classifier")
+        elif _is_ours(content):
+            weights = _own_weights(content, source, entry or "model")
+        else:
+            weights = read_foreign(content, source, hints, entry)
+        check_claims(weights)
+    return weights
 
 
-def _folder_weights(folder: Path, source: str) -> Weights:
-    config = read_json(folder / "config.json")
+@contextmanager
+def _understanding(source: str) -> Iterator[None]:
+    """A file may put any value anywhere in its description, and each fails in a way of its own."""
     try:
-        if "architecture" in config:
-            return read_timm(folder, source)
-        if config.get("model_type") in ("vit_mae", "vit"):
-            return read_transformers(folder, source)
+        yield
+    except ModelError:
+        raise
     except KeyError as missing:
         raise ModelError(f"{source} lacks {missing}") from None
+    except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise ModelError(f"{source} describes no architecture that can be built: {error}") from error
+
+
+def _is_ours(checkpoint: dict[str, Any]) -> bool:
+    return isinstance(checkpoint.get("architecture"), dict) and "kind" in checkpoint["architecture"]
+
+
+def _own_weights(checkpoint: dict[str, Any], source: str, entry: str) -> Weights:
+    if entry not in checkpoint:
+        raise ModelError(f'{source} has no weights named "{entry}"')
+    fields = dict(checkpoint["architecture"])
+    kind = fields.pop("kind")
+    if kind not in KINDS:
+        raise ModelError(f'{source} holds an unknown kind of model, "{kind}": upgrade vision-recipes')
+    if unknown := fields.keys() - field_names(KINDS[kind]):
+        raise ModelError(f"{source} has an unknown setting, {min(unknown)}: upgrade vision-recipes")
+    return Weights(KINDS[kind](**fields), state_of(checkpoint, entry), card_of(checkpoint), source)
+
+
+def _folder_weights(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
+    config = read_json(folder / "config.json")
+    if "architecture" in config:
+        return read_timm(folder, source, hints)
+    if config.get("model_type") in ("vit_mae", "vit"):
+        return read_transformers(folder, source, hints)
     raise ModelError(f"{source} is a {config.get('model_type')} model: only vit_mae, vit and timm's models are read")
 
 
@@ -91,22 +150,20 @@ def card_of(checkpoint: dict[str, Any]) -> ModelCard:
 
 
 def holds_biggan(checkpoint: dict[str, Any]) -> bool:
-    if "architecture" in checkpoint:
+    if _is_ours(checkpoint):
         return checkpoint["architecture"]["kind"] == "biggan"
     return biggan.is_biggan(state_of(checkpoint))
 
 
 def _load_biggan(checkpoint: dict[str, Any], source: str, entry: str | None, overrides: dict[str, Any]) -> nn.Module:
     model: Any
-    if "architecture" not in checkpoint:
+    if not _is_ours(checkpoint):
         model = biggan.from_state_dict(state_of(checkpoint), **overrides)
         model.card = ModelCard((0.5,) * model.config.channels, (0.5,) * model.config.channels)
         return model
-    entry = entry or next(name for name in ("G_ema", "G", "D") if name in checkpoint)
+    entry = entry or next((name for name in ("G_ema", "G") if name in checkpoint), "D")
     if entry not in checkpoint:
         raise ModelError(f'{source} has no weights named "{entry}"')
-    fields = {name: value for name, value in checkpoint["architecture"].items() if name != "kind"}
-    model = (biggan.Discriminator if entry == "D" else biggan.Generator)(biggan.BigGANConfig(**fields | overrides))
-    model.load_state_dict(checkpoint[entry])
+    model = biggan.from_architecture(checkpoint["architecture"] | overrides, checkpoint[entry], entry == "D")
     model.card = card_of(checkpoint)
     return model

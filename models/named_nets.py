@@ -1,5 +1,6 @@
 """Classifiers that are built by name: timm's models, and the two networks for 32×32 images."""
 
+import re
 import types
 from typing import Any, Literal
 
@@ -12,6 +13,11 @@ from .fastnet import FastNet
 from .vit import classifier_head
 
 OWN_NAMES = ("fastnet", "resnet18_cifar")
+# timm takes these beside a model's own arguments. They would have it open files, download, or build no classifier.
+_FACTORY_ARGUMENTS = re.compile(
+    r".*pretrained.*|.*checkpoint_path|cache_dir|model_(name|cls|cfg)|variant|feature_cfg|features_only|kwargs_filter"
+    r"|pruned|scriptable|exportable|no_jit|device|dtype"
+)
 
 
 def build_named_net(config: NamedNetConfig) -> nn.Module:
@@ -27,8 +33,10 @@ def build_named_net(config: NamedNetConfig) -> nn.Module:
     rate: dict[str, Any] = {"drop_path_rate": config.drop_path} if config.drop_path else {}
     try:
         model: Any = timm.create_model(name, num_classes=config.nb_classes, **arguments, **rate)
-    except TypeError as error:
-        raise ModelError(f"timm cannot build {name} with {arguments | rate}: {error}") from None
+    except ModelError:
+        raise
+    except (TypeError, ValueError, KeyError, AssertionError) as error:
+        raise ModelError(f"timm cannot build {name} with {arguments | rate}: {error!r}") from None
     if config.model == "resnet18_cifar":  # ImageNet's stem would leave an 8×8 map of a 32×32 image
         model.conv1 = nn.Conv2d(config.in_chans, 64, kernel_size=3, padding=1, bias=False)
         nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
@@ -58,9 +66,11 @@ def timm_recipe(config: NamedNetConfig) -> tuple[str, dict[str, Any]]:
 
         close = difflib.get_close_matches(name, [*OWN_NAMES, *timm.list_models()], n=1)
         raise ModelError(f'there is no model named "{name}".' + (f' Did you mean "{close[0]}"?' if close else ""))
+    if refused := [key for key in config.model_args if _FACTORY_ARGUMENTS.fullmatch(key)]:
+        raise ModelError(f"model_args may only describe the network, and {refused[0]} does not")
     defaults = timm.get_pretrained_cfg(name)
     sized = {"img_size": config.input_size} if defaults and defaults.fixed_input_size else {}
-    return name, {"in_chans": config.in_chans, **sized}
+    return name, {"in_chans": config.in_chans, **sized, **config.model_args}
 
 
 def head_name(model: Any) -> str:

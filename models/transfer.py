@@ -20,9 +20,13 @@ class Transfer:
     resized: list[str]  # also among the loaded
     new: list[str]
     dropped: list[str]
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        lines = [f"weights: loaded {len(self.loaded)} tensors from {self.source}"]
+        lines = [
+            f"weights: loaded {len(self.loaded)} tensors from {self.source}",
+            *(f"  {note}" for note in self.notes),
+        ]
         kinds = {"resized": self.resized, "new": self.new or ["none"], "dropped": self.dropped}
         return "\n".join(lines + [f"  {kind}: {summarise(keys)}" for kind, keys in kinds.items() if keys])
 
@@ -46,8 +50,9 @@ def transfer(weights: Weights, model: Any, *, leave_out: tuple[str, ...] = ()) -
         weights.source,
         loaded=list(fitting),
         resized=[key for key in resized if key in fitting],
-        new=[key for key in own if key not in fitting],
+        new=[key for key in own if key not in fitting and not key.endswith(".num_batches_tracked")],
         dropped=[key for key in weights.state if key not in fitting],
+        notes=weights.notes,
     )
 
 
@@ -61,7 +66,7 @@ def _resized_positions(weights: Weights, state: dict[str, Tensor], model: Any) -
             table = state["decoder_pos_embed"]
             resized["decoder_pos_embed"] = resize_positions(table, old.decoder_grid, new.decoder_grid)
         return resized
-    if state["pos_embed"].ndim != 3 or not hasattr(model, "num_prefix_tokens"):
+    if state["pos_embed"].ndim != 3 or not hasattr(model, "num_prefix_tokens") or "img_size" in old.model_args:
         return {}
     from timm.layers import resample_abs_pos_embed
 

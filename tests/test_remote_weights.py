@@ -1,14 +1,18 @@
 """Weights at fsspec URLs."""
 
 import io
+import re
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
+import huggingface_hub
 import pytest
+import timm
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
-from support import ROOT
+from support import ROOT, main
 
 import models
 from models import ModelError
@@ -108,3 +112,52 @@ def test_a_sharded_transformers_folder_in_a_bucket_gives_transformers_logits(buc
     images = torch.randn(2, 3, 16, 16)
     torch.testing.assert_close(models.load("weightbucket://vit")(images), theirs(images).logits, rtol=0, atol=1e-4)
     assert len(bucket.fetched) > 3 and not {"optimizer.pt", "model-00001-of-00099.safetensors"} & set(bucket.fetched)
+
+
+def test_an_export_goes_from_a_bucket_to_a_bucket(bucket, tmp_path):
+    bucket.pipe("/run/checkpoint-last.pth", with_bias(3))
+    main("export", "--checkpoint weightbucket://run --format timm --output weightbucket://out")
+    assert bucket.find("/out") == ["/out/config.json", "/out/model.safetensors"] and not list(tmp_path.iterdir())
+    assert models.load("weightbucket://out").head.bias[0] == 3
+
+
+def test_a_failed_upload_is_reported_and_leaves_the_earlier_export_whole(bucket, monkeypatch):
+    def fail(self, local, remote):
+        self.pipe(remote, b"a part")
+        raise ConnectionError("reset")
+
+    flags = "--checkpoint weightbucket://a.pth --format timm --output weightbucket://out"
+    bucket.pipe("/a.pth", with_bias(1))
+    main("export", flags)
+    monkeypatch.setattr(Bucket, "put_file", fail)
+    with pytest.raises(ValueError, match="cannot write to weightbucket://out: reset"):
+        main("export", flags)
+    assert models.load("weightbucket://out").head.bias[0] == 1
+
+
+@pytest.mark.parametrize("output", ["nowhere://bucket/out", "memory:/out", "http://127.0.0.1:1/out"])
+def test_an_export_to_a_url_that_cannot_be_written_makes_no_local_folder(output, tmp_path):
+    with pytest.raises(ValueError, match=re.escape(output)):
+        main("export", f"--checkpoint {RUN} --format timm --output {output}")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("source", ["timm/net@v2", "hf-hub:timm/net@v2", "someone/net@refs/pr/1"])
+def test_every_shard_comes_from_the_revision_that_is_named(source, monkeypatch, tmp_path):
+    """The Hub's download call is replaced by one that copies from a folder."""
+    theirs = timm.create_model("test_resnet", num_classes=3).eval()
+    timm.models._hub.save_config_for_hf(theirs, tmp_path / "config.json")
+    huggingface_hub.save_torch_model(theirs, tmp_path, max_shard_size="400KB")
+    (tmp_path / "snapshot").mkdir()
+    asked = []
+
+    def download(name, file, revision):
+        asked.append(f"{name}@{revision}")
+        if not (tmp_path / file).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return shutil.copy(tmp_path / file, tmp_path / "snapshot")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    images = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(models.load(source)(images), theirs(images))
+    assert set(asked) == {source.removeprefix("hf-hub:")} and len(list(tmp_path.glob("snapshot/model-*"))) > 1

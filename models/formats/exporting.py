@@ -51,7 +51,10 @@ def export(model: Any, format: str, folder: Path) -> list[str]:
     if reasons[format]:
         others = ", ".join(name for name, reason in reasons.items() if reason is None)
         raise ModelError(f"{format} cannot express this model: {reasons[format]}. These formats can: {others}")
-    return _WRITERS[format](model, folder)
+    notes = _WRITERS[format](model, folder)
+    if model.card.full_precision:
+        notes.append("the model takes 16-bit values divided by 65,535, or floats as stored, and then mean and std")
+    return notes
 
 
 def _write_timm(model: Any, folder: Path) -> list[str]:
@@ -84,7 +87,9 @@ def _write_timm(model: Any, folder: Path) -> list[str]:
             )
     if card.class_names:
         theirs["label_names"] = card.class_names
-    theirs["pretrained_cfg"] = _preprocessing(model) | {"crop_mode": "center", "num_classes": theirs["num_classes"]}
+    theirs["pretrained_cfg"] = _preprocessing(model) | {"num_classes": theirs["num_classes"]}
+    if theirs["pretrained_cfg"].pop("full_precision", False):  # timm refuses a key there that it does not know
+        theirs["full_precision"] = True
     _write_files(folder, state, {"config.json": theirs})
     return notes
 
@@ -153,7 +158,8 @@ def _entry(model: Any) -> str:
 
 
 def _preprocessing(model: Any) -> dict[str, Any]:
-    card = {name: getattr(model.card, name) for name in ("mean", "std", "crop_pct", "interpolation")}
+    card = {name: getattr(model.card, name) for name in ("mean", "std", "crop_pct", "crop_mode", "interpolation")}
+    card |= {"full_precision": True} if model.card.full_precision else {}
     return card | {"input_size": (model.config.in_chans, *model.config.input_size)}
 
 

@@ -1,9 +1,7 @@
-"""Finding and opening weight files. No file can run code: only tensors, plain values and a Namespace are unpickled."""
+"""Finding and opening weight files. No file can run code: see `unpickling`."""
 
-import argparse
 import hashlib
 import json
-import pickle
 import re
 import zipfile
 from pathlib import Path
@@ -19,6 +17,9 @@ from .folders import tensor_files
 from .hub import from_hub, is_hub_name
 from .mirror import mirror
 from .remote import is_remote
+from .unpickling import unpickle
+
+_WRAPPING = re.compile(r"_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 
 
 def is_url(source: str) -> bool:
@@ -61,7 +62,9 @@ def verify(path: Path) -> None:
             return
     try:
         with zipfile.ZipFile(path) as archive:
-            damaged = archive.testzip()
+            unpacked = sum(member.file_size for member in archive.infolist())
+            is_bomb = unpacked > 100 * path.stat().st_size + 2**26  # weights hardly shrink
+            damaged = f"it unpacks to {unpacked:,} bytes" if is_bomb else archive.testzip()
     except Exception as error:  # a mangled directory raises nearly anything
         damaged = str(error)
     if damaged:
@@ -74,36 +77,24 @@ def read_file(path: Path) -> dict[str, Any]:
             with safe_open(path, "pt") as file:
                 state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118  (not a dict)
                 description = json.loads((file.metadata() or {}).get("vision_recipes", "{}"))
-        except (SafetensorError, OSError) as error:
+        except (SafetensorError, OSError, ValueError, RecursionError) as error:
             raise ModelError(f"{path} is damaged or not a safetensors file ({error})") from None
         content = {description.pop("entry", "model"): state, **description}
     else:
-        content = _unpickle(path)
-    check_format(content, path)
-    return content
-
-
-def _unpickle(path: Path) -> dict[str, Any]:
-    try:
         verify(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except ModelError:
-        raise
-    except Exception as error:  # bytes that are not a checkpoint can fail anywhere in the unpickler
-        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
-            raise ModelError(f"{path} holds {named[1]}, which is not loaded because it could run code") from None
-        raise ModelError(f"{path} is damaged or not a checkpoint ({type(error).__name__})") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} holds a {type(content).__name__}, not a checkpoint")
+        content = unpickle(path)
+    check_format(content, path)
     return content
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} holds a {type(content).__name__}, not settings")
+    return content
 
 
 def read_folder_state(folder: Path) -> dict[str, torch.Tensor]:
@@ -113,12 +104,9 @@ def read_folder_state(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def state_of(checkpoint: dict[str, Any], entry: str = "model") -> dict[str, torch.Tensor]:
-    """The tensors in a checkpoint or a bare state dict, without the prefixes of DDP and `torch.compile`."""
+    """The tensors in a checkpoint or a bare state dict, without the prefixes of DDP, FSDP and `torch.compile`."""
     state = next(
         (checkpoint[key] for key in (entry, "state_dict") if isinstance(checkpoint.get(key), dict)), checkpoint
     )
-    return {
-        re.sub(r"^(module\.)+", "", str(key).replace("_orig_mod.", "")): value
-        for key, value in state.items()
-        if isinstance(value, torch.Tensor)
-    }
+    named = ((_WRAPPING.sub("", str(key)), value) for key, value in state.items())
+    return {re.sub(r"^(module\.)+", "", key): value for key, value in named if isinstance(value, torch.Tensor)}

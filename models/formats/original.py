@@ -1,24 +1,32 @@
 """Checkpoints of the original MAE programs. Shapes tell most of the architecture, and the saved `args` the rest."""
 
-import argparse
+import itertools
 import math
 import re
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..architectures import PUBLISHED_HEADS, MAEConfig, ViTConfig, as_size, named_sizes
-from ..card import IMAGENET_MEAN, IMAGENET_STD, ModelCard, classic_crop_pct
+from ..architectures import PUBLISHED_HEADS, MAEConfig, Size, ViTConfig, as_size, named_sizes
+from ..card import ModelCard, classic_crop_pct
 from ..errors import ModelError
+from ..patches import sincos_positions
+from .checks import check_held
 from .files import state_of
+from .statistics import mmpretrain_statistics, statistics
 from .weights import Weights
+from .wrappers import saved_settings
 
 
 def read_original(checkpoint: dict[str, Any], source: str, hints: dict[str, Any]) -> Weights:
-    """`hints` supply what neither shapes nor `args` tell, such as head counts."""
-    state = state_of(checkpoint)
-    args = checkpoint.get("args")
-    saved = vars(args) if isinstance(args, argparse.Namespace) else args if isinstance(args, dict) else {}
+    return read_vit(state_of(checkpoint), checkpoint, source, hints)
+
+
+def read_vit(state: dict[str, Tensor], checkpoint: dict[str, Any], source: str, hints: dict[str, Any]) -> Weights:
+    """`hints` supply what neither shapes nor the checkpoint's settings tell, such as head counts."""
+    saved = saved_settings(checkpoint)
+    check_held(state, source)
     try:
         fields = _encoder_fields(state, saved, hints, source)
         config: MAEConfig | ViTConfig
@@ -28,29 +36,50 @@ def read_original(checkpoint: dict[str, Any], source: str, hints: dict[str, Any]
             config = ViTConfig(**fields, **_head_fields(state))
     except KeyError as missing:
         examples = ", ".join(list(state)[:3]) or "no tensors at all"
-        raise ModelError(f"no matching keys in {source}: it lacks {missing} (it has {examples})") from None
-    # The originals knew only ImageNet's statistics. For other channel counts, their average stands in.
-    mean, std = (s if config.in_chans == 3 else (sum(s) / 3,) * config.in_chans for s in (IMAGENET_MEAN, IMAGENET_STD))
+        raise ModelError(
+            f"no matching keys in {source}: it lacks {missing} (it has {examples}). "
+            "If it is one of timm's networks, name it with --model"
+        ) from None
+    mean, std = statistics(saved | mmpretrain_statistics(checkpoint), hints, config.in_chans)
     return Weights(config, state, ModelCard(mean, std, classic_crop_pct(config.input_size)), source)
 
 
 def _encoder_fields(state: dict[str, Tensor], saved: dict[str, Any], hints: dict[str, Any], source: str) -> dict:
     width, channels, patch, _ = state["patch_embed.proj.weight"].shape
-    patches = state["pos_embed"].shape[1] - 1
-    candidates = (saved.get("input_size"), math.isqrt(patches) * patch, hints.get("input_size"))
-    size = next((s for s in map(as_size, filter(None, candidates)) if s[0] * s[1] == patches * patch**2), None)
-    if size is None:
-        raise ModelError(f"{source} has {patches} positions, which make no square: give its input_size")
+    ratio = len(state["blocks.0.mlp.fc1.weight"]) / width  # 3 in the "small" ViT that is as wide as the base one
     return {
-        "input_size": size,
+        "input_size": _input_size(state["pos_embed"], patch, saved, hints, source),
         "in_chans": channels,
         "patch_size": patch,
         "embed_dim": width,
         "depth": _depth(state, "blocks"),
-        "num_heads": _heads("num_heads", width, saved, hints, source),
-        "mlp_ratio": len(state["blocks.0.mlp.fc1.weight"]) / width,
+        "num_heads": _heads("num_heads", width, saved, hints, source, is_usual=ratio != 3),
+        "mlp_ratio": ratio,
         "no_k_bias_in_vit": "blocks.0.attn.q_bias" in state,
     }
+
+
+def _input_size(table: Tensor, patch: int, saved: dict[str, Any], hints: dict[str, Any], source: str) -> Size:
+    """The saved size; or that of which `table` holds the sines and cosines; or the user's; or else a square."""
+    patches, width = table.shape[1] - 1, table.shape[2]
+    grids = [(rows, patches // rows) for rows in range(1, patches + 1) if patches % rows == 0]
+    sizes = [(rows * patch, columns * patch) for rows, columns in grids]
+
+    def claimed(*values: Any) -> list[Size]:
+        given = (value[-2:] if isinstance(value, list | tuple) else value for value in values)  # timm's has channels
+        found = [as_size(value) for value in given if value and isinstance(value, int | list | tuple)]
+        return [size for size in found if size in sizes]
+
+    fixed = (
+        size
+        for size, grid in zip(sizes, grids, strict=True)
+        if width % 4 == 0 and torch.allclose(table.float(), sincos_positions(grid, width), atol=0.01)
+    )
+    stored = claimed(saved.get("input_size"), saved.get("img_size"), (saved.get("model_kwargs") or {}).get("img_size"))
+    size = next(itertools.chain(stored, fixed, claimed(hints.get("input_size"), math.isqrt(patches) * patch)), None)
+    if size is None:
+        raise ModelError(f"{source} has {patches} positions, which make no square: give its input_size")
+    return size
 
 
 def _decoder_fields(
@@ -82,8 +111,12 @@ def _depth(state: dict[str, Tensor], stack: str) -> int:
     return 1 + max((int(found[1]) for key in state if (found := re.match(rf"{stack}\.(\d+)\.", key))), default=0)
 
 
-def _heads(name: str, width: int, saved: dict[str, Any], hints: dict[str, Any], source: str) -> int:
-    heads = (named_sizes(saved.get("model")) or {}).get(name) or hints.get(name) or PUBLISHED_HEADS[name].get(width)
+def _heads(
+    name: str, width: int, saved: dict[str, Any], hints: dict[str, Any], source: str, is_usual: bool = True
+) -> int:
+    stated = saved[name] if isinstance(saved.get(name), int) and saved[name] > 0 else None
+    published = PUBLISHED_HEADS[name].get(width) if is_usual else None
+    heads = (named_sizes(saved.get("model")) or {}).get(name) or hints.get(name) or stated or published
     if not heads:
         raise ModelError(f"shapes do not tell how many attention heads {source} has at width {width}: give {name}")
     return heads

@@ -2,25 +2,92 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
-from ..architectures import NamedNetConfig
-from ..card import ModelCard
+from torch import Tensor
+
+from ..architectures import NamedNetConfig, as_size
+from ..card import INTERPOLATIONS, ModelCard
+from ..errors import ModelError
 from .files import read_folder_state, read_json
 from .original import read_original
+from .statistics import statistics
 from .weights import Weights
 
+# What `export` writes for one of our ViTs. With any other argument, the model is timm's to build.
+_OUR_VIT_ARGUMENTS = {
+    *("img_size", "in_chans", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "global_pool", "fc_norm")
+}
 
-def read_timm(folder: Path, source: str) -> Weights:
+
+def read_timm(folder: Path, source: str, hints: dict[str, Any] | None = None) -> Weights:
     theirs, state = read_json(folder / "config.json"), read_folder_state(folder)
-    settings = theirs.get("pretrained_cfg", theirs)
-    channels, *size = settings["input_size"]
-    interpolation = "bilinear" if settings.get("interpolation") == "bilinear" else "bicubic"
-    names = theirs.get("label_names") or ()
-    card = ModelCard(settings["mean"], settings["std"], settings.get("crop_pct", 1.0), interpolation, names)
-    if "vision_recipes" in theirs:  # one of our ViTs: its sizes are arguments, not part of the name
-        weights = read_original(state, source, theirs["vision_recipes"])
-        config = dataclasses.replace(weights.config, **theirs["vision_recipes"])
-        return Weights(config, state, card, source)
-    classes = theirs.get("num_classes", settings.get("num_classes", 0))
-    named = NamedNetConfig(model=theirs["architecture"], input_size=size, in_chans=channels, nb_classes=classes)
-    return Weights(named, state, card, source)
+    settings = theirs.get("pretrained_cfg", theirs) | theirs
+    arguments = dict(theirs.get("model_args") or {})
+    if "vision_recipes" in theirs and arguments.keys() <= _OUR_VIT_ARGUMENTS:
+        config = read_original(state, source, theirs["vision_recipes"]).config
+        config = dataclasses.replace(config, **theirs["vision_recipes"])
+        return Weights(config, state, timm_card(settings, hints or {}, config, source), source)
+    if theirs.get("global_pool"):
+        arguments.setdefault("global_pool", theirs["global_pool"])
+    state = {key.removeprefix("timm_model."): value for key, value in state.items()}  # transformers' wrapper
+    named = named_config(theirs["architecture"], settings, arguments)
+    state |= _without_background_class(state, settings, named.nb_classes)
+    return Weights(named, state, timm_card(settings, hints or {}, named, source), source)
+
+
+def named_config(name: str, settings: dict[str, Any], arguments: dict[str, Any]) -> NamedNetConfig:
+    """What timm would build from a `pretrained_cfg` and `model_args`. Sizes and classes become our own fields."""
+    import timm
+
+    arguments = {key: value for key, value in arguments.items() if value is not None}
+    defaults = timm.get_pretrained_cfg(name.partition(".")[0])
+    is_fixed = bool(defaults and defaults.fixed_input_size)
+    channels, *size = settings.get("input_size", (3, 224, 224))
+    if arguments.get("dynamic_img_size") or arguments.get("strict_img_size") is False:
+        arguments.setdefault("img_size", None)  # that of its positions, whatever the images' size
+    elif is_fixed and "img_size" in arguments:
+        size = list(as_size(arguments.pop("img_size")))
+    elif settings.get("fixed_input_size") and not is_fixed:
+        size = list(as_size(arguments.setdefault("img_size", size)))
+    channels, classes = (
+        arguments.pop("in_chans", channels),
+        arguments.pop("num_classes", settings.get("num_classes", 0)),
+    )
+    arguments.pop("drop_path_rate", None)  # it changes no output, and training has an option for it
+    return NamedNetConfig(
+        model=name, input_size=as_size(size), in_chans=channels, nb_classes=classes, model_args=arguments
+    )
+
+
+def timm_card(
+    settings: dict[str, Any], hints: dict[str, Any], config: Any, source: str, usual: dict[str, Any] | None = None
+) -> ModelCard:
+    """From a `pretrained_cfg`, or the training script's flags and the `usual` settings of its model."""
+    merged = dataclasses.asdict(ModelCard(crop_pct=0.875))  # timm's defaults
+    merged |= {key: value for known in (usual or {}, settings) for key, value in known.items() if value}
+    for name, known in (("crop_mode", ("center", "squash")), ("interpolation", INTERPOLATIONS)):
+        if merged[name] not in known:
+            raise ModelError(f'{source} asks for {name} "{merged[name]}", and only {", ".join(known)} are done here')
+    mean, std = statistics(settings, hints, config.in_chans, (merged["mean"], merged["std"]))
+    names = _class_names(settings.get("label_names") or settings.get("labels") or (), config.nb_classes, source)
+    extras = {name: merged[name] for name in ("crop_mode", "full_precision")}
+    return ModelCard(mean, std, merged["crop_pct"], merged["interpolation"], names, **extras)
+
+
+def _class_names(labels: Any, classes: int, source: str) -> tuple[str, ...]:
+    if not classes:
+        return ()
+    if isinstance(labels, dict):  # by index, with gaps
+        if classes > len(labels) + 1_000_000 or not all(0 <= int(index) < classes for index in labels):
+            raise ModelError(f"the label_names of {source} do not number its {classes} classes")
+        return tuple(str(labels.get(str(index), index)) for index in range(classes))
+    if labels and len(labels) != classes:
+        raise ModelError(f"{source} has {classes} classes, and {len(labels)} label_names")
+    return tuple(map(str, labels))
+
+
+def _without_background_class(state: dict[str, Tensor], settings: dict[str, Any], classes: int) -> dict[str, Tensor]:
+    offset = settings.get("label_offset") or 0
+    head = (f"{settings.get('classifier')}.{part}" for part in ("weight", "bias"))
+    return {key: state[key][offset:] for key in head if key in state and len(state[key]) == classes + offset}

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..architectures import MAEConfig, ViTConfig
-from ..card import ModelCard
+from ..card import INTERPOLATIONS, ModelCard
 from ..errors import ModelError
 from .files import read_folder_state, read_json
+from .statistics import statistics
 from .weights import Weights
 
 _FIELDS = {
@@ -53,7 +54,6 @@ _OTHER_SPELLINGS = {
     r"\.decoder_encoder\.layer\.": ".decoder_layers.",  # as transformers 5 saves the decoder
 }
 _PROJECTIONS = (".query.", ".key.", ".value.")
-_PIL_FILTERS = {"bilinear": 2, "bicubic": 3}
 
 
 def _renamed(key: str, prefixes: dict[str, str], parts: dict[str, str]) -> str:
@@ -70,7 +70,7 @@ def _published_name(key: str) -> str:
     return key
 
 
-def read_transformers(folder: Path, source: str) -> Weights:
+def read_transformers(folder: Path, source: str, hints: dict[str, Any] | None = None) -> Weights:
     theirs = read_json(folder / "config.json")
     if theirs.get("hidden_act", "gelu") != "gelu" or not theirs.get("qkv_bias", True):
         raise ModelError(f"{source} must use hidden_act gelu and qkv_bias, as MAE does")
@@ -92,19 +92,23 @@ def read_transformers(folder: Path, source: str) -> Weights:
         config = ViTConfig(**fields, global_pool=False, nb_classes=len(state.get("head.weight", ())))
     labels = theirs.get("id2label", {}) if "head.weight" in state else {}
     names = tuple(labels[index] for index in sorted(labels, key=int))
-    return Weights(config, state, _card(folder / "preprocessor_config.json", config.in_chans, names), source)
+    return Weights(
+        config, state, _card(folder / "preprocessor_config.json", config.in_chans, names, hints or {}), source
+    )
 
 
-def _card(file: Path, channels: int, class_names: tuple[str, ...]) -> ModelCard:
+def _card(file: Path, channels: int, class_names: tuple[str, ...], hints: dict[str, Any]) -> ModelCard:
     theirs = read_json(file) if file.exists() else {}
     default = ModelCard() if channels == 3 else ModelCard((0.5,) * channels, (0.5,) * channels)
+    stored = {"mean": theirs.get("image_mean"), "std": theirs.get("image_std")}
+    stored = {"mean": 0.0, "std": 1.0} if theirs.get("do_normalize") is False else stored
     size, crop = theirs.get("size"), theirs.get("crop_size") if theirs.get("do_center_crop") else None
     return ModelCard(
-        mean=theirs.get("image_mean", default.mean),
-        std=theirs.get("image_std", default.std),
+        *statistics(stored, hints, channels, (default.mean, default.std)),
         crop_pct=min(crop.values()) / min(size.values()) if isinstance(size, dict) and crop else 1.0,
-        interpolation="bilinear" if theirs.get("resample") == _PIL_FILTERS["bilinear"] else "bicubic",
+        interpolation=INTERPOLATIONS[theirs.get("resample", 3)],
         class_names=class_names,
+        full_precision=theirs.get("full_precision", False),
     )
 
 
@@ -139,12 +143,14 @@ def to_transformers(
     preprocessor = {
         # ViT's own processor squeezes an image to size. This one resizes and crops the centre, as evaluation does.
         "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": resized["height"]} if height == width else resized,
+        "size": {"shortest_edge": resized["height"]} if height == width and card.crop_mode == "center" else resized,
         "crop_size": {"height": height, "width": width},
         "do_center_crop": True,
         "do_convert_rgb": config.in_chans == 3,
-        "resample": _PIL_FILTERS[card.interpolation],
+        "resample": INTERPOLATIONS.index(card.interpolation),
         "image_mean": list(card.mean),
         "image_std": list(card.std),
     }
+    if card.full_precision:
+        preprocessor |= {"full_precision": True, "do_rescale": False}
     return tensors, theirs, preprocessor

@@ -12,3 +12,4 @@ class Weights:
     state: dict[str, Tensor]
     card: ModelCard
     source: str
+    notes: tuple[str, ...] = ()  # choices made in reading, which the user should hear of

@@ -1,0 +1,79 @@
+"""A file's claims are checked against its tensors before anything of that size is made."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..build import build
+from ..errors import ModelError
+from .weights import Weights
+
+MAX_DEPTH = 1000
+MAX_SIDE = 32768  # of an image, as evaluation resizes it
+_MAX_NUMBER, _MAX_SETTINGS = 10_000_000, 10_000
+_SPARE_VALUES = 2**22  # so that a tiny model may lack its head
+_SPARE_BUFFER_VALUES = 2**26  # attention masks and indices are computed, not stored
+_DEPTH_WORDS = ("depth", "layers", "blocks", "repeat", "stages")
+
+
+def check_claims(weights: Weights) -> None:
+    """Refuses an architecture that is past the limits, or that the stored tensors plainly do not fill."""
+    source, state = weights.source, weights.state
+    _check_limits(vars(weights.config), source)
+    size, crop_pct = weights.config.input_size, weights.card.crop_pct
+    if not (min(size) > 0 and crop_pct > 0 and max(size) / crop_pct <= MAX_SIDE):
+        raise ModelError(f"{source} claims images of {size} at crop_pct {crop_pct}: a side is 1 to {MAX_SIDE} pixels")
+    check_held(state, source)
+    held = sum(tensor.numel() for tensor in state.values())
+    with torch.random.fork_rng(devices=[]), torch.device("meta"), _Budget(2 * len(state) + 16, source):
+        model = build(weights.config)
+    # transformers' decoder may be shaped as ours cannot be, and fine-tuning drops it.
+    for key, own in model.state_dict().items():
+        if key in state and state[key].shape != own.shape and not key.startswith("decoder"):
+            raise ModelError(
+                f"{source} does not hold the architecture that it claims: "
+                f"{key} has shape {list(state[key].shape)}, not {list(own.shape)}"
+            )
+    for tensors, spare in ((model.parameters(), _SPARE_VALUES), (model.buffers(), _SPARE_BUFFER_VALUES)):
+        if (needed := sum(tensor.numel() for tensor in tensors)) > 2 * held + spare:
+            raise ModelError(f"{source} claims an architecture of {needed:,} values, and holds {held:,}")
+
+
+def _check_limits(fields: dict[str, Any], source: str) -> None:
+    """Lists of a claimed length are made even on the meta device."""
+    settings = list(fields.items())
+    for name, value in settings:  # which grows by what is nested
+        if isinstance(value, dict):
+            settings += value.items()
+        elif isinstance(value, list | tuple):
+            settings += [(name, inner) for inner in value]
+        limit = MAX_DEPTH if any(word in str(name) for word in _DEPTH_WORDS) else _MAX_NUMBER
+        if isinstance(value, int | float) and not abs(value) <= limit:
+            raise ModelError(f"{source} claims a {name} of {value}, and the limit is {limit:,}")
+        if len(settings) > _MAX_SETTINGS:
+            raise ModelError(f"{source} describes its architecture with more than {_MAX_SETTINGS:,} values")
+
+
+def check_held(state: dict[str, Tensor], source: str) -> None:
+    """Views can repeat a few stored bytes in any shape. Tied weights do, but only a few times."""
+    real = [tensor for tensor in state.values() if tensor.layout == torch.strided and not tensor.is_meta]
+    stored = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in real}
+    if len(real) < len(state) or sum(tensor.nbytes for tensor in real) > 4 * sum(stored.values()) + _SPARE_VALUES:
+        raise ModelError(f"{source} claims tensors whose values it does not hold")
+
+
+class _Budget(TorchFunctionMode):
+    """Ends a build once it has made too many tensors. Each layer makes its own with `torch.empty`."""
+
+    def __init__(self, tensors: int, source: str) -> None:
+        self.left, self.source = tensors, source
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.left -= function is torch.empty
+        if self.left < 0:
+            raise ModelError(f"{self.source} claims an architecture with far more tensors than it holds")
+        if getattr(function, "__module__", None) == "torch.nn.init":  # slow on the meta device, and of no use
+            return kwargs["tensor"]
+        return function(*args, **kwargs or {})

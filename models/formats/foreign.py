@@ -1,0 +1,95 @@
+"""Single files that other programs wrote: the original MAE's, timm's training script's, and any wrapper's."""
+
+import dataclasses
+import re
+from typing import Any
+
+from ..architectures import ViTConfig, as_size, named_sizes
+from ..build import Config
+from ..errors import ModelError
+from .files import state_of
+from .original import read_original, read_vit
+from .timm_folder import named_config, timm_card
+from .weights import Weights
+from .wrappers import VIT_STEMS, Network, as_our_vit, choose, networks_in, notes_on, saved_settings
+
+_PLAIN_VIT = re.compile(r"(?:vit|deit)_(tiny|small|base|large|huge)_patch\d+_\d+(\..*)?")
+_HEADS = {"tiny": (192, 3), "small": (384, 6), "base": (768, 12), "large": (1024, 16), "huge": (1280, 16)}
+_SIZE_ARGUMENTS = {"img_size", "in_chans", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "global_pool"}
+
+
+def read_foreign(checkpoint: dict[str, Any], source: str, hints: dict[str, Any], entry: str | None) -> Weights:
+    saved, vits = saved_settings(checkpoint), networks_in(checkpoint, VIT_STEMS)
+    claimed = saved.get("model", checkpoint.get("arch")) if "state_dict" in checkpoint else None
+    claimed = claimed or saved.get("model_name")
+    name = _timm_name(claimed) or (None if vits else _timm_name(hints.get("model")))
+    if name:
+        return _read_timms(checkpoint, name, source, hints, entry)
+    if vits:
+        network = as_our_vit(choose(vits, entry, source))
+        return dataclasses.replace(read_vit(network.state, checkpoint, source, hints), notes=notes_on(network))
+    if isinstance(claimed, str):
+        raise ModelError(f'no matching keys in {source}: it is a "{claimed}", which the installed timm does not know')
+    return read_original(checkpoint, source, hints)  # which says what the file lacks
+
+
+def _timm_name(claimed: object) -> str | None:
+    if not isinstance(claimed, str) or named_sizes(claimed):
+        return None
+    import timm
+
+    name = re.sub(r"^(hf[-_]hub:)?timm/", "", claimed)
+    return name if timm.is_model(name) else None
+
+
+def _read_timms(
+    checkpoint: dict[str, Any], name: str, source: str, hints: dict[str, Any], entry: str | None
+) -> Weights:
+    import timm
+
+    saved = saved_settings(checkpoint)
+    defaults = timm.get_pretrained_cfg(name)
+    usual = defaults.to_dict() if defaults else {}
+    arguments = {"global_pool": saved.get("gp"), "bn_eps": saved.get("bn_eps")} | (saved.get("model_kwargs") or {})
+    arguments = {key: value for key, value in arguments.items() if value is not None}
+    stems = usual.get("first_conv") or ()
+    stems = tuple(f"{stem}.weight" for stem in ([stems] if isinstance(stems, str) else stems[:1]))
+    networks = networks_in(checkpoint, stems) or _whole_entries(checkpoint)
+    if not networks:
+        raise ModelError(f"no matching keys in {source}: it holds no {name}")
+    network = choose(networks, entry, source)
+
+    config: Config
+    plain = _PLAIN_VIT.fullmatch(name)
+    if plain and arguments.keys() <= _SIZE_ARGUMENTS and arguments.get("global_pool") in (None, "token", "avg"):
+        network = as_our_vit(network)  # as one of ours it can also be pretrained, and exported to transformers
+        width, heads = _HEADS[plain[1]]
+        if "num_heads" in arguments or network.state["cls_token"].shape[-1] == arguments.get("embed_dim", width):
+            hints = hints | {"num_heads": arguments.get("num_heads", heads)}
+        weights = read_vit(network.state, checkpoint, source, hints)
+        if not isinstance(weights.config, ViTConfig):  # an autoencoder that was built on it
+            return dataclasses.replace(weights, notes=notes_on(network))
+        config = weights.config
+    else:
+        config = named_config(name.partition(".")[0], _input_and_classes(saved, usual, network), arguments)
+    card = timm_card(saved, hints, config, source, usual)
+    return Weights(config, network.state, card, source, notes_on(network))
+
+
+def _whole_entries(checkpoint: dict[str, Any]) -> list[Network]:
+    """For a network whose arguments have renamed its first layer."""
+    entries = [name for name in ("state_dict", "state_dict_ema") if "arch" in checkpoint and checkpoint.get(name)]
+    return [Network(name, state_of(checkpoint, name), {}) for name in entries]
+
+
+def _input_and_classes(saved: dict[str, Any], usual: dict[str, Any], network: Network) -> dict[str, Any]:
+    channels, *size = usual.get("input_size", (3, 224, 224))
+    stem = network.state.get(f"{usual.get('first_conv')}.weight")
+    if stem is not None and stem.ndim == 4 and stem.shape[1] < channels:
+        channels = stem.shape[1]
+    if saved.get("img_size"):
+        size = list(as_size(saved["img_size"]))
+    shape = saved.get("input_size")
+    shape = shape if isinstance(shape, list | tuple) and len(shape) == 3 else (saved.get("in_chans") or channels, *size)
+    head = network.state.get(f"{usual.get('classifier')}.weight")
+    return {"input_size": shape, "num_classes": (saved.get("num_classes") or 0) if head is None else len(head)}
