@@ -36,22 +36,23 @@ def write_claims():
     repeated = {key: torch.zeros(1).expand(*value.shape[:-1], 10**7) for key, value in state.items()}
     files = [
         (own("finetune", depth=10**7), "limit is 1,000"),
-        (own("finetune", depth=1000), "far more tensors"),
-        (own("finetune", embed_dim=2**20), "has shape"),
-        (own("finetune", nb_classes=10**7), "has shape"),
+        (own("finetune", depth=1000), "far larger"),
+        (own("finetune", embed_dim=2**20), "far larger"),
+        (own("finetune", nb_classes=7), "head.weight has shape"),
+        (own("finetune", nb_classes=10**7), "far larger"),
         (own("finetune", input_size=(2**23, 2**23)), "a side is"),
         (own("finetune", patch_size=0), "no architecture that can be built"),
         (own("finetune", depth="deep"), "no architecture that can be built"),
         (own("finetune", kind="diffusion"), "unknown kind"),
         (own("finetune", experts=8), "unknown setting, experts"),
-        (own("pretrain", decoder_embed_dim=2**20), "has shape"),
+        (own("pretrain", decoder_embed_dim=2**20), "far larger"),
         (own("pretrain", decoder_depth=10**9), "limit is 1,000"),
-        (own("cifar", widths=(10**6, 10**6)), "has shape"),
-        (own("cifar", model="vit_gigantic_patch14_224", widths=(), input_size=224), "far more tensors"),
+        (own("cifar", widths=(10**6, 10**6)), "far larger"),
+        (own("cifar", model="vit_gigantic_patch14_224", widths=(), input_size=224), "far larger"),
         (own("cifar", model="no_such_net", widths=()), "no model named"),
         ({"model": state | {"blocks.99999999.norm1.weight": torch.ones(1)}}, "limit is 1,000"),
         ({"model": repeated}, "does not hold"),
-        ({"state_dict": resnet, "arch": "resnet200d"}, "far more tensors|has shape"),
+        ({"state_dict": resnet, "arch": "resnet200d"}, "far larger"),
         ({"state_dict": resnet, "arch": "resnet9000"}, "timm does not know"),
     ]
     claims = {}
@@ -60,10 +61,10 @@ def write_claims():
         claims[f"{number}.pth"] = message
     named = {"architecture": "test_resnet", "num_classes": 3, "pretrained_cfg": {}}
     claims[folder("deep", named | {"model_args": {"layers": [10**9] * 4}}, resnet)] = "limit is 1,000"
-    claims[folder("wide", named | {"model_args": {"channels": [10**6] * 4}}, resnet)] = "has shape"
+    claims[folder("wide", named | {"model_args": {"channels": [10**6] * 4}}, resnet)] = "far larger"
     sizes = {"model_type": "vit", "patch_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"hidden_size": 2**20, "intermediate_size": 2**22}
-    claims[folder("vit", sizes, {f"other.{n}": torch.ones(1) for n in range(20)})] = "and holds 20"
+    claims[folder("vit", sizes, {f"other.{n}": torch.ones(1) for n in range(20)})] = "far larger"
     with zipfile.ZipFile("packed.pth", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("archive/data/0", bytes(2**27))
     return claims | {"packed.pth": "unpacks to"}

@@ -27,7 +27,8 @@ def check_claims(weights: Weights) -> None:
         raise ModelError(f"{source} claims images of {size} at crop_pct {crop_pct}: a side is 1 to {MAX_SIDE} pixels")
     check_held(state, source)
     held = sum(tensor.numel() for tensor in state.values())
-    with torch.random.fork_rng(devices=[]), torch.device("meta"), _Budget(2 * len(state) + 16, source):
+    budget = _Budget(2 * len(state) + 16, 2 * held + _SPARE_VALUES, source)
+    with torch.random.fork_rng(devices=[]), torch.device("meta"), budget:
         model = build(weights.config)
     # transformers' decoder may be shaped as ours cannot be, and fine-tuning drops it.
     for key, own in model.state_dict().items():
@@ -65,15 +66,17 @@ def check_held(state: dict[str, Tensor], source: str) -> None:
 
 
 class _Budget(TorchFunctionMode):
-    """Ends a build once it has made too many tensors. Each layer makes its own with `torch.empty`."""
+    """Ends a build as soon as its layers, which get their weights from `torch.empty`, have asked for too much."""
 
-    def __init__(self, tensors: int, source: str) -> None:
-        self.left, self.source = tensors, source
+    def __init__(self, tensors: int, values: int, source: str) -> None:
+        self.tensors, self.values, self.source = tensors, values, source
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.left -= function is torch.empty
-        if self.left < 0:
-            raise ModelError(f"{self.source} claims an architecture with far more tensors than it holds")
         if getattr(function, "__module__", None) == "torch.nn.init":  # slow on the meta device, and of no use
             return kwargs["tensor"]
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        if function is torch.empty:
+            self.tensors, self.values = self.tensors - 1, self.values - result.numel()
+            if min(self.tensors, self.values) < 0:
+                raise ModelError(f"{self.source} claims an architecture far larger than the weights that it holds")
+        return result
