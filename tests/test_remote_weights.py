@@ -12,7 +12,7 @@ import pytest
 import timm
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
-from support import ROOT, main
+from support import ROOT, main, serving
 
 import models
 from models import ModelError
@@ -56,6 +56,13 @@ def test_a_run_in_memory_loads_as_it_does_from_a_disk(end, tmp_path):
     url = f"memory://{tmp_path.name}/run"
     fsspec.filesystem("memory").put(str(RUN), url, recursive=True)
     torch.testing.assert_close(models.load(url + end).state_dict(), models.load(f"file://{RUN}").state_dict())
+
+
+@pytest.mark.parametrize("end", ["", "/"])
+def test_a_run_that_a_web_server_lists_loads(end):
+    with serving(RUN.parent) as (url, _):
+        model = models.load(f"{url}/finetune{end}")
+    torch.testing.assert_close(model.state_dict(), models.load(RUN).state_dict())
 
 
 def test_only_the_needed_checkpoint_is_downloaded_and_only_once(bucket):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..build import check_format
 from ..errors import ModelError
-from .folders import WEIGHT_SUFFIXES as WEIGHT_SUFFIXES
-from .folders import tensor_files
+from .folders import WEIGHT_SUFFIXES, tensor_files
 from .hub import from_hub, is_hub_name
 from .mirror import mirror
 from .remote import is_remote
@@ -30,7 +30,7 @@ def locate(source: str | Path) -> Path:
     """The local file or folder for a path, a URL or a Hub name. Of a remote folder, only its model is fetched."""
     name = str(source).removeprefix("file://")
     if is_url(name):
-        return _download(name)
+        return _from_web(name)
     if is_remote(name):
         return mirror(name)
     path = Path(name).expanduser()
@@ -39,6 +39,17 @@ def locate(source: str | Path) -> Path:
     if not is_hub_name(name):
         raise ModelError(f"{name} does not exist")
     return from_hub(name)
+
+
+def _from_web(url: str) -> Path:
+    """A server does not say whether an address is a folder's, so that is tried if it gives no checkpoint."""
+    try:
+        return _download(url)
+    except ModelError as error:
+        if "?" not in url and not url.endswith(WEIGHT_SUFFIXES):
+            with suppress(ModelError):
+                return mirror(url, is_folder=True)
+        raise error from None
 
 
 def _download(url: str) -> Path:

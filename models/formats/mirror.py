@@ -21,7 +21,7 @@ _KEEP_SECONDS = 3600  # another process may be about to open an outdated copy
 _ATTEMPTS = 3
 
 
-def mirror(url: str) -> Path:
+def mirror(url: str, is_folder: bool = False) -> Path:
     """A copy of the file, or a folder with just those of its files that hold the model."""
     system, path = file_system(url)
     path = path.rstrip("/")
@@ -31,7 +31,7 @@ def mirror(url: str) -> Path:
     copies = Path(torch.hub.get_dir()) / "checkpoints" / _digest(url.rstrip("/"))
     try:
         system.invalidate_cache()
-        if system.info(path)["type"] == "directory":
+        if is_folder or system.info(path)["type"] == "directory":
             return _copy(system, {file: f"{path}/{file}" for file in _needed(system, path, url)}, copies)
         return _copy(system, {name: path}, copies) / name
     except ModelError:

@@ -69,7 +69,12 @@ def timm_card(
     for name, known in (("crop_mode", ("center", "squash")), ("interpolation", INTERPOLATIONS)):
         if merged[name] not in known:
             raise ModelError(f'{source} asks for {name} "{merged[name]}", and only {", ".join(known)} are done here')
-    mean, std = statistics(settings, hints, config.in_chans, (merged["mean"], merged["std"]))
+    # A model of other channels may still carry the RGB statistics of the one that it was made from.
+    stored = {name: settings.get(name) for name in ("mean", "std")}
+    stored = {
+        name: v for name, v in stored.items() if config.in_chans == 3 or not (isinstance(v, list) and len(v) == 3)
+    }
+    mean, std = statistics(stored, hints, config.in_chans, (merged["mean"], merged["std"]))
     names = _class_names(settings.get("label_names") or settings.get("labels") or (), config.nb_classes, source)
     extras = {name: merged[name] for name in ("crop_mode", "full_precision")}
     return ModelCard(mean, std, merged["crop_pct"], merged["interpolation"], names, **extras)
