@@ -15,7 +15,7 @@ from . import biggan
 from .build import KINDS, build, field_names
 from .card import ModelCard
 from .errors import ModelError
-from .formats.checks import check_claims
+from .formats.checks import check_claims, check_size
 from .formats.files import locate, read_file, read_json, state_of
 from .formats.folders import WEIGHT_SUFFIXES, main_file
 from .formats.foreign import read_foreign
@@ -52,7 +52,9 @@ def _filled(weights: Weights, overrides: dict[str, Any]) -> nn.Module:
     if unknown := sorted(overrides.keys() - known):
         raise ModelError(f"unknown overrides: {', '.join(unknown)}. There are {', '.join(sorted(known))}")
     changes = {name: value for name, value in overrides.items() if name in field_names(weights.config)}
-    model: Any = build(dataclasses.replace(weights.config, **changes))
+    config = dataclasses.replace(weights.config, **changes)
+    check_size(config, weights)
+    model: Any = build(config)
     report = transfer(weights, model)
     if report.new:
         raise ModelError(f"{weights.source} has no weights that fit {summarise(report.new)}")

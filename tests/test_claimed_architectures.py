@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from support import ROOT, in_processes
 
-from models import ModelError
+from models import ModelError, load
 from models.loading import read_weights
 
 OURS = ROOT / "tests/compatibility/v1"
@@ -78,6 +78,8 @@ def refuse_all(claims):
         with pytest.raises(ModelError, match=message):
             read_weights(source, {"num_heads": 2})
         assert time.process_time() - started < 5, source
+    with pytest.raises(ModelError, match="more than 65,536 patches"):
+        load(OURS / "finetune", input_size=16384)
 
 
 @pytest.mark.processes

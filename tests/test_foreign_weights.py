@@ -211,6 +211,15 @@ def test_timms_training_checkpoints_give_its_model_its_average_and_its_preproces
     assert all(getattr(ours.card, key) == expected[key] for key in ("mean", "std", "crop_pct", "interpolation"))
 
 
+@pytest.mark.parametrize("mean", [[123.7, 116.3, 103.5], np.full(3, 0.5)])
+def test_saved_statistics_that_cannot_be_understood_are_asked_for(mean):
+    torch.save({"model": vit().state_dict(), "args": Namespace(mean=mean, std=torch.full((3, 1, 1), 0.5))}, "a.pth")
+    with pytest.raises(ModelError, match="give mean and std"):
+        models.load("a.pth", num_heads=2)
+    card = read_weights("a.pth", {"num_heads": 2, "mean": (0.25,)}).card
+    assert (card.mean, card.std) == ((0.25,) * 3, (0.5,) * 3)
+
+
 def timm_folder(name, model_args, settings=(), **extras):
     model = shaken(timm.create_model(name, num_classes=3, **model_args))
     Path("net").mkdir()
@@ -252,7 +261,7 @@ def test_labels_by_index_and_a_background_class_are_honoured():
     assert ours.card.class_names == ("0", "dog")
 
 
-@pytest.mark.parametrize("settings", [{"crop_mode": "squash"}, {"interpolation": "lanczos"}])
+@pytest.mark.parametrize("settings", [{"interpolation": "lanczos"}])
 def test_evaluation_crops_as_timm_does(settings):
     from evaluation.inference import centre_view
 

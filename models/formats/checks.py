@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..build import build
+from ..build import Config, build
 from ..errors import ModelError
 from .weights import Weights
 
 MAX_DEPTH = 1000
+MAX_PATCHES = 65536
 MAX_SIDE = 32768  # of an image, as evaluation resizes it
 _MAX_NUMBER, _MAX_SETTINGS = 10_000_000, 10_000
 _SPARE_VALUES = 2**22  # so that a tiny model may lack its head
@@ -21,10 +22,7 @@ _DEPTH_WORDS = ("depth", "layers", "blocks", "repeat", "stages")
 def check_claims(weights: Weights) -> None:
     """Refuses an architecture that is past the limits, or that the stored tensors plainly do not fill."""
     source, state = weights.source, weights.state
-    _check_limits(vars(weights.config), source)
-    size, crop_pct = weights.config.input_size, weights.card.crop_pct
-    if not (min(size) > 0 and crop_pct > 0 and max(size) / crop_pct <= MAX_SIDE):
-        raise ModelError(f"{source} claims images of {size} at crop_pct {crop_pct}: a side is 1 to {MAX_SIDE} pixels")
+    check_size(weights.config, weights)
     check_held(state, source)
     held = sum(tensor.numel() for tensor in state.values())
     budget = _Budget(2 * len(state) + 16, 2 * held + _SPARE_VALUES, source)
@@ -40,6 +38,18 @@ def check_claims(weights: Weights) -> None:
     for tensors, spare in ((model.parameters(), _SPARE_VALUES), (model.buffers(), _SPARE_BUFFER_VALUES)):
         if (needed := sum(tensor.numel() for tensor in tensors)) > 2 * held + spare:
             raise ModelError(f"{source} claims an architecture of {needed:,} values, and holds {held:,}")
+
+
+def check_size(config: Config, weights: Weights) -> None:
+    """The limits, for the weights' own architecture or for one that the user has changed."""
+    _check_limits(vars(config), weights.source)
+    (height, width), crop_pct = config.input_size, weights.card.crop_pct
+    images = f"images of {height}×{width} are asked of {weights.source}"
+    if not (min(height, width) > 0 and crop_pct > 0 and max(height, width) / crop_pct <= MAX_SIDE):
+        raise ModelError(f"{images}, at crop_pct {crop_pct}: a side is 1 to {MAX_SIDE:,} pixels")
+    stem = weights.state.get("patch_embed.proj.weight")
+    if stem is not None and "pos_embed" in weights.state and height * width > MAX_PATCHES * stem.shape[-1] ** 2:
+        raise ModelError(f"{images}, which is more than {MAX_PATCHES:,} patches: lower input_size")
 
 
 def _check_limits(fields: dict[str, Any], source: str) -> None:

@@ -9,6 +9,7 @@ from ..build import Config
 from ..errors import ModelError
 from .files import state_of
 from .original import read_original, read_vit
+from .statistics import flag_statistics
 from .timm_folder import named_config, timm_card
 from .weights import Weights
 from .wrappers import VIT_STEMS, Network, as_our_vit, choose, networks_in, notes_on, saved_settings
@@ -72,7 +73,8 @@ def _read_timms(
         config = weights.config
     else:
         config = named_config(name.partition(".")[0], _input_and_classes(saved, usual, network), arguments)
-    card = timm_card(saved, hints, config, source, usual)
+    settings = {name: saved.get(name) for name in ("crop_pct", "crop_mode", "interpolation")}
+    card = timm_card(settings | flag_statistics(saved, hints, source), hints, config, source, usual)
     return Weights(config, network.state, card, source, notes_on(network))
 
 

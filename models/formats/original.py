@@ -14,7 +14,7 @@ from ..errors import ModelError
 from ..patches import sincos_positions
 from .checks import check_held
 from .files import state_of
-from .statistics import mmpretrain_statistics, statistics
+from .statistics import flag_statistics, mmpretrain_statistics, statistics
 from .weights import Weights
 from .wrappers import saved_settings
 
@@ -40,7 +40,8 @@ def read_vit(state: dict[str, Tensor], checkpoint: dict[str, Any], source: str, 
             f"no matching keys in {source}: it lacks {missing} (it has {examples}). "
             "If it is one of timm's networks, name it with --model"
         ) from None
-    mean, std = statistics(saved | mmpretrain_statistics(checkpoint), hints, config.in_chans)
+    stored = flag_statistics(saved, hints, source) | mmpretrain_statistics(checkpoint)
+    mean, std = statistics(stored, hints, config.in_chans)
     return Weights(config, state, ModelCard(mean, std, classic_crop_pct(config.input_size)), source)
 
 
@@ -99,10 +100,11 @@ def _decoder_fields(
 
 
 def _head_fields(state: dict[str, Tensor]) -> dict[str, Any]:
-    head = state.get("head.weight", state.get("head.1.weight"))
+    is_probe = "head.0.running_mean" in state
+    head = state.get("head.1.weight" if is_probe else "head.weight")
     return {
         "nb_classes": 0 if head is None else len(head),
-        "probe_head": "head.1.weight" in state,
+        "probe_head": is_probe,
         "global_pool": "fc_norm.weight" in state,
     }
 

@@ -4,6 +4,8 @@ import math
 import re
 from typing import Any
 
+from torch import Tensor
+
 from ..card import IMAGENET_MEAN, IMAGENET_STD
 from ..errors import ModelError
 
@@ -26,6 +28,19 @@ def statistics(
         return values * channels if len(values) == 1 else values
 
     return pick("mean", usual[0]), pick("std", usual[1])
+
+
+def flag_statistics(saved: dict[str, Any], hints: dict[str, Any], source: str) -> dict[str, Any]:
+    """Those among a program's saved flags. If they are unreadable, or on a scale of their own, the user must say."""
+    stored = {}
+    for name in ("mean", "std"):
+        value = saved[name].flatten().tolist() if isinstance(saved.get(name), Tensor) else saved.get(name)
+        values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        if all(isinstance(number, int | float) and abs(number) <= 1 for number in values):
+            stored[name] = list(values)
+        elif not hints.get(name):
+            raise ModelError(f"the {name} in {source} is not in plain numbers for images of 0 to 1: give mean and std")
+    return stored
 
 
 def mmpretrain_statistics(checkpoint: dict[str, Any]) -> dict[str, list[float]]:
