@@ -81,19 +81,19 @@ def only_training_images(where: object) -> UsageError:
 
 def printable(text: str) -> str:
     """Bytes of a file's name that are not UTF-8 become escapes such as \\xe9, which can be printed and saved."""
-    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    return text.encode("utf-8", "backslashreplace").decode().replace("\\udc", "\\x")
 
 
 def class_name(value: object) -> str:
     """One spelling for a label: 3, "3" and 3.0 are one class, and so are an accent's two Unicode forms."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", str(value).strip()))
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", printable(str(value)).strip()))
 
 
 def number_classes(values: Sequence[object]) -> tuple[np.ndarray, tuple[str, ...]]:
     """Labels, and the class names that they index: in numeric order if all are whole numbers, otherwise sorted."""
     names = {value: class_name(value) for value in set(values)}
     classes = sorted(set(names.values()))
-    if all(re.fullmatch(r"-?\d+", name) for name in classes):
+    if all(re.fullmatch(r"-?\d{1,99}", name) for name in classes):
         classes.sort(key=int)
     index = {name: label for label, name in enumerate(classes)}
     return np.fromiter((index[names[value]] for value in values), np.int64, len(values)), tuple(classes)
@@ -139,7 +139,8 @@ def join(parts: Sequence[Part], description: object, notes: list[str], request: 
         notes.append(f"{val.where} is not used: unlike {train.where}, it has no labels")
         val = None
     if val:
-        val.images.labels = _relabelled(val, train, notes, request) if train.classes else None
+        is_labelled = train.classes and not _has_stand_in_label(val, train)
+        val.images.labels = _relabelled(val, train, notes, request) if is_labelled else None
     if not request.scoring:
         _remark_on_classes(train, notes)
     source = train.label_source if train.classes else ""

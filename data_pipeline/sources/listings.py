@@ -15,8 +15,8 @@ from data_pipeline.sources.tables import join_tables, split_of
 from data_pipeline.sources.tree import ARRAYS, PARQUET, SHARDS, TABLES, Folder, has_suffix
 from util.errors import UsageError
 
-# Files that may name images, and do not label them.
-_NOT_LISTINGS = {"submission", "classes", "classnames", "map", "mapping", "readme", "license", "licence"}
+# Files of numbered classes, whose numbers may by chance be the ids of images.
+_CLASS_LISTS = {"classes", "classnames", "map", "mapping"}
 
 
 def open_tree(tree: Folder, reading: Reading, notes: list[str], request: Request) -> Splits:
@@ -33,7 +33,7 @@ def open_tree(tree: Folder, reading: Reading, notes: list[str], request: Request
     splits = open_folders(tree, reading, folder_notes, request)
     if len(splits.class_names) < 2 and request.labels != "ignored":
         table_notes: list[str] = []
-        if listed := _labelled_by_tables(files, splits, reading, table_notes, request):
+        if listed := _labelled_by_tables(files, levels, splits, reading, table_notes, request):
             return replace(listed, notes=notes + table_notes)
         folder_notes += table_notes
         if masks and request.labels == "needed":
@@ -50,7 +50,7 @@ def table_files(folder: Folder) -> list[Path]:
     """The tables in a folder, in its splits' folders, and in a folder such as meta/."""
     inner = [child for child in folder.children if split_named(child.name) or child.name.lower() in ANNOTATION_FOLDERS]
     files = (file for place in (folder, *inner) for file in place.data_files if has_suffix(file, TABLES + PARQUET))
-    return [file for file in files if _NOT_LISTINGS.isdisjoint(words(file.stem))]
+    return [file for file in files if {"submission", "readme"}.isdisjoint(words(file.stem))]
 
 
 def listings(files: list[Path], notes: list[str], request: Request) -> list[Table]:
@@ -66,6 +66,7 @@ def listings(files: list[Path], notes: list[str], request: Request) -> list[Tabl
             if request.labels == "needed" and not isinstance(error, NoPaths):
                 raise
             notes.append(f"not used: {error}")
+    tables = [table for table in tables if table.has_suffixes or _CLASS_LISTS.isdisjoint(words(table.file.stem))]
     return [table for table in tables if "probability" not in table.header]
 
 
@@ -95,10 +96,11 @@ def _open_listings(tables: list[Table], reading: Reading, notes: list[str], requ
 
 
 def _labelled_by_tables(
-    files: list[Path], folders: Splits, reading: Reading, notes: list[str], request: Request
+    files: list[Path], levels: list[Folder], folders: Splits, reading: Reading, notes: list[str], request: Request
 ) -> Splits | None:
     tables, tried = listings(files, notes, request), list[str]()
-    plain, optional = _plain(tables), request.labels == "optional"
+    plain = _plain([table for table in tables if any(table.file in level.data_files for level in levels)])
+    optional = request.labels == "optional"
     if request.options.lenient_data and (plain or optional):
         tables = plain
     if not tables:

@@ -31,7 +31,7 @@ from data_pipeline.sources.parquet_files import (
     stored_class_names,
 )
 from data_pipeline.sources.parquet_images import ParquetImages, image_column
-from data_pipeline.sources.request import Request
+from data_pipeline.sources.request import LabelFault, Request
 from util.errors import UsageError
 
 _A_FILE = "mask.png"  # stands for the content of a second column of files, which is not read
@@ -66,7 +66,11 @@ def open_parquet(files: list[Path], where: Path, reading: Reading, notes: list[s
     for split in splits_to_open((rows_of or found).keys(), where, notes, request):
         chosen = found.get(split, files)
         images: ImageSet = ParquetImages(chosen, where, reading, notes, request)
-        texts = [text for file in chosen for text in _labels(file, heading)] if heading else []
+        try:
+            texts = [text for file in chosen for text in _labels(file, heading)] if heading else []
+        except LabelFault as fault:
+            request.give_up_labels(str(fault), notes)
+            texts = []
         if rows_of:
             images, texts = images.subset(rows_of[split]), [texts[row] for row in rows_of[split] if texts]
         images.labels, classes = labels_from_text(texts, images.name, notes, request)
@@ -106,7 +110,7 @@ def _labels(file: Path, column: str) -> list[str]:
         return list(map(as_text, values))
     by_number = {None: "", -1: "", **dict(enumerate(names))}  # the Hub marks a withheld label with -1
     if unknown := set(values) - set(by_number):
-        raise UsageError(f'column "{column}" of {file} has the label {unknown.pop()}, but {len(names):,} class names')
+        raise LabelFault(f'column "{column}" of {file} has the label {unknown.pop()}, but {len(names):,} class names')
     return [by_number[value] for value in values]
 
 

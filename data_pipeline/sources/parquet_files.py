@@ -4,22 +4,25 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
+from typing import TYPE_CHECKING, Any
 
 from util.errors import UsageError
+
+if TYPE_CHECKING:
+    from pyarrow import DataType
+    from pyarrow.parquet import ParquetFile
 
 _BUFFER_BYTES = 1 << 20  # without a buffer, a row group is read whole, and it may be the whole file
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[pq.ParquetFile]:
+def _opened(file: Path) -> Iterator["ParquetFile"]:
+    import pyarrow.parquet  # slow to import and starts a thread, and most runs never need it
+
     try:
         with file.open("rb") as stream:
-            yield pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-    except (OSError, pa.ArrowException) as error:
+            yield pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+    except (OSError, pyarrow.ArrowException) as error:
         raise UsageError(
             f"{file} is truncated, or is not a Parquet file ({error}). Copy it again; in a clone, run git lfs pull."
         ) from error
@@ -68,7 +71,7 @@ def _names_classes(feature: object) -> bool:
     return isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
 
 
-def _holds_bytes(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return kind.get_field_index("bytes") >= 0
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+def _holds_bytes(kind: "DataType") -> bool:
+    """Bare bytes, or the Hub's struct of bytes and a path."""
+    members = [kind.field(number).name for number in range(kind.num_fields)]
+    return "bytes" in members or str(kind) in ("binary", "large_binary", "binary_view")

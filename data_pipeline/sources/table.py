@@ -17,10 +17,12 @@ from data_pipeline.sources.listed_files import FileFinder, bases, is_image
 from data_pipeline.sources.request import AS_FOUND, Request
 from util.errors import UsageError
 
-MAX_SEARCHED_COLUMNS = 16  # for ids; paths with a suffix are found in any column
+MAX_SEARCHED_COLUMNS = 16  # ids are looked for in the first so many, and paths in the first so many that hold one
 _PATH_WORDS = {"path", "filepath", "file", "filename", "fname", "name", "image", "img", "imageid", "id", "code"}
 # Ids that are hashes, and files of a kind that is not read, which no heading looks like.
-_NAMES_A_FILE = re.compile(r"(?=.*\d)[\da-f-]{8,}|\S*[\d/]\S*\.\w{3,4}|.+\.(hei[cf]|raw|dng|svg|pdf|npy)", re.IGNORECASE)
+_NAMES_A_FILE = re.compile(
+    r"(?=.*\d)[\da-f-]{8,}|\S*[\d/]\S*\.\w{3,4}|.+\.(hei[cf]|raw|dng|svg|pdf|npy)", re.IGNORECASE
+)
 
 
 class NoPaths(UsageError):
@@ -87,7 +89,8 @@ class Table:
         """Also gives, by column, how many different images the first rows name."""
         cells = {delimiter: _candidates(rows, self.request.options.path_column) for delimiter, rows in probes.items()}
         finders = [FileFinder(base) for base in bases(self.file)]
-        paths = {delimiter: [pair for pair in pairs if is_image(pair[1])] for delimiter, pairs in cells.items()}
+        most = MAX_SEARCHED_COLUMNS * PROBED_ROWS
+        paths = {delimiter: [pair for pair in pairs if is_image(pair[1])][:most] for delimiter, pairs in cells.items()}
         for finder in finders:
             delimiter, found = _most_found(finder, paths)
             if found:
@@ -169,7 +172,7 @@ def _resembles(cells: list[str], data: list[list[str]], path_column: int) -> boo
         values = {cell_at(row, column) for row in below} - {""}
         if cell and _shape(cell) in set(map(_shape, values)):
             return True
-    return _NAMES_A_FILE.fullmatch(path) is not None and any(cells[1:]) == any(data[0][1:])
+    return _NAMES_A_FILE.fullmatch(path[-200:]) is not None and any(cells[1:]) == any(data[0][1:])
 
 
 def _shape(cell: str) -> str:
