@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -42,17 +42,19 @@ def private_megabytes() -> float:
 def one_step(data: Path, flags: Sequence[object]) -> dict[str, float]:
     """The seconds after the imports, and the peak of private memory."""
     samples = [private_megabytes()]
-
-    def watch() -> None:
-        while True:
-            samples.append(private_megabytes())
-            time.sleep(0.02)
-
-    threading.Thread(target=watch, daemon=True).start()
-    with tempfile.TemporaryDirectory() as output:
-        start = time.perf_counter()
-        main_pretrain.main([*_ONE_STEP.split(), "--data_path", data, "--output_dir", output, *flags])
+    with tempfile.TemporaryDirectory() as output, ThreadPoolExecutor(1) as watcher:
+        finished, start = threading.Event(), time.perf_counter()
+        watcher.submit(watch, samples, finished)
+        try:
+            main_pretrain.main([*_ONE_STEP.split(), "--data_path", data, "--output_dir", output, *flags])
+        finally:
+            finished.set()
         return {"seconds": time.perf_counter() - start, "megabytes": max(samples)}
+
+
+def watch(samples: list[float], finished: threading.Event) -> None:
+    while not finished.wait(0.02):
+        samples.append(private_megabytes())
 
 
 def in_fresh_process(data: Path, *flags: object) -> dict[str, float]:

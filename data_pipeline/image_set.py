@@ -201,6 +201,7 @@ class Splits:
     notes: list[str] = field(default_factory=list)  # what was ignored or assumed, to be shown once
     label_source: str = ""  # such as 'column "species" of train.csv', or "folder names"
     card: ModelCard | None = None  # once its statistics have been applied to the deep images
+    stored_val: ImageSet | None = None  # and `val` as it was before that
 
     @property
     def held_out(self) -> ImageSet:

@@ -83,6 +83,7 @@ def find_splits(
     *,
     labels: Labels | None = None,
     scoring: bool = False,
+    full_precision: bool | None = False,
 ) -> Splits:
     if options.mirror and options.dataset == "auto":
         raise UsageError("--mirror needs a --dataset to download")
@@ -98,6 +99,7 @@ def find_splits(
             options=options,
             labels=labels,
             scoring=scoring,
+            full_precision=full_precision,
         )
 
     if path is None:
@@ -111,8 +113,8 @@ def find_splits(
 
 def native_size(images: ImageSet) -> tuple[int, int] | None:
     """The size of a set of small images that all have one size."""
-    if isinstance(images, TensorImages) and max(images.pixels.shape[2:]) <= SMALL_SIDE:
-        return images.pixels.shape[2], images.pixels.shape[3]
+    if isinstance(images, TensorImages) and max(images.shape[2:]) <= SMALL_SIDE:
+        return images.shape[2], images.shape[3]
     return None
 
 

@@ -16,6 +16,7 @@ from training.options import RunOptions
 from training.released import continue_as_begun
 from training.resuming import saved_options
 from training.run import Run
+from training.statistics import precision_to_read, with_statistics
 from util import misc
 from util.config_files import reading
 from util.options import specs
@@ -36,8 +37,14 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
     is_other_data = options.eval and not is_own and not asks_for_split
 
     channels = options.in_chans or (weights.config.in_chans if weights else None)
+    is_fixed = run.resumed is not None or options.eval
     splits = find_splits(
-        options, channels, labelled, labels="needed" if labelled else "optional", scoring=is_other_data
+        options,
+        channels,
+        labelled,
+        labels="needed" if labelled else "optional",
+        scoring=is_other_data,
+        full_precision=precision_to_read(options, weights, is_fixed),
     )
     for note in splits.notes:
         misc.warn(note)
@@ -51,11 +58,11 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
         run.files[LIST] = "".join(f"{line}\n" for line in listed)
     run.entries["data"] = held_out.record_of(options, listed, limit)
 
-    if labelled and weights and weights.card.class_names and splits.class_names and (run.resumed or options.eval):
+    if labelled and weights and weights.card.class_names and splits.class_names and is_fixed:
         splits = in_class_order(splits, weights.card.class_names, weights.source, may_lack=options.eval)
     if labelled:
         require_classes(splits)
-    return ready_splits(splits, options, options.seed)
+    return with_statistics(ready_splits(splits, options, options.seed), options, weights, is_fixed)
 
 
 def _origin(run: Run, weights: Weights | None) -> Origin | None:

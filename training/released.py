@@ -4,7 +4,7 @@ from typing import Any
 
 from util.options import specs
 
-BEFORE_THE_OPTION: dict[str, Any] = {"standing_stats_per_rank": True, "lenient_data": True}
+BEFORE_THE_OPTION: dict[str, Any] = {"standing_stats_per_rank": True, "lenient_data": True, "full_precision": False}
 
 
 def continue_as_begun(options: Any, saved: dict[str, Any]) -> None:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from data_pipeline.image_set import ImageSet
-from data_pipeline.normalisation import Statistics, measure_statistics, misfit, warn_of_misfit
+from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.normalisation import Statistics, measure_statistics, misfit, normalised_if_deep, warn_of_misfit
 from models.card import IMAGENET_MEAN, IMAGENET_STD, ModelCard
 from models.formats.weights import Weights
-from training.options import ScheduleOptions
+from training.options import RunOptions, ScheduleOptions
 from util import misc
 from util.errors import UsageError
 from util.options import option
@@ -25,8 +25,28 @@ class StatisticsOptions(ScheduleOptions):
     )
 
 
-def choose_card(options: StatisticsOptions, images: ImageSet, weights: Weights | None, is_fixed: bool) -> ModelCard:
+def precision_to_read(options: RunOptions, weights: Weights | None, is_fixed: bool) -> bool | None:
     """`is_fixed` where the weights are resumed or scored, and so must see images as they always have."""
+    if not isinstance(options, StatisticsOptions):
+        return False
+    if weights and is_fixed and (options.full_precision is None or not options.eval):
+        return weights.card.full_precision
+    return options.full_precision
+
+
+def with_statistics(splits: Splits, options: RunOptions, weights: Weights | None, is_fixed: bool) -> Splits:
+    """Sets `Splits.card`, and normalises by it the images that are read as floats."""
+    if not isinstance(options, StatisticsOptions):
+        return splits
+    if weights and (needed := weights.config.in_chans) != splits.train.channels:
+        raise UsageError(f"the options contradict {weights.source}: in_chans is {needed} there, not {options.in_chans}")
+    card = choose_card(options, splits.train, weights, is_fixed)
+    train = normalised_if_deep(splits.train, card.mean, card.std)
+    val = None if splits.val is None else normalised_if_deep(splits.val, card.mean, card.std)
+    return replace(splits, train=train, val=val, card=card, stored_val=splits.val)
+
+
+def choose_card(options: StatisticsOptions, images: ImageSet, weights: Weights | None, is_fixed: bool) -> ModelCard:
     given, is_deep = _given(options, images.channels), images.is_deep
     if weights is None:
         if given is None:
