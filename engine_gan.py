@@ -1,49 +1,30 @@
-"""One epoch and one evaluation of a GAN."""
+"""One epoch of a GAN."""
 
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from data_pipeline.diffaugment import POLICY, diff_augment
-from data_pipeline.image_set import ImageSet, TensorImages
-from data_pipeline.loaders import EvalLoader
-from data_pipeline.splits import at_most
-from data_pipeline.views import CentreView
-from evaluation.generation import (
-    as_pixels,
-    generate,
-    generate_on_all_ranks,
-    noise,
-    pixel_distance,
-    within_class_deviation,
-)
 from evaluation.inference import normalised_for
-from evaluation.pictures import sheet
-from evaluation.scores import Scorer
-from models.biggan import Generator, GeneratorDiscriminator, hinge_d, hinge_g, orthogonal_penalty_, standing_statistics
+from models.biggan import GeneratorDiscriminator, hinge_d, hinge_g, orthogonal_penalty_
 from training.averaging import WeightAverage
-from training.checkpoints import BEST
-from training.gan_records import archive_picture
+from training.gan_evaluation import COLLAPSE_SHARE, SCORES, SHEET_CLASSES, SHEET_COLUMNS, WATCHED_IMAGES, Evaluation
 from training.loop import train_epoch
 from training.phase import Phase
-from training.placement import seeded
-from training.run import Run
-from training.state import restore
 from util import misc
-from util.sync_batch_norm import synchronise_batch_norm
 
-SHEET_CLASSES, SHEET_COLUMNS, WATCHED_IMAGES = 10, 10, 500
-COLLAPSE_SHARE = 0.5  # of the greatest variety so far
-SCORES = {
-    "inception": ["fid", "kid", "inception_score"],
-    "dinov2": ["dinov2_distance", "dinov2_kid", "dinov2_precision", "dinov2_recall"],
-    "none": [],
-}
+__all__ = [
+    "COLLAPSE_SHARE",
+    "SCORES",
+    "SHEET_CLASSES",
+    "SHEET_COLUMNS",
+    "WATCHED_IMAGES",
+    "Evaluation",
+    "train_one_epoch",
+]
 
 
 def train_one_epoch(
@@ -65,6 +46,7 @@ def train_one_epoch(
     G: Any = model.G
     policy = getattr(args, "diffaugment_policy", None) or POLICY
     augment = partial(diff_augment, policy=policy) if args.diffaugment else None
+    interleave = misc.backend().device_count > misc.get_world_size() and not args.split_D  # under SPMD
 
     def fake_inputs(count: int) -> tuple[Tensor, Tensor]:
         z = torch.randn(count, G.dim_z, device=device) * args.z_var**0.5
@@ -83,12 +65,12 @@ def train_one_epoch(
         seen: list[Tensor] = []
 
         def watched(images: Tensor) -> Tensor:
-            seen.append(augment(images) if augment else images)
+            seen.append(augment(images, interleaved=interleave) if augment else images)
             return seen[-1]
 
-        fake, real, _ = model(*batch, split_D=args.split_D, augment=watched)
+        fake, real, _ = model(*batch, split_D=args.split_D, augment=watched, interleave=interleave)
         if fed_to_D is not None:
-            fed_to_D[:] = [torch.cat(seen).detach()]
+            fed_to_D[:] = [torch.cat(seen[0].unflatten(0, (-1, 2)).unbind(1) if interleave else seen).detach()]
         return hinge_d(fake.float(), real.float())
 
     def G_loss(batch: tuple[Tensor, ...]) -> Tensor:
@@ -118,132 +100,3 @@ def train_one_epoch(
     )
     phases = [D_phase] * args.num_D_steps + [G_phase]
     return train_epoch(phases, data_loader, device, epoch, loss_scaler, log_writer, args)
-
-
-class Evaluation:
-    """Samples from fixed noise, a watch on their variety, and scores.
-
-    All of it uses a copy of G and random generators of its own, so training cannot tell whether it ran.
-    Scores are against `held_out` images where those are given. Every rank draws and scores a share of the samples.
-    """
-
-    def __init__(self, G: Any, real: ImageSet, run: Run, args: Any, held_out: ImageSet | None = None) -> None:
-        self.source, self.real, self.run, self.args = G, real, run, args
-        self.size = (G.config.resolution, G.config.resolution)
-        self.fed_to_D: list[Tensor] | None = [] if args.show_D_inputs else None
-        with seeded(0):
-            self.G = Generator(G.config).requires_grad_(False).to(run.device)
-        self._ranks_in_batch = 1 if getattr(args, "standing_stats_per_rank", False) else misc.get_world_size()
-        if args.accumulate_stats and self._ranks_in_batch > 1:
-            synchronise_batch_norm(self.G)
-        self.extractor = {"auto": "inception" if args.eval_steps else "none"}.get(args.extractor, args.extractor)
-        self.scorer = self._load_scorer(held_out)
-        self.metrics = [*SCORES[self.extractor], "pixel_distance", "variety"]
-        if self.scorer is None:
-            self.metrics.insert(0, "pixel_distance")
-        elif self.extractor == "inception" and (args.no_fid or args.which_best == "IS"):
-            self.metrics.insert(0, "inception_score")
-        self._varieties: list[float] = []
-        self._watched: tuple[Tensor, Tensor] | None = None
-
-    def _load_scorer(self, held_out: ImageSet | None) -> Scorer | None:
-        if self.extractor == "none":
-            return None
-        args = self.args
-        try:
-            with misc.master_first():  # one download for each host
-                scorer = Scorer(
-                    self.extractor,
-                    self.real if held_out is None else held_out,
-                    real_split="train" if held_out is None else "val",
-                    device=self.run.device,
-                    weights=args.extractor_weights,
-                    max_real=args.num_inception_images,
-                    size=self.size,
-                    on_all_ranks=True,
-                )
-        except Exception as error:
-            if args.eval:
-                raise
-            misc.warn(f"training goes on without {self.extractor} scores, and pixel_distance picks the best: {error}")
-            return None
-        return scorer
-
-    def __call__(self) -> dict[str, Any]:
-        self.draw()
-        # Not a cached_property: on Python 3.11 its one lock would deadlock replicas that are threads.
-        real, labels = self._watched = self._watched or self._real_sample()
-        fake = generate_on_all_ranks(self.G, self._noise(len(labels)), labels, self.args.G_batch_size)
-        return misc.on_master(lambda: self._quick_figures(real, fake, labels)) | self._scores()
-
-    def draw(self) -> None:
-        """Refreshes the copy of G, and the pictures."""
-        args, names, classes = self.args, self.source.card.class_names, self.G.config.n_classes
-        restore(self.G, misc.backend().fetch(self.source.state_dict()), "G")
-        if args.accumulate_stats:
-            batches, generator = args.num_standing_accumulations, torch.Generator().manual_seed(0)
-            ranks = self._ranks_in_batch
-            rows = slice(misc.get_rank() % ranks, None, ranks)
-            standing_statistics(self.G, batches, args.G_batch_size * ranks, generator, args.z_var**0.5, rows)
-        shown = torch.linspace(0, classes - 1, min(classes, SHEET_CLASSES) if classes > 1 else SHEET_CLASSES).long()
-        row_names = [names[label][:20] for label in shown] if classes > 1 else []
-        labels = shown.repeat_interleave(SHEET_COLUMNS)
-        samples = partial(generate, self.G, self._noise(len(labels)), labels, args.G_batch_size)
-        self.run.picture("samples", lambda: self._archived(sheet(samples(), SHEET_COLUMNS, row_names)))
-        if self.fed_to_D:
-            fake, real = (half[: 4 * SHEET_COLUMNS] for half in misc.backend().fetch(self.fed_to_D[0]).chunk(2))
-            picture = partial(sheet, as_pixels(torch.cat([fake, real])), min(len(fake), SHEET_COLUMNS))
-            self.run.picture("D_inputs", partial(picture, caption="generated, then real"))
-
-    def _archived(self, picture: Image.Image) -> Image.Image:
-        if root := getattr(self.args, "samples_root", None):
-            archive_picture(picture, root, self.run)
-        return picture
-
-    def _noise(self, count: int) -> Tensor:
-        return noise(count, self.G.dim_z, self.args.seed) * self.args.z_var**0.5
-
-    def _real_sample(self) -> tuple[Tensor, Tensor]:
-        images = self.real
-        if images.labels is not None:  # a few classes, so that each has enough images to vary
-            few = np.isin(images.labels, np.unique(images.labels)[:: -(-self.G.config.n_classes // SHEET_CLASSES)])
-            images = images if few.all() else images.subset(np.flatnonzero(few))
-        loader = EvalLoader(
-            at_most(images, WATCHED_IMAGES), CentreView(self.size), self.args, batch_size=WATCHED_IMAGES
-        )
-        (pixels, labels), indices = next(iter(loader))
-        pixels, labels, indices = misc.all_gather_cat(tuple(rows[indices >= 0] for rows in (pixels, labels, indices)))
-        return pixels[indices.argsort()], labels[indices.argsort()]
-
-    def _quick_figures(self, real: Tensor, fake: Tensor, labels: Tensor) -> dict[str, float]:
-        variety = within_class_deviation(fake, labels) / max(within_class_deviation(real, labels), 1e-6)
-        earlier = [line["variety"] for line in self.run.history if "variety" in line] + self._varieties
-        # An untrained generator's noise varies more than real images do, and leaving it behind is no collapse.
-        if earlier and variety < COLLAPSE_SHARE * min(1.0, max(earlier)):
-            misc.warn(
-                f"the generator may be collapsing: its samples vary {variety:.2f} times as much as real images, "
-                f"down from {max(earlier):.2f}. {BEST} keeps the best weights so far. Try --diffaugment or lower rates"
-            )
-        self._varieties.append(variety)
-        return {"variety": variety, "pixel_distance": pixel_distance(real, fake)}
-
-    def _scores(self) -> dict[str, Any]:
-        if self.scorer is None:
-            return {}
-        count = self.args.num_inception_images
-        z, labels = self._noise(count), torch.arange(count) % self.G.config.n_classes
-
-        def samples(rows: np.ndarray) -> ImageSet:
-            pixels = generate(self.G, z[rows], labels[rows], self.args.G_batch_size)
-            return TensorImages.numbered(pixels, None, "generated")
-
-        try:
-            record = self.scorer.record(count, samples)
-        except Exception as error:
-            if self.args.eval:
-                raise
-            misc.warn(f"scoring failed at step {self.run.step}, and training goes on: {error}")
-            return {"score_error": str(error)}
-        for caution in record["warnings"]:
-            misc.warn(caution)
-        return record

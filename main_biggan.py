@@ -10,7 +10,7 @@ from data_pipeline.batches import images_and_labels
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.splits import find_splits, native_size, open_splits, require_same_classes
 from data_pipeline.views import ShiftView
-from engine_gan import Evaluation, train_one_epoch
+from engine_gan import train_one_epoch
 from models import ModelCard, load
 from models.biggan import BigGANConfig, Discriminator, Generator, GeneratorDiscriminator, from_architecture
 from models.build import field_names
@@ -18,6 +18,7 @@ from models.formats.files import is_url, state_of
 from models.loading import holds_biggan
 from training.averaging import WeightAverage
 from training.batching import Batches, plan_batches, training_loader
+from training.gan_evaluation import Evaluation
 from training.gan_flags import differences
 from training.gan_options import BigGANOptions
 from training.gan_records import log_singular_values

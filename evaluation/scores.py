@@ -63,7 +63,7 @@ class Scorer:
         if max_real is not None and max_real < len(real):
             real = real.subset(np.sort(np.random.default_rng(self.seed).permutation(len(real))[: max(0, max_real)]))
         _check_count(len(real), "real")
-        _check_channels(real, "real")
+        _check_pixels(real, "real")
         self.extractor, self.real, self.real_split, self.size = extractor, real, real_split, size
         self.device, self.batch_size, self.cache_dir = device, batch_size, cache_dir
         self.distance_key = "fid" if extractor == "inception" else "dinov2_distance"
@@ -154,7 +154,7 @@ class Scorer:
     def _pass(self, count: int, subset: _Subsets, kind: str, read: Callable[[ImageSet], Features]) -> Features:
         def work(indices: np.ndarray) -> Features:
             images = subset(indices)
-            _check_channels(images, kind)
+            _check_pixels(images, kind)
             return read(images)
 
         found = sum(shared_out(count, work), Features()) if self._on_all_ranks else work(np.arange(count))
@@ -179,7 +179,9 @@ def _check_count(count: int, kind: str) -> None:
         raise UsageError(f"scoring needs at least 2 {kind} images, and got {count}")
 
 
-def _check_channels(images: ImageSet, kind: str) -> None:
+def _check_pixels(images: ImageSet, kind: str) -> None:
+    if images.is_deep:
+        raise UsageError(f"the {kind} images are open at full precision, and only 8-bit images can be scored")
     if images.channels not in (1, 3):
         raise UsageError(
             f"the {kind} images have {images.channels} channels, as in {images.name(0)}; "

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+from data_pipeline.diffaugment import diff_augment
 from models.biggan import (
     BigGANConfig,
     Discriminator,
@@ -229,6 +231,15 @@ def test_gradients_reach_G_only_when_asked(train_G):
     hinge_d(fake, real).backward()
     assert {parameter.grad is not None for parameter in both.G.parameters()} == {train_G}
     assert all(parameter.grad is not None for parameter in both.D.parameters())
+
+
+def test_an_interleaved_batch_gets_the_scores_and_the_augmentation_of_a_joined_one():
+    both, scores = pair(tiny()).eval(), []
+    batch = *inputs(both.G), torch.randn(3, 3, 32, 32), torch.tensor([4, 0, 2])
+    for interleave in (False, True):
+        torch.manual_seed(1)
+        scores.append(both(*batch, augment=partial(diff_augment, interleaved=interleave), interleave=interleave))
+    assert_close(*scores)
 
 
 def test_hinge_losses_match_a_worked_example():

@@ -1,12 +1,14 @@
 """A whole step against a plain computation that shares no code with the package, and the same work on two ranks."""
 
 import os
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from stand_ins.xla_replicas import on_replicas
 from support import checkpoint, in_processes, main, train
 from test_scores import save_tiny_dinov2
 from torch.testing import assert_close
@@ -18,6 +20,7 @@ from models.biggan import BigGANConfig, Discriminator, Generator, GeneratorDiscr
 from training.averaging import WeightAverage
 from training.optimizers import adamw
 from util import misc
+from util.cache import cache_folder
 from util.errors import NotFinite
 
 CONFIG = BigGANConfig(resolution=32, n_classes=3, G_ch=2, D_ch=2, dim_z=6, G_attn="0", D_attn="16")
@@ -175,6 +178,19 @@ def test_two_ranks_share_sampling_and_scoring_and_get_the_figures_of_one(photos,
         assert shared_figures == pytest.approx(figures, rel=1e-3)
         assert np.abs(shared_images.astype(int) - images).max() <= 1
     assert extracted == 13 + 13 + 13 + 7 and [rank[2] for rank in ranks] == [7 + 7 + 7 + 4, 6 + 6 + 6 + 3]
+
+
+@pytest.mark.xla
+@pytest.mark.processes
+def test_two_xla_replicas_get_the_figures_of_one_eager_process(photos, tmp_path):
+    train("biggan", photos, "run", "--max_steps 2")
+    flags = "--eval --resume run/checkpoint-last.pth --accumulate_stats --num_standing_accumulations 1 "
+    flags += f"--extractor dinov2 --extractor_weights {save_tiny_dinov2(tmp_path / 'd', 0)} --num_inception_images 12"
+    replicas = in_processes(on_replicas, train, "biggan", photos, "two", f"{flags} --xla")[0].value
+    shutil.rmtree(cache_folder())
+    eager = train("biggan", photos, "one", flags)
+    for figure in ("variety", "pixel_distance", "dinov2_distance"):
+        assert replicas[figure] == pytest.approx(eager[figure], rel=2e-3)
 
 
 def shares_with_a_failure():

@@ -12,6 +12,7 @@ from support import REFERENCE, checkpoint, log_lines, main, poison_steps, tensor
 import engine_gan
 import models
 from evaluation.scores import Scorer
+from training import gan_evaluation
 from training.phase import Updater
 from util.errors import RunError, UsageError
 
@@ -72,8 +73,8 @@ def test_the_policy_decides_what_D_is_fed(monkeypatch):
     np.save("grey.npy", np.full((8, 32, 32, 1), 255, dtype=np.uint8))
     real_halves, augment = [], engine_gan.diff_augment
 
-    def watched(images, policy):
-        images = augment(images, policy)
+    def watched(images, **how):
+        images = augment(images, **how)
         real_halves.append(images[8:])
         return images
 
@@ -128,7 +129,7 @@ def test_variety_is_measured_within_classes_and_a_collapse_is_reported_and_spare
         fake = 128 + torch.tensor(next(spreads))[labels] * (-1) ** torch.arange(16)
         return fake.byte()[:, None, None, None].expand(-1, 1, 32, 32)
 
-    monkeypatch.setattr(engine_gan, "generate_on_all_ranks", healthy_then_collapsed)
+    monkeypatch.setattr(gan_evaluation, "generate_on_all_ranks", healthy_then_collapsed)
     train("biggan", "grey.npz", "run", "--keep_last 0")
     assert [line["variety"] for line in log_lines("run")] == pytest.approx([(40 + 14) / 90, 9 / 90])
     assert capsys.readouterr().err.count("may be collapsing") == 1 and checkpoint("run", "best")["epoch"] == 0
@@ -141,6 +142,15 @@ def test_an_unlabelled_folder_and_any_channel_count_train(photos):
         train("biggan", data, f"run{channels}", "--max_steps 1")
         arrays = sample(f"run{channels}", "--num 2")
         assert arrays["images"].shape == (2, 32, 32, channels) and arrays["labels"].tolist() == [0, 0]
+
+
+def test_16_bit_images_train_as_their_8_bit_copies_with_a_warning(capsys):
+    grey = np.random.default_rng(0).integers(256, size=(8, 32, 32, 1), dtype=np.uint8)
+    for name, pixels in (("bytes", grey), ("deep", grey.astype(np.uint16) * 257)):
+        np.save(name, pixels)
+        train("biggan", f"{name}.npy", name, "--max_steps 1")
+        assert ("8 bits" in capsys.readouterr().err) == (name == "deep")
+    torch.testing.assert_close(checkpoint("deep")["D"], checkpoint("bytes")["D"], rtol=0, atol=0)
 
 
 def test_a_command_line_of_the_original_runs_unchanged(photos, tmp_path):

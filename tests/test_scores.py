@@ -304,6 +304,21 @@ def test_the_fid_command_tells_real_from_generated_in_sets_of_unequal_size_and_s
     assert peer["precision"] > peer["recall"] and (record["real_samples"], record["fake_samples"]) == (14, 12)
 
 
+@pytest.mark.parametrize("form", ["png", "npy"])
+def test_the_fid_command_scores_deep_images_as_their_8_bit_copies_and_says_so(form, tiny_dinov2):
+    grey = pictures(4, 0, channels=1).permute(0, 2, 3, 1).numpy()
+    np.save("bytes.npy", grey)
+    Path("deep").mkdir()
+    if form == "npy":
+        np.save("deep/floats.npy", grey / 255)
+    else:
+        for index, image in enumerate(grey[..., 0].astype(np.uint16) * 257):
+            Image.fromarray(image).save(f"deep/{index}.png")
+    record = main("fid", f"--real deep --fake bytes.npy --extractor dinov2 --extractor_weights {tiny_dinov2}")
+    assert record["dinov2_distance"] < 1e-9
+    assert [text.split()[0] for text in record["warnings"] if "8 bits" in text] == ["deep"]
+
+
 def test_a_dinov2_record_is_json_warns_of_few_samples_and_never_says_fid(scorer):
     dinov2 = scorer(pictures(9, 0), size=(16, 16))
     with pytest.warns(UserWarning, match="2 generated images are too few for 8") as caught:

@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
+from data_pipeline.image_set import ImageSet
 from data_pipeline.sources import open_inputs
 from evaluation.scores import Scorer
 from util import misc
@@ -31,9 +31,21 @@ class FidOptions(DeviceOptions):
     ignore_exif: bool = option(False, "leave photographs as stored, not turned upright")
 
 
+def _open(path: str, options: FidOptions) -> tuple[ImageSet, list[str]]:
+    """In 8 bits, which is what the extractors take, and with a warning if the files hold more."""
+    stored = open_inputs(path, channels=None, ignore_exif=options.ignore_exif, full_precision=None)
+    if not stored.is_deep and stored.channels in (1, 3):
+        return stored, []
+    caution = (
+        f"{path} holds more than 8 bits a value, and is scored as reduced to 8 by the range of its type. "
+        "If it uses only a part of that range, scale both sets to 8 bits yourself"
+    )
+    return open_inputs(path, channels=None, ignore_exif=options.ignore_exif), [caution] if stored.is_deep else []
+
+
 def score(options: FidOptions) -> dict[str, Any]:
-    opened = partial(open_inputs, channels=None, ignore_exif=options.ignore_exif)
-    real, fake = misc.on_master(lambda: (opened(options.real), opened(options.fake)))
+    real, real_cautions = misc.on_master(lambda: _open(options.real, options))
+    fake, fake_cautions = misc.on_master(lambda: _open(options.fake, options))
     with misc.master_first():  # one download for each host
         scorer = Scorer(
             options.extractor,
@@ -48,6 +60,7 @@ def score(options: FidOptions) -> dict[str, Any]:
             on_all_ranks=True,
         )
     record = scorer.record(len(fake), fake.subset)
+    record["warnings"] += real_cautions + fake_cautions
     for caution in record["warnings"]:
         misc.warn(caution)
     misc.say(to_json(record, indent=2).rstrip())

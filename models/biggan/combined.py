@@ -29,10 +29,12 @@ class GeneratorDiscriminator(nn.Module):
         split_D: bool = False,
         augment: Callable[[Tensor], Tensor] | None = None,
         return_images: bool = False,
+        interleave: bool = False,
     ) -> Scores:
         """Score G's images, and `real` if given: in one batch, or in two with `split_D`.
 
         Gradients reach G only with `train_G`. `augment` is applied to everything that D sees.
+        With `interleave` the one batch alternates the two, so that a sharded batch stays on its devices.
         """
         if (real is None) != (real_labels is None):
             raise ValueError("real and real_labels must be given together")
@@ -47,5 +49,9 @@ class GeneratorDiscriminator(nn.Module):
             return Scores(score(fake, fake_labels), None, images)
         if split_D:
             return Scores(score(fake, fake_labels), score(real, real_labels), images)
+        if interleave:
+            both = (torch.stack(pair, dim=1).flatten(0, 1) for pair in ((fake, real), (fake_labels, real_labels)))
+            fake_scores, real_scores = score(*both).unflatten(0, (-1, 2)).unbind(1)
+            return Scores(fake_scores, real_scores, images)
         scores = score(torch.cat([fake, real]), torch.cat([fake_labels, real_labels]))
         return Scores(scores[: len(fake)], scores[len(fake) :], images)
