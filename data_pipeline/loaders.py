@@ -19,7 +19,7 @@ from data_pipeline.image_set import ImageSet, TensorImages
 from data_pipeline.on_device import PackedFiles, unpacked
 from data_pipeline.options import ReadingOptions
 from data_pipeline.views import View
-from data_pipeline.workers import in_order
+from data_pipeline.workers import in_order, useful_workers
 from util import misc
 from util.errors import UsageError
 from util.launch import usable_cores
@@ -34,7 +34,7 @@ def _load(
         is_cheap = isinstance(batches.images, TensorImages) and not isinstance(batches.view, ColourView)
         # On a CPU, workers would only take cores from the model.
         shares_cores = device.type == "cpu" or (device.type == "xla" and not misc.backend().has_bf16())
-        workers = 0 if is_cheap or shares_cores else min(10, usable_cores() // max(1, torch.cuda.device_count()))
+        workers = 0 if is_cheap or shares_cores else useful_workers()
     workers, pin_memory = min(workers, len(keys), usable_cores()), options.pin_mem and device.type == "cuda"
     return in_order(PackedFiles(batches) if packed else batches, keys, workers, pin_memory)
 

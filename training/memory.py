@@ -20,6 +20,9 @@ _LESS_MEMORY = "--activation_checkpointing, --fsdp on several devices, a smaller
 class OneImageTooLarge(RunError):
     """Smaller batches have been tried, down to one image."""
 
+    def __init__(self, message: str = f"out of memory, even at one image at a time. Try {_LESS_MEMORY}") -> None:
+        super().__init__(message)
+
 
 def has_batch_norm(model: nn.Module) -> bool:
     """Whether it normalises by the statistics of a batch, when it trains."""
@@ -34,7 +37,7 @@ def explain_lack_of_memory(
     `options` are the user's. `batches` and `modules` are left out if the run has not come that far.
     """
     if isinstance(error, OneImageTooLarge):
-        return RunError(f"{error}. Try {_LESS_MEMORY}")
+        return OneImageTooLarge()
     modules = list(modules)
     # The loop's own error goes on with advice for a user's script, which knows nothing of configs.
     sentences = [str(error).partition(". ")[0] if isinstance(error, RunError) else "out of memory"]

@@ -154,7 +154,7 @@ class Updater:
 
     def _halve_batches(self, phase: Phase, batch: int, device: torch.device) -> None:
         if self.pieces >= batch:
-            raise OneImageTooLarge("out of memory, even at one image at a time")
+            raise OneImageTooLarge
         obstacles = {
             "smaller batches would change batch norm's statistics": has_batch_norm(phase.module) or bool(phase.name),
             "the ranks cannot retry in step": misc.get_world_size() > 1,

@@ -265,7 +265,7 @@ class EagerBackend:
     # Diagnosis
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        signs = ("can't allocate memory", "RESOURCE_EXHAUSTED", "out of memory")
+        signs = ("can't allocate memory", "RESOURCE_EXHAUSTED", "out of memory", "_ALLOC_FAILED", "std::bad_alloc")
         return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
     def lost_a_peer(self, error: BaseException) -> bool:
