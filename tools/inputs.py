@@ -20,11 +20,12 @@ from util import misc
 from util.errors import RunError, UsageError
 from util.launch import DeviceOptions
 from util.options import option, redefault
+from util.plugins import PluginOptions
 from util.storage import Location
 
 
 @dataclass(frozen=True)
-class CheckpointOptions:
+class CheckpointOptions(PluginOptions):
     checkpoint: str = option("", "a file, a run's folder, a URL or a Hub name", required=True)
     output: str = option("", "where the result goes", required=True)
     weights: str | None = option(None, "another entry of the checkpoint: model_ema, or G in place of G_ema")

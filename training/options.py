@@ -1,4 +1,4 @@
-"""The options that every recipe takes."""
+"""The options that every recipe takes, in groups that know nothing of one another."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +10,7 @@ from util.options import option
 
 
 @dataclass(frozen=True)
-class RunOptions(DataOptions, DeviceOptions):
+class StepOptions:
     seed: int = option(
         0, "decides the initial weights, the order of the data and all augmentation", low=0, high=2**64 - 1
     )
@@ -19,6 +19,9 @@ class RunOptions(DataOptions, DeviceOptions):
     effective_batch_size: int | None = option(None, "images in a step, over all devices", low=1, high=2**24, unset="-1")
     accum_iter: int = option(1, "batches whose gradients make one step", low=1, high=2**16)
 
+
+@dataclass(frozen=True)
+class RunningOptions:
     output_dir: str | None = option(None, "the run's folder or URL; unset: a fresh one under output_dir/", runtime=True)
     resume: str | None = option(None, "a checkpoint's path or URL, or auto for the newest", bare="auto", runtime=True)
     start_epoch: int | None = option(None, "begin the schedule here; a resumed run knows its own", low=0, runtime=True)
@@ -32,6 +35,9 @@ class RunOptions(DataOptions, DeviceOptions):
     on_nonfinite: Literal["stop", "skip"] = option("stop", "what a NaN or infinite step does", runtime=True)
     max_skipped: int = option(10, "with --on_nonfinite skip: fail after this many", low=0, runtime=True)
 
+
+@dataclass(frozen=True)
+class SavingOptions:
     ckpt_interval: int = option(20, "write checkpoint-<epoch>.pth every N epochs", low=1, runtime=True)
     ckpt_steps: int | None = option(None, "also save every N steps", low=1, aliases=("save_every",), runtime=True)
     ckpt_minutes: float | None = option(None, "also save every N minutes", above=0, runtime=True)
@@ -43,15 +49,28 @@ class RunOptions(DataOptions, DeviceOptions):
         1, "keep the N latest best checkpoints", low=1, high=1000, aliases=("num_best_copies",), runtime=True
     )
 
+
+@dataclass(frozen=True)
+class LoggingOptions:
     log_dir: str | None = option(None, "where TensorBoard events go; unset: the run's folder", runtime=True)
     log_interval: int = option(20, "read the device and report every N steps", low=1, runtime=True)
     wandb: bool = option(False, "log to Weights & Biases too", runtime=True)
     wandb_project: str = option("vision-recipes", "the project to log to", runtime=True)
 
+
+@dataclass(frozen=True)
+class ExecutionOptions:
     compile: bool = option(False, "run the training step through torch.compile", runtime=True)
     fsdp: bool = option(False, "shard weights and optimizer over the devices", runtime=True)
     activation_checkpointing: bool = option(False, "recompute a ViT's blocks, to save memory", runtime=True)
     sync_bn: bool = option(False, "batch norm over all devices", aliases=("cross_replica",))
+
+
+@dataclass(frozen=True)
+class RunOptions(
+    ExecutionOptions, LoggingOptions, SavingOptions, RunningOptions, StepOptions, DataOptions, DeviceOptions
+):
+    """The groups that a `Run` reads, and what no run may ask of them together."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,9 +85,7 @@ class RunOptions(DataOptions, DeviceOptions):
 
 
 @dataclass(frozen=True)
-class ScheduleOptions(RunOptions):
-    """For the recipes with one optimizer."""
-
+class RateOptions:
     lr: float | None = option(None, "the peak learning rate; unset: blr × effective batch / 256", low=0)
     blr: float = option(1e-3, "the learning rate for a batch of 256", low=0)
     min_lr: float = option(0.0, "where the schedule ends", low=0)
@@ -76,3 +93,8 @@ class ScheduleOptions(RunOptions):
     schedule: Literal["cosine", "linear"] = option("cosine", "the decay after the warm-up")
     weight_decay: float = option(0.05, "on weights, not on biases and norms", low=0)
     clip_grad: float | None = option(None, "the greatest norm of the gradient, after its reduction", above=0)
+
+
+@dataclass(frozen=True)
+class ScheduleOptions(RateOptions, RunOptions):
+    """All that a recipe with one optimizer needs."""

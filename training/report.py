@@ -23,7 +23,8 @@ from util.options import plain_values
 from util.storage import Location
 
 ROOT = Path(__file__).resolve().parent.parent
-NOT_SAVED = ("output_dir", "log_dir", "resume", "start_epoch")  # so that `--config config.yaml` starts a run of its own
+# So that `--config config.yaml` starts a run of its own, and a run's folder never names code to import.
+NOT_SAVED = ("output_dir", "log_dir", "resume", "start_epoch", "plugin")
 
 
 class Report:

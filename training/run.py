@@ -110,7 +110,7 @@ class Run(Monitor):
     def track(self, metrics: Sequence[str], **parts: Any) -> None:
         """Names what checkpoints hold: modules, optimizers, anything with a state dict. The first is the model.
 
-        `metrics` are the figures that may pick the best checkpoint, the default first.
+        `metrics` are the `Metric`s that may pick the best checkpoint, the default first.
         """
         self._best = Best(self.options, metrics)
         self._state = TrainingState(parts | {"scaler": self.scaler})

@@ -7,24 +7,29 @@ from typing import Any
 
 import torch
 
+from evaluation.metric import Metric
 from training.options import RunOptions
 from util import misc
 from util.errors import UsageError, did_you_mean
 from util.signals import requested_stop
 
-_LOWER_IS_BETTER = {"loss", "fid", "kid", "distance"}
+_LOWER_IS_BETTER = {"loss", "fid", "kid", "distance"}  # for the first release's scripts, which give bare names
 
 
 class Best:
     """The best value of one figure so far, and the evaluations since. `metrics[0]` is the recipe's own choice."""
 
     def __init__(self, options: RunOptions, metrics: Sequence[str]) -> None:
-        self.metric, self.patience = options.best_metric or metrics[0], options.patience
+        self.metric, self.patience = str(options.best_metric or metrics[0]), options.patience
         if self.metric not in metrics:
             hint = did_you_mean(self.metric, metrics)
             raise UsageError(
                 f"--best_metric {self.metric} is not among this run's figures ({', '.join(metrics)}).{hint}"
             )
+        declared = metrics[metrics.index(self.metric)]
+        if not isinstance(declared, Metric):
+            declared = Metric(declared, higher_is_better=not _LOWER_IS_BETTER & set(declared.split("_")))
+        self._sign = 1 if declared.higher_is_better else -1
         self.value: float | None = None
         self.epoch: int | None = None
         self.since = 0
@@ -32,7 +37,7 @@ class Best:
     def improves(self, figures: dict[str, Any], epoch: int) -> bool:
         if self.metric not in figures:
             return False
-        value, sign = figures[self.metric], -1 if _LOWER_IS_BETTER & set(self.metric.split("_")) else 1
+        value, sign = figures[self.metric], self._sign
         if self.value is not None and not sign * value > sign * self.value:
             self.since += 1
             return False

@@ -1,6 +1,8 @@
 """From a command line to an options object: defaults, then `base:` files, then `--config`, then flags."""
 
 import argparse
+import inspect
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +13,7 @@ import yaml
 from util.config_files import SHIPPED, find_config, read_with_bases, reading
 from util.errors import UsageError
 from util.options import Spec, plain_values, read_option, specs, spellings
+from util.plugins import load_plugins
 from util.storage import Location
 
 Options = TypeVar("Options")
@@ -18,9 +21,9 @@ AUTOMATIC = ("auto", "automatic")  # values of --resume
 
 # Two ways to say one thing: giving the key clears what an earlier layer said with the other.
 CLEARS = {"blr": "lr", "batch_size": "effective_batch_size", "effective_batch_size": "batch_size"}
-# What a bare `--resume` never takes from the run: its limits, its job, its folders and its devices.
+# What a bare `--resume` never takes from the run: its limits, its job, its folders, its code and its devices.
 _FOR_ONE_START = {
-    *("max_steps", "max_hours", "eval", "lr_find", "resume", "start_epoch", "output_dir", "log_dir"),
+    *("max_steps", "max_hours", "eval", "lr_find", "resume", "start_epoch", "output_dir", "log_dir", "plugin"),
     *("device", "nproc", "xla", "spmd", "xla_debug", "dist_url", "dist_on_itp", "world_size", "local_rank"),
 }
 
@@ -46,6 +49,8 @@ def parse_options(options_class: type[Options], argv: Sequence[object] | None, f
     if missing := [f"--{name}" for name, spec in declared.items() if spec.declared.required and name not in given]:
         raise UsageError(f"{' and '.join(missing)} must be given")
     config, print_config = (given.pop(name, None) if family else None for name in ("config", "print_config"))
+    if "plugin" in declared:  # first, since the other options may name what it registers
+        load_plugins(given.get("plugin") or _plugins_of(config, family))
     flags = dict(read_option(options_class, key, text) for key, text in given.items())
 
     layers, habits = _config_layers(options_class, config, family, flags) if family else ([], {})
@@ -71,6 +76,13 @@ def to_yaml(values: dict[str, Any]) -> str:
         yaml.safe_dump({key: value}, default_flow_style=None if isinstance(value, list) else False, allow_unicode=True)
         for key, value in values.items()
     )
+
+
+def _plugins_of(config: str | None, family: str | None) -> list[str]:
+    """Only a config that the user names may ask for one. A run's folder never does."""
+    layers = read_with_bases(find_config(config, family=family)) if config and family else []
+    named = [mapping["plugin"] for _, mapping in layers if "plugin" in mapping]
+    return [] if not named or named[-1] in ("", "null") else named[-1] if isinstance(named[-1], list) else named[-1:]
 
 
 def _config_layers(
@@ -124,10 +136,16 @@ def _underscored(word: str) -> str:
 
 
 def _parser(options_class: type, family: str | None) -> argparse.ArgumentParser:
-    parser = _Parser(description=options_class.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser = _Parser(
+        usage="%(prog)s [options]",
+        description=options_class.__doc__,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
     if family:
         parser.add_argument("--config", metavar="FILE", help=f"a YAML or JSON file, or a name from configs/{family}/")
         parser.add_argument("--print_config", action="store_true", help="print the options as YAML, and stop")
+    groups = _help_groups(parser, options_class)
     for name, (spec, negated) in spellings(options_class).items():
         if name == spec.name:
             shows_default = not spec.declared.required and spec.default not in (None, ())
@@ -136,14 +154,30 @@ def _parser(options_class: type, family: str | None) -> argparse.ArgumentParser:
             help = argparse.SUPPRESS
         else:
             help = f"{'the opposite of' if negated else 'the same as'} --{spec.name}"
-        parser.add_argument(f"--{name}", help=help, **_shape(spec))
+        groups[spec.name].add_argument(f"--{name}", help=help, **_shape(spec))
     return parser
+
+
+def _help_groups(parser: argparse.ArgumentParser, options_class: type) -> dict[str, Any]:
+    """An option is listed under the class that first declares it: `SavingOptions` is the heading "saving"."""
+    groups = {}
+    for owner in options_class.__mro__:
+        names = inspect.get_annotations(owner).keys() & specs(options_class).keys()
+        if own := [name for name in names if not any(hasattr(base, name) for base in owner.__bases__)]:
+            title = " ".join(re.findall(r"[A-Z][a-z]+|[A-Z]+(?![a-z])", owner.__name__.removesuffix("Options"))).lower()
+            is_documented = owner is not options_class and not (owner.__doc__ or "").startswith(f"{owner.__name__}(")
+            groups |= dict.fromkeys(own, parser.add_argument_group(title, owner.__doc__ if is_documented else None))
+    return groups
 
 
 def _shape(spec: Spec) -> dict[str, Any]:
     if spec.kind is bool:
         return {"nargs": "?", "const": "true", "metavar": "BOOL"}
     if spec.is_sequence:
-        return {"nargs": "+", "metavar": "N"}
+        return {
+            "nargs": "+",
+            "metavar": "TEXT" if spec.kind == tuple[str, ...] else "N",
+            "action": "extend" if spec.name == "plugin" else "store",
+        }
     metavar = "{" + ",".join(spec.choices) + "}" if spec.choices else "TEXT" if spec.kind is str else "N"
     return {"metavar": metavar} | ({"nargs": "?", "const": spec.declared.bare} if spec.declared.bare else {})

@@ -24,6 +24,7 @@ from util.lifeline import GRACE_SECONDS as GRACE_SECONDS
 from util.lifeline import Lifeline
 from util.lifeline import LostPeer as LostPeer
 from util.options import option
+from util.plugins import PluginOptions, load_plugins
 from util.signals import ListenOnArrival, reclaim_stop_signals
 
 Result = TypeVar("Result")
@@ -32,7 +33,7 @@ MEETING_PLACE = "VISION_RECIPES_MEETING_PLACE"
 
 
 @dataclass(frozen=True)
-class DeviceOptions:
+class DeviceOptions(PluginOptions):
     device: str | None = option(None, "cpu, cuda or mps; unset: a GPU if there is one", runtime=True)
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = option(
         "auto", "auto is bf16 where the hardware has it, and otherwise fp32", runtime=True
@@ -127,6 +128,7 @@ def _start_backend(backend: Any, options: DeviceOptions) -> None:
 
 def _finish_together(job: Callable[[Options], Result], options: Options) -> Result:
     """A launcher ends all ranks when the first one leaves, and the master may still be uploading."""
+    load_plugins(options.plugin)
     try:
         result = job(options)
     except Interrupted:  # the ranks voted for it

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
+from models.registry import Registry
 from util.errors import UsageError, did_you_mean
 
 Text = str | list[str]  # a value as typed: scalars stay text until the option's type converts them
@@ -31,6 +32,7 @@ class Declaration:
     required: bool = False
     positional: bool = False  # may also be given without its flag
     runtime: bool = False  # says how or where a run executes, and does not change what it computes
+    registry: "Registry[Any] | None" = None  # the value names one of its parts
 
 
 def option(default: Any, help: str, **details: Any) -> Any:
@@ -59,6 +61,8 @@ class Spec:
 
     @property
     def choices(self) -> tuple[str, ...]:
+        if self.declared.registry is not None:
+            return tuple(self.declared.registry)
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     def convert(self, text: Text) -> Any:
@@ -83,7 +87,10 @@ class Spec:
             for choice in self.choices:
                 if choice.casefold() == text.casefold():
                     return choice
-            raise ValueError(f'is one of {", ".join(self.choices)}, not "{text}".{did_you_mean(text, self.choices)}')
+            hint = did_you_mean(text, self.choices)
+            if self.declared.registry is not None:
+                hint += " If a file of yours registers it, add --plugin FILE.py"
+            raise ValueError(f'is one of {", ".join(self.choices)}, not "{text}".{hint}')
         if kind is bool:
             if text.casefold() not in _BOOLEANS:
                 raise ValueError(f'is true or false, not "{text}"')
