@@ -155,7 +155,10 @@ def test_a_run_that_the_release_stopped_ends_as_it_would_have_then(release, name
     run = shutil.copytree(release / "stopped" / name, "run")
     assert checkpoint(run)["progress"]["epoch_step"] == STOP and log_lines(run)[-1]["partial"]
     flags = flags_of(name, release) if repeats_flags else ["--precision", "fp32", "--device", "cpu"]
-    main(RUNS[name][0], [*flags, "--resume", "auto", "--output_dir", run])
+    flags += ["--resume", "auto", "--output_dir", run]
+    if repeats_flags:  # and is stopped once more, so that a checkpoint of today must carry the release's ways
+        main(RUNS[name][0], [*flags, "--max_steps", STOP + 2])
+    main(RUNS[name][0], flags)
     assert_ends_as_under_the_release(run, release / "ended" / name)
 
 
