@@ -106,9 +106,10 @@ def train_biggan(options: BigGANOptions, cautions: Sequence[str] = ()) -> dict[s
         splits = open_splits(options, options.seed, evaluates=False)
         args, batches = resolve(options, len(splits.train))
         config = architecture(options, splits, run.resumed)
-        G, D = build(Generator, config, options, splits), build(Discriminator, config, options, splits)
+        start = replace(options, init=None, load_weights=None) if run.resumed else options  # they may be gone by now
+        G, D = build(Generator, config, start, splits), build(Discriminator, config, start, splits)
         has_average = "G_ema" in run.resumed if run.resumed and args.eval else args.ema
-        G_ema = build(Generator, config, options, splits) if has_average else None
+        G_ema = build(Generator, config, start, splits) if has_average else None
         ema = WeightAverage(G, G_ema, args.ema_decay, args.ema_start) if G_ema else None
         G_optimizer = adamw([{"params": list(G.parameters())}], (args.G_B1, args.G_B2), args.adam_eps)
         D_optimizer = adamw([{"params": list(D.parameters())}], (args.D_B1, args.D_B2), args.adam_eps)

@@ -136,7 +136,7 @@ def test_a_folder_of_the_originals_is_not_taken_for_an_empty_one(photos):
         train("biggan", photos, "old", "--resume")
 
 
-def test_initial_weights_and_the_extractor_come_from_urls(tmp_path):
+def test_initial_weights_and_the_extractor_come_from_urls_and_resuming_needs_only_the_extractor(tmp_path):
     bucket, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
     for name in "GD":
         bucket.put_file(REFERENCE / f"biggan_32/{name}.pth", f"{root}/old/{name}_best0.pth")
@@ -150,6 +150,8 @@ def test_initial_weights_and_the_extractor_come_from_urls(tmp_path):
     for name in "GD":
         original = torch.load(REFERENCE / f"biggan_32/{name}.pth")
         assert torch.equal(checkpoint("run")[name]["linear.weight"], original["linear.weight"])
+    bucket.rm(f"{root}/old", recursive=True)
+    assert train("biggan", "five.npz", "run", f"{flags} --resume --max_steps 2")["steps"] == 2
 
 
 def test_the_papers_config_mirrors_and_leaves_colour_alone():

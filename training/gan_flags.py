@@ -58,7 +58,7 @@ class OriginalFlags(RunOptions):
     logs_root: str | None = option(None, "holds a folder of TensorBoard events for the run", runtime=True)
     samples_root: str | None = option(None, "holds a folder of every samples.png of the run", runtime=True)
     config_from_name: bool = option(False, "take the options of the run that --experiment_name names", runtime=True)
-    load_weights: str | None = option(None, "with --init FOLDER: best0 reads G_best0.pth, D_best0.pth", runtime=True)
+    load_weights: str | None = option(None, "with --init FOLDER: best0 reads G_best0.pth, D_best0.pth")
 
     sv_log_interval: int = option(0, "log each spectral norm's estimate every N steps", low=0, runtime=True)
     log_G_spectra: bool = option(False, "and the three largest singular values of G's weights", runtime=True)
