@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.sources.labels import printable
 from util.errors import UsageError, did_you_mean
 
 
@@ -15,9 +16,8 @@ def in_class_order(splits: Splits, expected: Sequence[str], source: str, may_lac
     """`splits` with labels that count in `expected`, the classes of `source`."""
     if splits.class_names == tuple(expected):
         return splits
-    # macOS spells accented folder names in another form than a table does.
-    places = {unicodedata.normalize("NFC", name): place for place, name in enumerate(expected)}
-    found = [unicodedata.normalize("NFC", name) for name in splits.class_names]
+    places = {_plain(name): place for place, name in enumerate(expected)}
+    found = list(map(_plain, splits.class_names))
     if not set(found) <= places.keys() or (len(found) < len(expected) and not may_lack):
         require_same_classes(found, list(places), source)
     translation = np.array([places[name] for name in found])
@@ -33,7 +33,8 @@ def in_class_order(splits: Splits, expected: Sequence[str], source: str, may_lac
 
 
 def require_same_classes(found: Sequence[str], expected: Sequence[str], source: str) -> None:
-    if tuple(found) == tuple(expected):
+    found, expected = list(map(_plain, found)), list(map(_plain, expected))
+    if found == expected:
         return
     found_set, expected_set = set(found), set(expected)
     extra = [name for name in found if name not in expected_set]
@@ -43,6 +44,11 @@ def require_same_classes(found: Sequence[str], expected: Sequence[str], source: 
     else:
         difference = f"the data lacks {_quoted(missing)}" if missing else "they are in another order"
     raise UsageError(f"the classes are not those of {source}: {difference}")
+
+
+def _plain(name: str) -> str:
+    """macOS spells an accented folder name in another form than a table does."""
+    return unicodedata.normalize("NFC", printable(name))
 
 
 def _quoted(names: list[str]) -> str:

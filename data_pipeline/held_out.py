@@ -117,7 +117,7 @@ def warn_of_training_images(images: ImageSet, origin: Origin) -> None:
 
 def fingerprint(splits: Splits) -> str | None:
     """The same for two runs only if they are scored on the same images, wherever those are mounted."""
-    if (images := splits.val) is None:
+    if (images := splits.stored_val or splits.val) is None:
         return None
     lines = _lines(images)
     order = sorted(range(len(images)), key=lines.__getitem__)

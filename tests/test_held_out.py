@@ -111,7 +111,7 @@ def test_other_data_is_scored_whole_with_classes_matched_by_name(photos):
     shutil.copytree(photos / "val" / "green", "some/green")
     assert [scored("some")[name] for name in ("n", "acc1")] == [8, 100]
     shutil.copytree(photos / "train", "untested/train")
-    with pytest.raises(UsageError, match="untested/train"):
+    with pytest.raises(UsageError, match="no held-out split to score"):
         scored("untested")
     Path("some/red").rename("some/reed")
     with pytest.raises(UsageError, match=r'has "reed", which it lacks\. Did you mean "red"'):

@@ -6,6 +6,8 @@ from itertools import islice
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from data_pipeline.loaders import TrainLoader
 from training.monitor import Monitor
@@ -60,11 +62,18 @@ def train_epoch(
                     phase.after_update(monitor.step + 1)
                 if len(figures) < len(phases):
                     backend.run_pending()
-            if monitor.end_step(figures, lr, images * misc.get_world_size()):
+            monitor.logged_names = [updater.names for updater in updaters]
+            if monitor.end_step(_of_one_length(figures), lr, images * misc.get_world_size()):
                 break
     finally:
         batches.close()
     return monitor.epoch_means()
+
+
+def _of_one_length(figures: list[Tensor]) -> list[Tensor]:
+    """So that all phases' figures can be read as one tensor."""
+    longest = max(map(len, figures))
+    return [row if len(row) == longest else F.pad(row, (0, longest - len(row))) for row in figures]
 
 
 def _streamed_steps(loader: Any, steps: int, phases: Sequence[Phase]) -> int:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -20,14 +21,16 @@ class _Step:
     epoch: float  # fractional, at the step's end
     lr: float
     images: int
-    figures: list[Tensor]  # each phase's [loss, gradient norm], still on the device
+    figures: list[Tensor]  # each phase's [loss, gradient norm, *those that are only logged], still on the device
 
 
 class Monitor:
-    """Each step leaves two numbers a phase on the device. They are read together at log steps, and before a save.
+    """Each step leaves a few numbers a phase on the device. They are read together at log steps, and before a save.
 
     So every step is checked and counted, the first bad one is known exactly, and XLA sees one graph.
     """
+
+    _returns_norms = False  # a user's own loop gets the means that it has always got
 
     def __init__(self, writer: Any = None) -> None:
         self.writer = writer
@@ -35,6 +38,7 @@ class Monitor:
         self.max_skipped: int | None = None  # None: the first step that is not finite ends the run
         self.step = self.epoch = self.epoch_step = self.epoch_steps = self.skipped = 0
         self.sums: dict[str, list[float]] = {}  # name: [total, count], over the epoch so far
+        self.logged_names: list[list[str]] = []  # for each phase, of its figures after the first two
         self._unread: list[_Step] = []
         self._phases: list[str] = []
         self._bar: ProgressBar | None = None
@@ -85,39 +89,47 @@ class Monitor:
     def epoch_means(self) -> dict[str, float]:
         self.catch_up()
         self.close_bar()
-        return {name: total / count for name, (total, count) in self.sums.items()}
+        means = {name: total / count for name, (total, count) in self.sums.items()}
+        return {name: mean for name, mean in means.items() if self._returns_norms or not name.endswith("grad_norm")}
 
     def close_bar(self) -> None:
         if self._bar:
             self._bar.close()
 
     def _read(self, steps: list[_Step], values: Tensor) -> None:
-        means = misc.all_reduce_mean(values.to(torch.float64)).view(len(steps), len(self._phases), 2)
+        means = misc.all_reduce_mean(values.to(torch.float64)).view(len(steps), len(self._phases), -1)
         recent = defaultdict(list)
         for step, rows in zip(steps, means.tolist(), strict=True):
             if self._is_bad(step, rows):
                 continue
-            for name, value in self._named(step, [loss for loss, _ in rows]).items():
+            for name, value in self._named(step, rows).items():
                 total = self.sums.setdefault(name, [0.0, 0])
                 total[0] += value
                 total[1] += 1
                 recent[name].append(value)
         self._show(steps, recent)
 
-    def _named(self, step: _Step, losses: list[float]) -> dict[str, float]:
-        by_phase = {
-            f"{phase}_loss": sum(loss for loss, name in zip(losses, self._phases, strict=True) if name == phase)
-            / self._phases.count(phase)
-            for phase in dict.fromkeys(self._phases)
-        }
-        return {"loss": sum(by_phase.values()), **(by_phase if len(by_phase) > 1 else {}), "lr": step.lr}
+    def _named(self, step: _Step, rows: list[list[float]]) -> dict[str, float]:
+        """Means over a phase's updates. Where there are several phases, each has its loss and norm beside the total."""
+        values = defaultdict(list)
+        for phase, row, names in zip_longest(self._phases, rows, self.logged_names, fillvalue=[]):
+            for name, value in zip(["loss", *names], [row[0], *row[2:]], strict=False):
+                if math.isfinite(value):  # fp16's norm overflows now and then
+                    values[f"{phase}_{name}" if name in ("loss", "grad_norm") else name].append(value)
+        means = {name: sum(found) / len(found) for name, found in values.items()}
+        phases = list(dict.fromkeys(self._phases))
+        take = means.pop if len(phases) == 1 else means.get
+        named = {"loss": sum(take(f"{phase}_loss", 0.0) for phase in phases)}
+        if all(f"{phase}_grad_norm" in means for phase in phases):
+            named["grad_norm"] = math.hypot(*(take(f"{phase}_grad_norm", 0.0) for phase in phases))
+        return named | means | {"lr": step.lr}
 
     def _is_bad(self, step: _Step, rows: list[list[float]]) -> bool:
         owners = [f"{phase}'s" if phase else "the" for phase in self._phases]
         faults = [
             f"{owner} {what} is not finite ({value}) at step {step.number}"
             for owner, row in zip(owners, rows, strict=True)
-            for what, value in zip(("loss", "gradient"), row, strict=True)
+            for what, value in zip(("loss", "gradient"), row, strict=False)
             if not math.isfinite(value)
         ]
         if not faults:

@@ -1,7 +1,7 @@
 """A phase is one optimizer update. A recipe's step is a list of them."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,10 @@ from training.schedules import Schedule
 from util import misc
 from util.backends.eager import whole
 from util.batches import Window, batch_length, split_batch
-from util.errors import RunError
+from util.errors import RunError, UsageError
+
+# With more figures to log, a loss is a dict of scalars, of which "loss" is the one that is trained on.
+Loss = Tensor | Mapping[str, Tensor]
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -27,7 +30,7 @@ def _as_it_is(batch: Any) -> Any:
 class Phase:
     module: nn.Module  # what the optimizer trains
     optimizer: torch.optim.Optimizer
-    loss: Callable[[Any], Tensor]  # the mean over a prepared batch
+    loss: Callable[[Any], Loss]  # the mean over a prepared batch
     schedule: Schedule
     prepare: Callable[[Any], Any] = _as_it_is  # on the device, outside autocast and torch.compile
     name: str = ""
@@ -45,7 +48,7 @@ class _Objective(nn.Module):
         super().__init__()
         self.module, self.loss = phase.module, phase.loss
 
-    def forward(self, batch: Any) -> Tensor:
+    def forward(self, batch: Any) -> Loss:
         return self.loss(batch)
 
 
@@ -68,6 +71,7 @@ class Updater:
         forward = self.objective if users_own else self.replica
         self.forward = torch.compile(forward, dynamic=False) if compile else forward
         self.pieces = 1  # of each batch; doubled when memory runs out
+        self.names: list[str] = []  # of the figures that are only logged; known after the first batch
         zero_missing_momentum(phase.optimizer)
 
     def update(
@@ -79,11 +83,11 @@ class Updater:
         precision: str,
         skip_bad: bool,
     ) -> Tensor:
-        """Takes the step. Returns [loss, gradient norm] on the device, without waiting for either."""
+        """Takes the step. Returns [loss, the norm to check, *those of `names`] on the device, without waiting."""
         self.objective.loss = phase.loss
         window = window if isinstance(window, Window) else Window(window)
         buffers = [(buffer, buffer.clone()) for buffer in phase.module.buffers()] if skip_bad else []
-        loss = self._gradients(phase, window, device, scaler, precision)
+        means = self._gradients(phase, window, device, scaler, precision)
         misc.backend().reduce_gradients(phase.optimizer)
         if scaler:
             scaler.unscale_(phase.optimizer)
@@ -93,12 +97,12 @@ class Updater:
         norm = nn.utils.get_total_norm([p.grad for p in trained])
         if phase.clip_grad:
             nn.utils.clip_grads_with_norm_(trained, phase.clip_grad, norm)
-        norm = whole(norm)
+        norm = checked = whole(norm).float()
         if scaler:  # overflow is the scaler's business, for as long as it has a scale left to lower
-            norm = torch.where(scaler.scale(torch.ones_like(norm)) > 2**-24, 0.0, norm)
-        figures = torch.stack([loss, norm.float()])
+            checked = torch.where(scaler.scale(torch.ones_like(norm)) > 2**-24, 0.0, norm)
+        figures = torch.stack([means[0], checked, norm, *means[1:]])
 
-        if skip_bad and misc.vote(not misc.backend().fetch(figures).isfinite().all()):
+        if skip_bad and misc.vote(not misc.backend().fetch(figures)[:2].isfinite().all()):
             for buffer, before in buffers:  # batch norm has seen the bad batch
                 buffer.copy_(before)
         elif scaler:
@@ -111,15 +115,15 @@ class Updater:
         return figures
 
     def _gradients(self, phase: Phase, window: Window, device: torch.device, scaler: Any, precision: str) -> Tensor:
-        while (loss := self._accumulate(phase, window, device, scaler, precision)) is None:
+        while (means := self._accumulate(phase, window, device, scaler, precision)) is None:
             phase.optimizer.zero_grad()
             self._halve_batches(phase, max(window.lengths), device)
-        return loss
+        return means
 
     def _accumulate(
         self, phase: Phase, window: Window, device: torch.device, scaler: Any, precision: str
     ) -> Tensor | None:
-        """The window's mean loss, or None if memory ran out."""
+        """The window's means of the loss and its named figures, or None if memory ran out."""
         backend, images = misc.backend(), 0
         losses: list[Tensor] = []
         for index, batch in enumerate(window, 1):
@@ -133,9 +137,9 @@ class Updater:
                     share = batch_length(batch) / images * (batch_length(piece) / batch_length(inputs))
                     with self._reducing(index == window.size):
                         with backend.autocast(device, precision):
-                            loss = self.forward(piece).float() * share
+                            loss, *others = (value.float() * share for value in self._unpacked(self.forward(piece)))
                         (scaler.scale(loss) if scaler else loss).backward()
-                    losses.append(loss.detach())
+                    losses.append(torch.stack([loss, *others]).detach())
                 losses = [sum(losses[1:], losses[0])]
                 if index < window.size:
                     backend.run_pending()
@@ -144,6 +148,18 @@ class Updater:
                     return None  # which lets go of the traceback, and so of the activations
                 raise
         return losses[0]
+
+    def _unpacked(self, returned: Loss) -> list[Tensor]:
+        named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        if "loss" not in named or named.keys() & {"lr", "grad_norm"}:
+            raise UsageError(f'a loss returns "loss", and neither "lr" nor "grad_norm", but this has {list(named)}')
+        if misfits := [name for name, value in named.items() if not isinstance(value, Tensor) or value.numel() != 1]:
+            raise UsageError(f'"{misfits[0]}" of the loss must be a tensor of one number: take its mean')
+        names = ["grad_norm", *sorted(named.keys() - {"loss"})]
+        if self.names and names != self.names:
+            raise UsageError(f"a loss returns the same names at every step, but {self.names[1:]} became {names[1:]}")
+        self.names = names
+        return [named["loss"].reshape(()), *(named[name].detach().reshape(()) for name in names[1:])]
 
     @contextmanager
     def _reducing(self, now: bool) -> Iterator[None]:

@@ -27,9 +27,11 @@ class ProgressBar:
         for name, values in recent.items():
             for value in values:
                 self.meters.update(**{name: value})
-        losses = [f"{name} {meter.avg:.4f}" for name, meter in self.meters.meters.items() if name != "lr"]
+        meters = self.meters.meters
+        # A GAN's two losses say more than their sum.
+        left_out = {"lr", "loss", "grad_norm"} if any(name.endswith("_grad_norm") for name in meters) else {"lr"}
         parts = [
-            *(losses[1:] or losses),  # a GAN's two losses say more than their sum
+            *(f"{name} {meter.avg:.4f}" for name, meter in meters.items() if name not in left_out),
             *(f"lr {lr:.2e}" for lr in recent.get("lr", [])[-1:]),
             f"{images / seconds:,.0f} images/s",
             f"memory {misc.backend().memory_bytes() / 1e9:.2f} GB",

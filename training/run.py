@@ -43,6 +43,8 @@ Figures = dict[str, Any]
 class Run(Monitor):
     """Use it as a context manager, and pass it to an engine's `train_one_epoch` as the `log_writer`."""
 
+    _returns_norms = True
+
     def __init__(self, options: RunOptions, recipe: str) -> None:
         super().__init__()
         self.options, self.recipe = options, recipe
