@@ -3,7 +3,7 @@
     python -m benchmarks.scale --images 1000000
 
 Each start is a fresh process that lists the images, reads their labels and makes a held-out split, as a classifier
-does. The images are hard links to one small file, and the shards to one shard, so the data takes little room and is
+does; its imports are not timed. The images are hard links to one small file, and the shards to one shard, so the data takes little room and is
 in the system's file cache.
 """
 
@@ -11,7 +11,7 @@ import argparse
 import io
 import json
 import multiprocessing
-import resource
+import re
 import tarfile
 import tempfile
 import time
@@ -123,7 +123,9 @@ def start(options: DataOptions) -> tuple[int, float, float]:
     began = time.perf_counter()
     splits = open_splits(options, seed=0, labelled=True)
     seconds = time.perf_counter() - began
-    return len(splits.train) + len(splits.held_out), seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # Not from getrusage, whose peak a process inherits from its parent.
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return len(splits.train) + len(splits.held_out), seconds, int(peak) / 1024
 
 
 def in_new_process(options: DataOptions) -> tuple[int, float, float]:
@@ -137,14 +139,16 @@ def main() -> None:
     parser.add_argument("--sources", nargs="+", choices=SOURCES, default=list(SOURCES))
     parser.add_argument("--scratch", help="where the data is written, and then deleted")
     arguments = parser.parse_args()
-    print("| Source | Images | First start (s) | Second start (s) | Its peak memory (MB) |\n|---|---|---|---|---|")
+    lines = ["| Source | Images | First start (s) | Second start (s) | Its peak memory (MB) |", "|---|---|---|---|---|"]
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         for name in arguments.sources:
             path = SOURCES[name](Path(scratch), arguments.images)
             cached = name.endswith("_cached")
             options = DataOptions(data_path=str(path), cache_dir=f"{scratch}/cache", cache=cached, cache_side=8)
             (_, first, _), (count, second, memory) = in_new_process(options), in_new_process(options)
-            print(f"| {name} | {count:,} | {first:.1f} | {second:.1f} | {memory:,.0f} |", flush=True)
+            lines.append(f"| {name} | {count:,} | {first:.1f} | {second:.1f} | {memory:,.0f} |")
+            print(lines[-1], flush=True)
+    print("", *lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Parquet files that hold the images themselves, as on the Hugging Face Hub: their splits, labels and class names."""
 
 from collections import Counter
-from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -41,8 +40,7 @@ def holds_images(file: Path) -> bool:
     """As against a table of paths, or of something else."""
     if not (binary := columns_of(file)[1]):
         return False
-    with closing(parquet_records(file, binary, batch=1)) as records:
-        first = next(records, None)
+    first = next(parquet_records(file, binary, batch=1), None)
     return first is None or any(map(content_of, first.values()))
 
 
@@ -108,7 +106,9 @@ def _labels(file: Path, column: str) -> list[str]:
     values, names = column_values(file, column), list(_class_names(file, column))
     if not names:
         return list(map(as_text, values))
-    by_number = {None: "", -1: "", **dict(enumerate(names))}  # the Hub marks a withheld label with -1
+    by_number = dict[int | None, str](
+        [(None, ""), (-1, ""), *enumerate(names)]
+    )  # the Hub marks a withheld label with -1
     if unknown := set(values) - set(by_number):
         raise LabelFault(f'column "{column}" of {file} has the label {unknown.pop()}, but {len(names):,} class names')
     return [by_number[value] for value in values]

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-defined]
 
 from data_pipeline.image_set import Splits
 from data_pipeline.sources.files import PackedNames, Reading
