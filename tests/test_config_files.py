@@ -1,3 +1,4 @@
+import json
 import time
 import uuid
 from pathlib import Path
@@ -85,3 +86,19 @@ def test_a_config_that_would_grow_huge_is_refused_at_once(text, message):
 def test_an_alias_may_repeat_a_value():
     Path("c.yaml").write_text("lr: &rate 1e-3\nmin_lr: *rate")
     assert read_mapping("c.yaml") == {"lr": "1e-3", "min_lr": "1e-3"}
+
+
+def test_text_that_json_escaped_is_read_as_it_was():
+    values = {"data_path": "📷/𠮷/café/caf\udce9"}
+    Path("c.json").write_text(json.dumps(values))
+    assert read_mapping("c.json") == values
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("```yaml\nseed: 1\n```", "line 1: not valid YAML.*in '```yaml'"), ('{"data_path": "a\\u0000"}', "NUL")],
+)
+def test_what_does_not_belong_in_a_config_is_named(text, message):
+    Path("c.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        read_mapping("c.yaml")

@@ -75,7 +75,9 @@ def read_mapping(path: str | File, *, aliases: bool = True) -> dict[str, Any]:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        raise UsageError(f"{path}{where}: not valid YAML: {getattr(error, 'problem', None) or error}") from None
+        line = "".join(text.splitlines()[mark.line : mark.line + 1]).strip() if mark else ""
+        problem = f"{getattr(error, 'problem', None) or error}" + (f", in {line[:60]!r}" if line else "")
+        raise UsageError(f"{path}{where}: not valid YAML: {problem}") from None
     if node is None:
         raise UsageError(f"{path} is empty")
     if not isinstance(node, yaml.MappingNode):
@@ -111,7 +113,10 @@ def _plain(node: yaml.Node, path: File) -> Any:
     if not node.tag.endswith((":str", ":seq", ":map", ":int", ":float", ":bool")):
         raise UsageError(f"{where}: a config holds plain values, not the tag {node.tag}")
     if isinstance(node, yaml.ScalarNode):
-        return node.value
+        if "\0" in node.value:
+            raise UsageError(f"{where}: the value holds a NUL character, which no name or path can")
+        # JSON escapes an emoji or a rare Chinese character as two halves, which YAML's reader leaves apart.
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, path) for item in node.value]
     mapping: dict[str, Any] = {}
