@@ -6,17 +6,18 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
-import models
 from data_pipeline.image_set import TensorImages
 from engine_finetune import Evaluation
 from evaluation.inference import centre_view
 from main_finetune import FinetuneOptions
+from models import ModelCard, ViTConfig
+from models.vit import VisionTransformer
 from training.run import Run
 from util.cli import exit_with
 from util.config import parse_options
@@ -37,9 +38,9 @@ def measure(classes: int, images: int, batch_size: int) -> dict[str, float]:
     """In MB: this process's peak without the head's weights, and the files that the evaluation writes."""
 
     def score(options: FinetuneOptions) -> dict[str, float]:
-        sizes = {"input_size": (8, 8), "patch_size": 4, "embed_dim": 16, "depth": 1, "num_heads": 2}
-        model = models.build(models.ViTConfig(**sizes, nb_classes=classes))
-        model.card = replace(models.ModelCard((0.5,) * 3, (0.5,) * 3), class_names=names)
+        config = ViTConfig(input_size=(8, 8), patch_size=4, embed_dim=16, depth=1, num_heads=2, nb_classes=classes)
+        model = VisionTransformer(config)
+        model.card = ModelCard((0.5,) * 3, (0.5,) * 3, class_names=names)
         with Run(options, "finetune") as run:
             evaluation = Evaluation(model, data, centre_view(model), run, options)
             run.track(evaluation.metrics, model=model)

@@ -132,7 +132,8 @@ def test_runs_that_were_scored_on_different_images_are_never_pooled(capsys):
     for seed, (acc1, cats) in enumerate([(30, 6), (40, 6), (50, 7)], 2):
         counts = {"per_class": {"cat": {"n": cats}, "dog": {"n": 13 - cats}}}
         write_run(f"runs/old{seed}", acc1, counts, seed=seed, old=True)
-    assert compared("seeds", "acc1") == [(1, 10), (1, 20), (2, 35), (1, 50)]
+    write_run("runs/unreadable", 60, {"left_out": ["cat/1.png is empty"]}, seed=5)
+    assert compared("seeds", "acc1") == [(1, 10), (1, 20), (2, 35), (1, 50), (1, 60)]
     assert "not scored on the same images" in capsys.readouterr().out
 
 
@@ -180,6 +181,16 @@ def test_evaluations_are_rows_that_pool_by_the_seed_which_trained_the_weights():
         put(f"runs/{name}/results.json", json.dumps({"recipe": "finetune", "acc1": 30.0}))
     assert compared("eval", "seeds", "acc1") == [(False, 2, 50.5), (True, 2, 70.5), (True, 1, 30), (True, 1, 30)]
     assert [row["folder"] for row in table()] == ["", "", "runs/old-a", "runs/old-b"] and "epochs" not in table()[0]
+
+
+def test_evaluations_differ_by_the_options_that_they_set_and_the_step_that_they_scored():
+    write_run("run", epochs=3)
+    for number, (steps, options) in enumerate([(6, {}), (9, {}), (9, {"crop_pct": 0.5})], 1):
+        scored = {"checkpoint": "run/checkpoint-last.pth", "steps": steps}
+        write_run(f"run/eval-{number}", number, scored, eval=True, epochs=50, **options)  # 50 is the default
+    assert compared("acc1", "crop_pct", paths=["run"]) == [(50, None), (1, None), (2, None), (3, 0.5)]
+    assert "epochs" not in table()[0]
+    assert compared("crop_pct", paths=["run/eval-2", "run/eval-3"]) == [(None,), (0.5,)]
 
 
 def test_every_number_that_a_run_reports_is_shown_and_drawn(curves, monkeypatch, capsys):

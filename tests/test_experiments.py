@@ -1,13 +1,20 @@
 import json
+import shutil
 import statistics
+import uuid
 from pathlib import Path
 
+import fsspec
 import pytest
 from PIL import Image
-from support import ROOT, main
+from support import ROOT, main, train
 
+import main_cifar
+from tools.sweep import is_finished
 from training.run import Run
+from util.config import parse_options
 from util.errors import Interrupted, RunError, UsageError
+from util.storage import Location
 
 PLAN = """
 recipe: cifar
@@ -44,11 +51,57 @@ def test_a_sweep_continues_where_it_was_interrupted_and_compares_over_seeds(phot
         main("sweep", "grid.yaml")
 
 
-def test_a_run_that_diverges_does_not_cost_the_others(photos):
-    Path("grid.yaml").write_text((PLAN % photos).replace("1e-1", "1e39").replace("[0, 1]", "[0]"))
+def test_in_a_bucket_a_run_that_diverges_costs_no_other_and_is_not_trained_again(photos, monkeypatch, capsys):
+    root = Location(f"memory://{uuid.uuid4().hex}")
+    plan = (PLAN % photos).replace("1e-1", "1e39").replace("[0, 1]", "[0]") + f"output_dir: {root}/runs"
+    fsspec.filesystem("memory").pipe(f"{root}/grid.yaml", plan.encode())
     with pytest.raises(RunError, match="1 of 2 runs failed: lr=1e39"):
-        main("sweep", "grid.yaml")
-    assert Path("output_dir/grid/lr=1e-3,seed=0/results.json").exists()
+        main("sweep", f"{root}/grid.yaml")
+    assert (root / "runs/lr=1e-3,seed=0/results.json").is_file() and not list(Path().iterdir())
+    assert "diverged" in (root / "runs/comparison.csv").read_text()
+
+    started = []
+    monkeypatch.setattr(main_cifar, "main", started.append)
+    monkeypatch.setattr("tools.sweep.compare", lambda *arguments: [])
+    with pytest.raises(RunError, match="1 of 2 runs failed: lr=1e39"):
+        main("sweep", f"{root}/grid.yaml")
+    assert not started and "is not trained again" in capsys.readouterr().out
+    Path("grid.yaml").write_text(plan.replace("epochs: 1", "epochs: 1, on_nonfinite: skip"))
+    main("sweep", "grid.yaml")
+    assert len(started) == 1 and "--lr=1e39" in started[0]
+
+
+def test_probes_of_each_seeds_pretraining_pool_and_so_do_their_evaluations(photos, monkeypatch):
+    monkeypatch.setattr("tools.compare.plot_curves", lambda *arguments: Image.new("RGB", (1, 1)))
+    monkeypatch.setattr(Run, "picture", lambda *arguments: None)
+    for seed in (0, 1):
+        train("pretrain", photos, f"pre{seed}", f"--epochs 1 --batch_size 24 --seed {seed}")
+    Path("grid.yaml").write_text(
+        f"recipe: linprobe\nseeds: [0, 1]\noutput_dir: runs\n"
+        f"options: {{data_path: {photos}, finetune: 'pre{{seed}}', epochs: 1, warmup_epochs: 0, batch_size: 24}}"
+    )
+    [trained] = main("sweep", "grid.yaml")
+    scored = [
+        main("linprobe", f"--eval --resume {run} --output_dir {run} --data_path {photos}/val")["loss"]
+        for run in ("runs/seed=0", "runs/seed=1")
+    ]
+    rows = main("compare", "runs")
+    assert [(row["eval"], row["seeds"]) for row in rows] == [(False, 2), (True, 2)]
+    assert [row["loss"] for row in rows] == pytest.approx([trained["loss"], statistics.mean(scored)])
+
+    with pytest.raises(RunError):
+        main("linprobe", "--resume runs/seed=1 --output_dir runs/seed=1 --epochs 3 --lr 1e39")
+    assert {row["epochs"] for row in main("compare", "runs") if not row["eval"]} == {1}
+
+
+def test_a_sweep_takes_a_folder_of_the_first_release_for_its_own():
+    folder = ROOT / "tests/compatibility/v1/cifar"
+    options = parse_options(main_cifar.CifarOptions, ["--config", folder / "config.yaml"], "cifar")
+    Path("run").mkdir()
+    shutil.copy(folder / "config.yaml", "run")
+    assert not is_finished(Path("run"), options)
+    Path("run/results.json").write_text('{"stopped_by": null}')
+    assert is_finished(Path("run"), options)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import re
 import shutil
 import statistics
 import sys
@@ -22,6 +23,7 @@ from util.storage import Location
 # These come first, and then every other number that a run reports.
 FIGURES: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss")
 FIGURES += ("fid", "inception_score", "dinov2_distance", "pixel_distance", "steps", "images_per_second")
+_NOT_DRAWN = re.compile(r"epoch|partial|xla_compiles|(ema_)?(acc5|precision|recall)(_flips)?")
 Row = dict[str, Any]
 
 
@@ -71,7 +73,9 @@ def compare(paths: Sequence[str | File], picture: File) -> list[Row]:
     curves = {}
     for index, group in enumerate(groups):
         if histories := [member.run.history for member in group if member.run.history]:
-            label = ", ".join(f"{name}={columns[name][index]}" for name in (*differing, *marks))
+            label = ", ".join(
+                f"{name}={columns[name][index]}" for name in (*differing, *marks) if rows[index][name] is not None
+            )
             curves[f"{index + 1}: {label or 'all runs'}"] = histories
     _write(rows, curves, Location(picture))
     return [row for row, group in zip(rows, groups, strict=True) if group[0].run.results]
@@ -83,6 +87,10 @@ def _differing(groups: list[list[Member]]) -> list[str]:
     for group in groups:
         for name in group[0].settings:
             values[name].add((group[0].identity.get(name), repr(_setting(group, name))))
+    evaluations = [group[0] for group in groups if group[0].run.options.get("eval") and group[0].run.recipe]
+    for name, found in values.items():  # these list only what is not a default
+        if any(name in member.settings for member in evaluations):
+            found.update((None, "None") for member in evaluations if name not in member.settings)
     return [name for name, found in values.items() if len(found) > 1 or name == "folder"]
 
 
@@ -120,7 +128,9 @@ def _figure_cell(group: list[Member], name: str) -> str:
         return "-"
     mean, seeds = statistics.fmean(values), len({member.seed for member in group})
     cell = f"{mean:.0f}" if 1e4 <= mean < 1e9 else f"{mean:.4g}"
-    cell += f" ± {statistics.stdev(values):.2g}" if values[1:] else ""
+    if values[1:]:
+        spread = statistics.stdev(values)
+        cell += f" ± {spread:.0f}" if 10 <= spread < 1e9 else f" ± {spread:.2g}"
     return cell + (f" ({len(values)} of {seeds})" if len(values) < seeds else "")
 
 
@@ -144,7 +154,7 @@ def _padded(cells: list[str]) -> list[str]:
 
 def _write(rows: list[Row], curves: dict[str, list[Any]], picture: Location) -> None:
     logged = (name for runs in curves.values() for history in runs for line in history for name in line)
-    names = [name for name in dict.fromkeys([*CURVES, *logged]) if name not in ("epoch", "partial")]
+    names = [name for name in dict.fromkeys([*CURVES, *logged]) if not _NOT_DRAWN.fullmatch(name)]
     table = picture.parent / f"{Path(picture.name).stem}.csv"
     with tempfile.TemporaryDirectory() as scratch:
         write_csv(Path(scratch, "table.csv"), [list(rows[0]), *(list(row.values()) for row in rows)])

@@ -49,7 +49,10 @@ def _split_by_weights(group: list[Member]) -> list[list[Member]]:
     """Where one seed began from several weights, these are not that seed's own, and each is an experiment."""
     by_weights = defaultdict(list)
     for member in group:
-        by_weights[tuple(_file_of(member.settings.get(name)) for name in _WEIGHT_OPTIONS)].append(member)
+        files = [_file_of(member.settings.get(name)) for name in _WEIGHT_OPTIONS]
+        # A checkpoint may be written again between two evaluations.
+        step = member.run.results.get("steps") if member.run.options.get("eval") else None
+        by_weights[repr((files, step))].append(member)
     seeds = [seed for members in by_weights.values() for seed in {member.seed for member in members}]
     return [group] if len(seeds) == len(set(seeds)) else list(by_weights.values())
 
@@ -61,10 +64,14 @@ def _file_of(weights: object) -> str:
 
 
 def _settings(run: Finished) -> dict[str, Any]:
-    runtime = {name for name, spec in declared_options(run.recipe).items() if spec.declared.runtime}
+    declared = declared_options(run.recipe)
+    runtime = {name for name, spec in declared.items() if spec.declared.runtime}
     ignored = {"seed"} | (runtime - _MOVE_FIGURES - {run.results.get("stopped_by")})
     if not run.options.get("patience"):  # these then choose only what is logged and saved
         ignored |= {"eval_interval", "best_metric"}
+    if run.options.get("eval"):  # a default such as its `epochs` says nothing of the weights that it scored
+        defaults = {name: list(spec.default) if spec.is_sequence else spec.default for name, spec in declared.items()}
+        ignored |= {name for name, default in defaults.items() if run.options[name] == default}
     # A run that kept no options is like no other.
     settings: dict[str, Any] = {"recipe": run.recipe} if run.recipe else {"folder": str(run.folder)}
     settings |= {name: value for name, value in run.options.items() if name not in ignored}
@@ -72,6 +79,7 @@ def _settings(run: Finished) -> dict[str, Any]:
         settings["data_path"] = posixpath.normpath(path)
     if run.results:
         settings |= {"scored_on": _scored_on(run.results), "devices": run.results.get("devices")}
+        settings |= {"left_out": len(run.results.get("left_out") or ())}  # held-out images that could not be read
         settings |= {"checkpoint": run.results.get("checkpoint") if run.options.get("eval") else None}
     return settings
 
@@ -95,7 +103,7 @@ class _Lineage:
     def member(self, run: Finished, depth: int = 0) -> Member:
         settings, seed = _settings(run), str(run.options.get("seed"))
         identity = {name: repr(value) for name, value in settings.items() if value is not None}
-        for name in identity.keys() & _WEIGHT_OPTIONS:
+        for name in [name for name in _WEIGHT_OPTIONS if name in identity]:
             weights = str(settings[name])
             if depth < _MAX_ANCESTORS and (found := self._maker(weights, run.folder)):
                 maker = self.member(found[0], depth + 1)

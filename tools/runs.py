@@ -14,6 +14,7 @@ import main_finetune
 import main_linprobe
 import main_pretrain
 from evaluation.plots import History
+from training.released import BEFORE_THE_OPTION
 from util.config_files import File, read_mapping, reading
 from util.errors import UsageError
 from util.options import Spec, specs
@@ -116,13 +117,13 @@ def _records(file: Location) -> list[dict[str, Any]]:
 
 
 def _options(file: Location, recipe: object) -> tuple[str, dict[str, Any]]:
-    """The recipe and its options. One that is newer than the run has its default."""
+    """The recipe and its options. One that is newer than the run has the value that does as the run did."""
     given = read_mapping(file, aliases=False)
     if not isinstance(recipe, str) or recipe not in RECIPES:  # only results.json names it
         known = {name: declared_options(name).keys() for name in RECIPES}
         recipe = min(known, key=lambda name: (len(given.keys() - known[name]), len(known[name])))
     declared = declared_options(recipe)
-    values = {name: spec.default for name, spec in declared.items()} | given
+    values = {name: BEFORE_THE_OPTION.get(name, spec.default) for name, spec in declared.items()} | given
     for name in given.keys() & declared.keys():
         with suppress(ValueError, TypeError):  # what today's version would refuse is still shown, as text
             values[name] = declared[name].convert(given[name])

@@ -1,3 +1,4 @@
+import copy
 import hashlib
 import itertools
 import re
@@ -5,16 +6,17 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from models import ModelError, load
+from main_biggan import initial_weights
+from models import ModelError
 from tools.compare import Row, compare
 from tools.runs import RECIPES, SCRIPTS, Finished, is_run, options_class, read_run
 from training.architecture import starting_weights, stored_fields
 from training.checkpoints import LAST
 from training.folder import BATCH_OPTIONS, changed_options
 from training.gan_options import BigGANOptions
+from training.released import continue_as_begun
 from util.config import parse_options
 from util.config_files import File, as_file, find_config, read_mapping, reading
 from util.errors import RunError, UsageError, did_you_mean
@@ -96,6 +98,8 @@ def _is_done(run: Finished) -> bool:
 def _earlier_run(folder: File, options: Any) -> Finished:
     run = read_run(Location(folder))
     if run.recipe:
+        options = copy.copy(options)
+        continue_as_begun(options, run.options)  # as the run itself would
         changes = changed_options(run.options, options)
         changes += _changed(sorted(BATCH_OPTIONS | {"max_steps"}), run, options)
         if changes:
@@ -109,15 +113,16 @@ def _changed(names: Sequence[str], run: Finished, options: Any) -> list[str]:
 
 def _check_weights(runs: Sequence[Any]) -> None:
     """Opens the weights as a run would, once for each way of reading them, and checks the encoder's sizes."""
-    for source in {run.init for run in runs if isinstance(run, BigGANOptions) and run.init}:
-        load(source)
+    starts = {(run.init, run.load_weights) for run in runs if isinstance(run, BigGANOptions) and run.init}
+    for (init, suffix), network in itertools.product(starts, "GD"):
+        initial_weights(init, network, suffix)
     checked = set()
     for options in (run for run in runs if not isinstance(run, BigGANOptions)):
         source = getattr(options, "finetune", None) or getattr(options, "init", None)
         sizes = options.given({"patch_size", "embed_dim", "depth", "num_heads"})
         if (key := repr((source, options.model, sizes))) not in checked:
             checked.add(key)
-            if source and (weights := starting_weights(SimpleNamespace(resumed=None), options, source)):
+            if source and (weights := starting_weights(None, options, source)):
                 stored_fields(weights, sizes, type(weights.config), free=set())
 
 

@@ -93,7 +93,7 @@ def _refuse_excess(text: str, path: File, aliases: bool) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         values += isinstance(event, yaml.NodeEvent)
         if isinstance(event, yaml.AliasEvent):
-            where = f"{path}, line {event.start_mark.line + 1}"
+            where = f"{path}, line {event.start_mark.line + 1}" if event.start_mark else str(path)
             if not aliases:
                 raise UsageError(f"{where}: no run writes an alias: put the value in the place of *{event.anchor}")
             if (length := lengths.get(event.anchor, 0)) is None:  # nested ones can expand without bound
