@@ -10,6 +10,7 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 from sklearn import metrics
+from support import train, write_photos
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from evaluation import classification, plots
@@ -102,6 +103,15 @@ def test_awkward_names_are_drawn_without_boxes_and_results_explain_the_numbers(d
     assert json.loads(to_json(figures))["class_numbers"]["#3"] == "猫"
     plots.plot_curves({f"data_path={name}": [[{"epoch": 0, "train_$x^$": 1.0}]] for name in names})
     assert drawn[1].legends[0].texts[3].get_text() == r"data_path=\u732b"
+
+
+def test_a_run_on_awkward_folder_names_keeps_each_classs_figures_and_draws_them(drawn, tmp_path):
+    write_photos(tmp_path / "data/train", {"caf\udce9": 3, "$_$": 3, "猫": 3})
+    write_photos(tmp_path / "data/val", {"猫": 2}, seed=1)
+    train("cifar", "data", "run", "--epochs 1")
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    assert {name: entry["n"] for name, entry in results["per_class"].items()} == {"$_$": 0, r"caf\xe9": 0, "猫": 2}
+    assert results["class_numbers"][row_labels(drawn[0])[2]] == "猫" and (tmp_path / "run/confusion.png").exists()
 
 
 def test_a_font_of_the_system_is_used_for_the_names_that_it_can_draw(drawn, tmp_path, monkeypatch):
