@@ -5,16 +5,22 @@ import re
 
 import pytest
 import torch
+from support import assert_same_moments, checkpoint, log_lines, train
 from torch import nn
 
 import main_biggan
+from engine_pretrain import Evaluation
 from main_finetune import FinetuneOptions
 from main_pretrain import PretrainOptions
+from models import MaskedAutoencoder
+from models.fastnet import FastNet
 from training.batching import resolve
 from training.gan_options import BigGANOptions
 from training.memory import explain_lack_of_memory
+from training.state import TrainingState
 from util import misc
 from util.config import parse_options
+from util.errors import RunError
 
 IMAGENET = 1_281_167
 PLAIN_MODEL = (nn.Linear(1, 1),)
@@ -89,3 +95,40 @@ def test_what_depends_on_the_division_of_a_batch_is_named():
 def test_batches_that_cannot_be_planned_do_not_hide_the_lack_of_memory():
     advice = advice_for("--batch_size 5 --effective_batch_size 8", modules=())
     assert advice.startswith("out of memory") and "--fsdp" in advice and "--accum_iter" not in advice
+
+
+def exhaust(*_, **__):
+    torch.empty(2**60, dtype=torch.uint8)  # the allocator's own error
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(MaskedAutoencoder, "__init__"), (MaskedAutoencoder, "to"), (Evaluation, "_draw"), (TrainingState, "snapshot")],
+    ids=["building", "placing", "evaluating", "saving"],
+)
+def test_wherever_memory_runs_out_the_flags_give_the_same_run(owner, name, photos, monkeypatch):
+    flags = "--effective_batch_size 16 --lr none --max_steps 3"
+    train("pretrain", photos, "intended", flags)
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"^out of memory") as failure:
+        patch.setattr(owner, name, exhaust)
+        train("pretrain", photos, "failed", flags)
+    assert flags_in(failure.value) == "--batch_size 4 --accum_iter 4 --effective_batch_size 16"
+    train("pretrain", photos, "advised", f"{flags} {flags_in(failure.value)}")
+    assert log_lines("advised")[0] == pytest.approx(log_lines("intended")[0], rel=1e-4)
+    assert_same_moments("advised", "intended")
+
+
+def test_a_network_with_batch_norm_fits_once_the_flags_are_followed(photos, monkeypatch):
+    forward = FastNet.forward
+    monkeypatch.setattr(FastNet, "forward", lambda net, images: exhaust() if len(images) > 3 else forward(net, images))
+    with pytest.raises(RunError, match=r"at 9 images.*not quite the same run: batch norm") as failure:
+        train("cifar", photos, "run", "--batch_size 9 --max_steps 1")
+    train("cifar", photos, "run", f"--batch_size 9 --max_steps 1 {flags_in(failure.value)}")
+    assert checkpoint("run")["progress"]["images_per_step"] == 9
+
+
+def test_no_smaller_batch_is_advised_once_one_image_has_not_fitted(photos, monkeypatch):
+    monkeypatch.setattr(MaskedAutoencoder, "forward", exhaust)
+    with pytest.raises(RunError, match=r"even at one image.*--activation_checkpointing") as failure:
+        train("pretrain", photos, "run")
+    assert "--batch_size" not in str(failure.value)

@@ -10,6 +10,7 @@ from torch import nn
 
 from engine_pretrain import train_one_epoch
 from training.optimizers import LARS, Muon, adamw, decay_groups
+from training.state import restore
 
 
 def test_a_parameter_of_no_dimension_trains_undecayed_and_leaves_the_others_numbers_alone():
@@ -24,6 +25,18 @@ def test_a_parameter_of_no_dimension_trains_undecayed_and_leaves_the_others_numb
     model.temperature.backward()
     optimizer.step()
     assert model.temperature.item() == pytest.approx(2.9)  # Adam's first step is the rate
+
+
+def test_a_checkpoint_from_when_scalars_were_left_out_gives_the_others_their_moments():
+    model = nn.Linear(2, 2)
+    model.temperature = nn.Parameter(torch.tensor(3.0))
+    older = adamw([{"params": [model.bias]}, {"params": [model.weight]}])
+    model(torch.ones(2)).sum().backward()
+    older.step()
+    optimizer = adamw(decay_groups(model, 0.5))
+    restore(optimizer, older.state_dict(), "optimizer")
+    for parameter in (model.bias, model.weight):
+        torch.testing.assert_close(optimizer.state[parameter], older.state[parameter])
 
 
 def test_a_model_with_neither_biases_nor_norms_gets_an_optimizer():
