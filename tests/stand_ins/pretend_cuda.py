@@ -37,7 +37,7 @@ PROPERTIES = {Tensor.device.__get__: CUDA, Tensor.is_cuda.__get__: True, Tensor.
 
 def _storage(tensor):
     with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage()
+        return tensor if tensor.is_sparse else tensor.untyped_storage()  # a sparse tensor has none of its own
 
 
 def on_device(tensor):
@@ -225,7 +225,7 @@ def pretend_cuda():
     """Yields the `Device`. Inside, `--device cuda` works in this thread."""
     device = Device()
     with ExitStack() as stack:
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        stack.callback(torch.set_float32_matmul_precision, "highest")  # the default, which a recipe lowers on a GPU
         for owner, name, replacement in _patches(device):
             stack.enter_context(patch.object(owner, name, replacement))
         with steady_steps(partial(setattr, device, "is_steady")), _Calls(device), _Operators(device):
