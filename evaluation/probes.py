@@ -61,7 +61,7 @@ def cached_features(
 def _read_cache(file: Path) -> Outputs | None:
     try:
         return Outputs(**read_file(file))
-    except ModelError:  # missing or damaged
+    except (OSError, ModelError):  # missing or damaged
         return None
 
 
