@@ -24,7 +24,7 @@ def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
     options = parse_options(CheckDataOptions, argv)
     if not options.output.lower().endswith((".png", ".jpg")):
         raise UsageError(f"--output must end in .png or .jpg, and is {options.output}")
-    splits = find_splits(options, options.in_chans)
+    splits = find_splits(options, options.in_chans, full_precision=None)
     findings = audit(splits)
     print(findings.report())
     output = Path(options.output).resolve()

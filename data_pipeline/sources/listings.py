@@ -41,7 +41,9 @@ def open_tree(tree: Folder, reading: Reading, notes: list[str], request: Request
                 f"{masks[0]} holds masks for the images beside it. That looks like segmentation, and a classifier needs"
                 " one class for each image. If these folders are classes after all, give --lenient_data"
             )
-    if unused := [file for file in files if not has_suffix(file, (".txt",))] + tree.find(ARRAYS + SHARDS):
+    if unused := [file for file in files if split_of(file) or not has_suffix(file, (".txt",))] + tree.find(
+        ARRAYS + SHARDS
+    ):
         folder_notes.append(f"reading the image files, not {some(unused)}. To use such a file, give it as --data_path")
     return splits
 

@@ -55,7 +55,12 @@ class _Listing:
         prefix = "" if base == Path() else f"{base}/"
         source = "" if label_column is None else table.columns.source(label_column)
         split_column, split_in, width = table.columns.split(self.request), cache(split_named), table.columns.width
+        # A folder's train/ is not scored just because one table lists it together with test/.
+        by_folder = self.request.scoring and not self.request.names_train and split is None
+        inside = table.base.parts[len(table.file.parent.parts) :]
         for line, path, cells in table.rows():
+            if by_folder:
+                split = split_in(inside[0] if inside else path.rpartition("/")[0].partition("/")[0])
             if split_column is not None and not (split := split_in(name := cell_at(cells, split_column))):
                 raise UsageError(f'{table.sheet.place(line)}: the split is "{name}". Use train, val or test.')
             if len(cells) != width and label_column is not None and not self.fault:

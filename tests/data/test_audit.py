@@ -1,8 +1,11 @@
 import json
+import os
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
+from support import main
 
 from data_pipeline.audit import audit, contact_sheet
 from data_pipeline.sources import open_source
@@ -51,3 +54,16 @@ def test_the_contact_sheet_shows_the_images_for_any_channel_count(tmp_path, chan
     np.savez(tmp_path / "a.npz", images=images, **({"labels": [0, 1, 1]} if labelled else {}))
     sheet = np.asarray(contact_sheet(open_source("auto", tmp_path)))
     assert all((sheet == grey).all(-1).sum() >= 96 * 24 for grey in (61, 122, 183))
+
+
+def test_floating_point_bands_in_a_folder_whose_name_is_not_utf8_are_checked_in_their_own_units(tmp_path, capsys):
+    values = np.random.default_rng(0).normal(300, 40, (4, 6, 8, 5)).astype(np.float32)
+    for number, bands in enumerate(values):
+        folder = tmp_path / "data" / os.fsdecode([b"caf\xe9", "猫".encode()][number % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(folder / f"{number}.tif", bands, photometric="minisblack", planarconfig="contig")
+    found = main("check_data", "--data_path data --strict")["splits"]["train"]
+    assert found["mean"] == pytest.approx(values.mean((0, 1, 2), np.float64))
+    assert found["std"] == pytest.approx(values.std((0, 1, 2), np.float64))
+    assert found["per_class"] == {r"caf\xe9": 2, "猫": 2}
+    assert "the labels are from folder names" in capsys.readouterr().out

@@ -10,7 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from layouts import contents, greys, make, notes, opened, png, shard
+from support import train
 
+import models
 from data_pipeline.sources import open_inputs
 from data_pipeline.sources.parquet_files import parquet_records
 from util.errors import UsageError
@@ -40,13 +42,13 @@ def test_the_hubs_layout_gives_its_splits_and_its_classes_in_their_stored_order(
     hub_file(root / "data/train-00001-of-00002.parquet", 3, [0], site=["x"])
     hub_file(root / "data/validation-00000-of-00001.parquet", 4, [0, 1], names=["ant", "zebra"])
     hub_file(root / "data/extra-00000-of-00001.parquet", 9, [0])
-    train = [(0, "ant"), (1, "zebra"), (2, "ant"), (3, "zebra")]
-    assert contents(root, "needed") == (train, [(4, "ant"), (5, "zebra")])
+    pairs = [(0, "ant"), (1, "zebra"), (2, "ant"), (3, "zebra")]
+    assert contents(root, "needed") == (pairs, [(4, "ant"), (5, "zebra")])
     splits = opened(root)
     assert (list(splits.class_names), splits.train.labels.tolist()) == (NAMES, [2, 0, 2, 0])
     assert splits.train.key(3) == "data/train-00001-of-00002.parquet:row 1"
     assert splits.label_source.startswith('column "species"')
-    assert contents(root / "data/train-{00000..00001}-of-00002.parquet") == (train, None)
+    assert contents(root / "data/train-{00000..00001}-of-00002.parquet") == (pairs, None)
     assert greys(open_inputs(root, channels=1)) == [9, 0, 1, 2, 3, 4, 5]
 
 
@@ -183,3 +185,10 @@ def test_a_huge_or_deep_json_member_is_refused_against_a_limit(tmp_path, unit, c
 def test_brackets_in_a_caption_are_not_nesting(tmp_path):
     record = json.dumps({"caption": '"' + "[" * 500, "boxes": [[1]] * 500, "label": "a"}).encode()
     assert opened(shard(tmp_path / "a.tar", {"1.png": png(0), "1.json": record})).class_names == ("a",)
+
+
+def test_a_classifier_trains_on_parquet_and_keeps_its_class_names(tmp_path):
+    hub_file(tmp_path / "set/train.parquet", 0, [0, 2] * 8)
+    hub_file(tmp_path / "set/test.parquet", 0, [2, 2, 0])
+    train("linprobe", "set", "run", "--input_size 16 --epochs 1")
+    assert list(models.load("run").card.class_names) == NAMES

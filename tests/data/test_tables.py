@@ -194,6 +194,7 @@ def test_a_repeated_row_cannot_land_on_both_sides_of_a_made_split(tmp_path):
         (["a|b", "a", "b"], "multi-label"),
         (['"[1, 2]"', "[1]", "[3]"], "multi-label"),
         ([f"a photograph taken on day{n}" for n in range(24)], "captions"),
+        (["{'box': [1]}", "{'box': [2]}"], "boxes"),
         (["0.png", "1.png"], "segmentation"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
@@ -305,6 +306,13 @@ def test_scoring_opens_the_held_out_split_or_all_but_training_images_only_by_nam
             opened(path, "needed", scoring=True)
     else:
         assert contents(path, "needed", scoring=True)[1] == scored
+
+
+def test_scoring_a_folder_leaves_out_its_train_though_one_table_lists_both_splits(tmp_path):
+    root = make(tmp_path / "set", "train/1.png", "test/1.png", "test/2.png")
+    write(root / "metadata.csv", "file_name,label", "train/1.png,a", "test/1.png,b", "test/2.png,a")
+    assert contents(root, "needed", scoring=True)[1] == PAIRS[1:]
+    assert contents(root / "metadata.csv", "needed", scoring=True)[1] == PAIRS
 
 
 def test_scoring_takes_training_tables_shards_and_arrays_only_by_name(tmp_path):
