@@ -6,14 +6,14 @@ from torch import Tensor, nn
 
 from .architectures import ViTConfig
 from .card import ModelCard
-from .transformer import Encoder
+from .transformer import Encoder, LayerNorm
 
 
 class VisionTransformer(Encoder):
     def __init__(self, config: ViTConfig) -> None:
         super().__init__(config, learn_positions=True, drop_path=config.drop_path)
         self.config, self.card = config, ModelCard()
-        norm = nn.LayerNorm(config.embed_dim, eps=config.norm_eps)
+        norm = LayerNorm(config.embed_dim, eps=config.norm_eps)
         self.add_module("fc_norm" if config.global_pool else "norm", norm)
         self.initialise()
         self.head = classifier_head(config.embed_dim, config.nb_classes, config.probe_head, deviation=2e-5)
