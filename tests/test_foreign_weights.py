@@ -189,6 +189,7 @@ def test_statistics_that_are_given_beat_a_guess_and_not_what_is_stored(photos):
     ("name", "flags"),
     [
         ("test_resnet", {"gp": "max", "model_kwargs": {"act_layer": "silu"}, "mean": [0.3], "img_size": 16}),
+        ("resnet18", {"model_kwargs": {"stem_type": "deep", "channels": (8,) * 4, "stem_width": 8}, "img_size": 16}),
         ("test_efficientnet", {"bn_eps": 0.1, "input_size": [3, 16, 16], "crop_pct": 0.5, "interpolation": "box"}),
         ("vit_tiny_patch16_224.augreg_in21k", {"gp": "avg", "img_size": 16, "model_kwargs": VIT_ARGUMENTS}),
         ("vit_tiny_patch16_224", {"model_kwargs": VIT_ARGUMENTS | {"act_layer": "relu", "img_size": 16}}),
@@ -218,6 +219,13 @@ def test_saved_statistics_that_cannot_be_understood_are_asked_for(mean):
         models.load("a.pth", num_heads=2)
     card = read_weights("a.pth", {"num_heads": 2, "mean": (0.25,)}).card
     assert (card.mean, card.std) == ((0.25,) * 3, (0.5,) * 3)
+
+
+def test_arguments_for_a_vit_that_timm_does_not_know_are_not_passed_over():
+    args = Namespace(model="my_vit", model_kwargs={"act_layer": "relu"})
+    torch.save({"state_dict": vit(act_layer="relu").state_dict(), "args": args, "version": 2}, "a.pth.tar")
+    with pytest.raises(ModelError, match="act_layer"):
+        models.load("a.pth.tar", num_heads=2)
 
 
 def timm_folder(name, model_args, settings=(), **extras):
@@ -261,7 +269,7 @@ def test_labels_by_index_and_a_background_class_are_honoured():
     assert ours.card.class_names == ("0", "dog")
 
 
-@pytest.mark.parametrize("settings", [{"interpolation": "lanczos"}])
+@pytest.mark.parametrize("settings", [{"crop_mode": "squash"}, {"interpolation": "lanczos"}])
 def test_evaluation_crops_as_timm_does(settings):
     from evaluation.inference import centre_view
 

@@ -25,7 +25,7 @@ def check_claims(weights: Weights) -> None:
     check_size(weights.config, weights)
     check_held(state, source)
     held = sum(tensor.numel() for tensor in state.values())
-    budget = _Budget(2 * len(state) + 16, 2 * held + _SPARE_VALUES, source)
+    budget = _Budget(4 * len(state), 4 * held + _SPARE_VALUES, source)  # timm builds a pruned model whole first
     with torch.random.fork_rng(devices=[]), torch.device("meta"), budget:
         model = build(weights.config)
     # transformers' decoder may be shaped as ours cannot be, and fine-tuning drops it.

@@ -6,17 +6,17 @@ from typing import Any
 
 from ..architectures import ViTConfig, as_size, named_sizes
 from ..build import Config
+from ..card import ModelCard
 from ..errors import ModelError
 from .files import state_of
 from .original import read_original, read_vit
 from .statistics import flag_statistics
-from .timm_folder import named_config, timm_card
+from .timm_folder import SIZE_ARGUMENTS, named_config, timm_card
 from .weights import Weights
 from .wrappers import VIT_STEMS, Network, as_our_vit, choose, networks_in, notes_on, saved_settings
 
 _PLAIN_VIT = re.compile(r"(?:vit|deit)_(tiny|small|base|large|huge)_patch\d+_\d+(\..*)?")
 _HEADS = {"tiny": (192, 3), "small": (384, 6), "base": (768, 12), "large": (1024, 16), "huge": (1280, 16)}
-_SIZE_ARGUMENTS = {"img_size", "in_chans", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "global_pool"}
 
 
 def read_foreign(checkpoint: dict[str, Any], source: str, hints: dict[str, Any], entry: str | None) -> Weights:
@@ -27,8 +27,14 @@ def read_foreign(checkpoint: dict[str, Any], source: str, hints: dict[str, Any],
     if name:
         return _read_timms(checkpoint, name, source, hints, entry)
     if vits:
-        network = as_our_vit(choose(vits, entry, source))
-        return dataclasses.replace(read_vit(network.state, checkpoint, source, hints), notes=notes_on(network))
+        network, arguments = as_our_vit(choose(vits, entry, source)), _model_arguments(saved)
+        if not _is_plain(arguments):
+            raise ModelError(f"{source} was built with {arguments}, and names no model of timm's that takes them")
+        hints = hints | {key: value for key, value in arguments.items() if key == "num_heads"}
+        weights = dataclasses.replace(read_vit(network.state, checkpoint, source, hints), notes=notes_on(network))
+        if not _is_from_timms_script(checkpoint):
+            return weights
+        return dataclasses.replace(weights, card=_card(saved, hints, weights.config, source, {}))
     if isinstance(claimed, str):
         raise ModelError(f'no matching keys in {source}: it is a "{claimed}", which the installed timm does not know')
     return read_original(checkpoint, source, hints)  # which says what the file lacks
@@ -51,18 +57,17 @@ def _read_timms(
     saved = saved_settings(checkpoint)
     defaults = timm.get_pretrained_cfg(name)
     usual = defaults.to_dict() if defaults else {}
-    arguments = {"global_pool": saved.get("gp"), "bn_eps": saved.get("bn_eps")} | (saved.get("model_kwargs") or {})
-    arguments = {key: value for key, value in arguments.items() if value is not None}
+    arguments = _model_arguments(saved)
     stems = usual.get("first_conv") or ()
     stems = tuple(f"{stem}.weight" for stem in ([stems] if isinstance(stems, str) else stems[:1]))
-    networks = networks_in(checkpoint, stems) or _whole_entries(checkpoint)
+    networks = _whole_entries(checkpoint) if _is_from_timms_script(checkpoint) else networks_in(checkpoint, stems)
     if not networks:
         raise ModelError(f"no matching keys in {source}: it holds no {name}")
     network = choose(networks, entry, source)
 
     config: Config
     plain = _PLAIN_VIT.fullmatch(name)
-    if plain and arguments.keys() <= _SIZE_ARGUMENTS and arguments.get("global_pool") in (None, "token", "avg"):
+    if plain and _is_plain(arguments):
         network = as_our_vit(network)  # as one of ours it can also be pretrained, and exported to transformers
         width, heads = _HEADS[plain[1]]
         if "num_heads" in arguments or network.state["cls_token"].shape[-1] == arguments.get("embed_dim", width):
@@ -72,16 +77,34 @@ def _read_timms(
             return dataclasses.replace(weights, notes=notes_on(network))
         config = weights.config
     else:
+        if hints.get("input_size") and not _is_from_timms_script(checkpoint):  # the model's usual size is a guess
+            usual["input_size"] = (usual.get("input_size", (3,))[0], *as_size(hints["input_size"]))
         config = named_config(name.partition(".")[0], _input_and_classes(saved, usual, network), arguments)
-    settings = {name: saved.get(name) for name in ("crop_pct", "crop_mode", "interpolation")}
-    card = timm_card(settings | flag_statistics(saved, hints, source), hints, config, source, usual)
-    return Weights(config, network.state, card, source, notes_on(network))
+    return Weights(config, network.state, _card(saved, hints, config, source, usual), source, notes_on(network))
+
+
+def _is_from_timms_script(checkpoint: dict[str, Any]) -> bool:
+    return "state_dict" in checkpoint and checkpoint.get("version") == 2
 
 
 def _whole_entries(checkpoint: dict[str, Any]) -> list[Network]:
-    """For a network whose arguments have renamed its first layer."""
-    entries = [name for name in ("state_dict", "state_dict_ema") if "arch" in checkpoint and checkpoint.get(name)]
+    entries = [name for name in ("state_dict", "state_dict_ema") if checkpoint.get(name)]
     return [Network(name, state_of(checkpoint, name), {}) for name in entries]
+
+
+def _model_arguments(saved: dict[str, Any]) -> dict[str, Any]:
+    arguments = {"global_pool": saved.get("gp"), "bn_eps": saved.get("bn_eps")} | (saved.get("model_kwargs") or {})
+    return {key: value for key, value in arguments.items() if value is not None}
+
+
+def _is_plain(arguments: dict[str, Any]) -> bool:
+    """Whether timm's ViT with these arguments computes what ours does."""
+    return arguments.keys() <= SIZE_ARGUMENTS and arguments.get("global_pool") in (None, "token", "avg")
+
+
+def _card(saved: dict[str, Any], hints: dict[str, Any], config: Config, source: str, usual: dict) -> ModelCard:
+    settings = {name: saved.get(name) for name in ("crop_pct", "crop_mode", "interpolation")}
+    return timm_card(settings | flag_statistics(saved, hints, source), hints, config, source, usual)
 
 
 def _input_and_classes(saved: dict[str, Any], usual: dict[str, Any], network: Network) -> dict[str, Any]:

@@ -32,7 +32,8 @@ def from_hub(source: str) -> Path:
         try:
             return fetch(file)
         except ModelError as error:
-            if not isinstance(error.__cause__, huggingface_hub.errors.EntryNotFoundError):
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)  # a mirror's plain 404
+            if status != 404 and not isinstance(error.__cause__, huggingface_hub.errors.EntryNotFoundError):
                 raise
             return None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..architectures import NamedNetConfig, as_size
+from ..architectures import ImageConfig, NamedNetConfig, as_size
 from ..card import INTERPOLATIONS, ModelCard
 from ..errors import ModelError
 from .files import read_folder_state, read_json
@@ -14,17 +14,15 @@ from .original import read_original
 from .statistics import statistics
 from .weights import Weights
 
-# What `export` writes for one of our ViTs. With any other argument, the model is timm's to build.
-_OUR_VIT_ARGUMENTS = {
-    *("img_size", "in_chans", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "global_pool", "fc_norm")
-}
+# The arguments of timm's ViT that ours has too. With any other, the model is timm's to build.
+SIZE_ARGUMENTS = {"img_size", "in_chans", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "global_pool"}
 
 
 def read_timm(folder: Path, source: str, hints: dict[str, Any] | None = None) -> Weights:
     theirs, state = read_json(folder / "config.json"), read_folder_state(folder)
     settings = theirs.get("pretrained_cfg", theirs) | theirs
     arguments = dict(theirs.get("model_args") or {})
-    if "vision_recipes" in theirs and arguments.keys() <= _OUR_VIT_ARGUMENTS:
+    if "vision_recipes" in theirs and arguments.keys() <= {*SIZE_ARGUMENTS, "fc_norm"}:
         config = read_original(state, source, theirs["vision_recipes"]).config
         config = dataclasses.replace(config, **theirs["vision_recipes"])
         return Weights(config, state, timm_card(settings, hints or {}, config, source), source)
@@ -50,10 +48,8 @@ def named_config(name: str, settings: dict[str, Any], arguments: dict[str, Any])
         size = list(as_size(arguments.pop("img_size")))
     elif settings.get("fixed_input_size") and not is_fixed:
         size = list(as_size(arguments.setdefault("img_size", size)))
-    channels, classes = (
-        arguments.pop("in_chans", channels),
-        arguments.pop("num_classes", settings.get("num_classes", 0)),
-    )
+    channels = arguments.pop("in_chans", channels)
+    classes = arguments.pop("num_classes", settings.get("num_classes", 0))
     arguments.pop("drop_path_rate", None)  # it changes no output, and training has an option for it
     return NamedNetConfig(
         model=name, input_size=as_size(size), in_chans=channels, nb_classes=classes, model_args=arguments
@@ -61,7 +57,11 @@ def named_config(name: str, settings: dict[str, Any], arguments: dict[str, Any])
 
 
 def timm_card(
-    settings: dict[str, Any], hints: dict[str, Any], config: Any, source: str, usual: dict[str, Any] | None = None
+    settings: dict[str, Any],
+    hints: dict[str, Any],
+    config: ImageConfig,
+    source: str,
+    usual: dict[str, Any] | None = None,
 ) -> ModelCard:
     """From a `pretrained_cfg`, or the training script's flags and the `usual` settings of its model."""
     merged = dataclasses.asdict(ModelCard(crop_pct=0.875))  # timm's defaults
@@ -69,13 +69,12 @@ def timm_card(
     for name, known in (("crop_mode", ("center", "squash")), ("interpolation", INTERPOLATIONS)):
         if merged[name] not in known:
             raise ModelError(f'{source} asks for {name} "{merged[name]}", and only {", ".join(known)} are done here')
-    # A model of other channels may still carry the RGB statistics of the one that it was made from.
     stored = {name: settings.get(name) for name in ("mean", "std")}
-    stored = {
-        name: v for name, v in stored.items() if config.in_chans == 3 or not (isinstance(v, list) and len(v) == 3)
-    }
+    if config.in_chans != 3:  # it may still carry the RGB statistics of the model that it was made from
+        stored = {name: values for name, values in stored.items() if not isinstance(values, list) or len(values) != 3}
     mean, std = statistics(stored, hints, config.in_chans, (merged["mean"], merged["std"]))
-    names = _class_names(settings.get("label_names") or settings.get("labels") or (), config.nb_classes, source)
+    classes = getattr(config, "nb_classes", 0)
+    names = _class_names(settings.get("label_names") or settings.get("labels") or (), classes, source)
     extras = {name: merged[name] for name in ("crop_mode", "full_precision")}
     return ModelCard(mean, std, merged["crop_pct"], merged["interpolation"], names, **extras)
 

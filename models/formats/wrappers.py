@@ -95,7 +95,8 @@ def as_our_vit(network: Network) -> Network:
     state, outside = dict(network.state), network.outside
     decoders = _prefixes(outside, ("decoder_embed.weight",))
     if len(decoders) == 1:
-        decoder = {re.sub(r"^ln1\.", "decoder_norm.", key): value for key, value in _under(*decoders, outside).items()}
+        (prefix,) = decoders
+        decoder = {re.sub(r"^ln1\.", "decoder_norm.", key): value for key, value in _under(prefix, outside).items()}
         state = {key: value for key, value in state.items() if not key.startswith("head.")}  # timm's, never trained
         state |= {key: value for key, value in decoder.items() if key.startswith(("decoder_", "mask_token"))}
     elif "head.weight" not in state:
