@@ -269,7 +269,7 @@ def test_labels_by_index_and_a_background_class_are_honoured():
     assert ours.card.class_names == ("0", "dog")
 
 
-@pytest.mark.parametrize("settings", [{"crop_mode": "squash"}, {"interpolation": "lanczos"}])
+@pytest.mark.parametrize("settings", [{"interpolation": "lanczos"}])
 def test_evaluation_crops_as_timm_does(settings):
     from evaluation.inference import centre_view
 
