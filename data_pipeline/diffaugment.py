@@ -23,7 +23,10 @@ def diff_augment(images: Tensor, policy: Collection[str] = POLICY, interleaved: 
 
 
 def _dealt(draws: Tensor, interleaved: bool) -> Tensor:
-    return torch.stack(draws.chunk(2), dim=1).flatten(0, 1) if interleaved else draws
+    if not interleaved:
+        return draws
+    place = torch.arange(len(draws), device=draws.device)  # by index, since SPMD would pass slices between devices
+    return draws.index_select(0, place % 2 * (len(draws) // 2) + place // 2)
 
 
 def jitter_color(images: Tensor, interleaved: bool = False) -> Tensor:
