@@ -71,7 +71,7 @@ def _stacked_bands(tiff: Any, channels: int | None, as_shown: bool) -> np.ndarra
     axis = max(axes.find("C"), 0)
     if channels not in (None, shape[axis]) or (as_shown and channels == 3):  # a viewer shows the first of three too
         return None
-    check_size(*shape[-2:], shape[axis])
+    check_size(shape[-2], shape[-1], shape[axis])
     stride = math.prod(shape[axis + 1 : -2])
     return np.dstack([series[band * stride].asarray() for band in range(shape[axis])])
 
