@@ -12,39 +12,40 @@ from data_pipeline.mixing import Mixer, MixingOptions
 from data_pipeline.views import View
 from evaluation.classification import METRICS, judge, largest_class_share, scoring_batch, summarise
 from evaluation.inference import collect, normalised_for
+from evaluation.metric import Metric
 from evaluation.plots import plot_confusion
 from evaluation.probes import labels_of
 from training.averaging import WeightAverage
 from training.loop import train_epoch
 from training.lr_find import find_learning_rate
 from training.phase import Phase
+from training.plan import Plan
 from training.run import Run
-from training.schedules import warmup_then_decay
 from util import misc
+from util.options import specs
 
 
 def classification_phase(model: Any, optimizer: torch.optim.Optimizer, args: Any, ema: WeightAverage | None) -> Phase:
-    bare = getattr(model, "module", model)
-    mixer = Mixer(args if isinstance(args, MixingOptions) else MixingOptions(smoothing=0.0), bare.config.input_size)
+    plan, bare = Plan.of(args), getattr(model, "module", model)
+    mixer = Mixer(_mixing(plan.options), bare.config.input_size)
 
     def prepare(batch: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-        images, labels, *plan = batch
-        return mixer.apply(normalised_for(bare, images), labels, plan[0] if plan else {}, bare.config.nb_classes)
+        images, labels, *drawn = batch
+        return mixer.apply(normalised_for(bare, images), labels, drawn[0] if drawn else {}, bare.config.nb_classes)
 
     def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
         images, targets = batch
         return -(targets * model(images).float().log_softmax(dim=1)).sum(dim=1).mean()
 
-    return Phase(
-        model,
-        optimizer,
-        loss,
-        warmup_then_decay(args),
-        prepare=prepare,
-        accum_iter=args.accum_iter,
-        clip_grad=getattr(args, "clip_grad", None),
-        after_update=ema.update if ema else None,
-    )
+    return plan.phase(model, optimizer, loss, prepare=prepare, after_update=ema.update if ema else None)
+
+
+def _mixing(options: Any) -> MixingOptions:
+    """A user's own `Namespace` gets what it asks for, and nothing that it does not name."""
+    if isinstance(options, MixingOptions):
+        return options
+    asked = {name: value for name in specs(MixingOptions) if (value := getattr(options, name, None)) is not None}
+    return MixingOptions(**{"smoothing": 0.0} | asked)
 
 
 def train_one_epoch(
@@ -77,12 +78,16 @@ class Evaluation:
         left_out: Sequence[str] = (),
     ) -> None:
         self.run, self.args, self.class_names = run, args, model.card.class_names
-        self.loader = EvalLoader(images, view, args, batch_size=scoring_batch(args.batch_size, len(self.class_names)))
+        self._plan = plan = Plan.of(args)
+        batch_size = scoring_batch(plan.batches.per_rank, len(self.class_names))
+        self.loader = EvalLoader(images, view, plan.options, batch_size=batch_size)
         self.left_out = list(left_out)  # before the loader, as when features were cached
         models = {"": model} | ({"ema_": ema.average} if ema else {})
-        flips = {"": False} | ({"_flips": True} if args.flip_eval else {})
+        flips = {"": False} | ({"_flips": True} if plan.options.flip_eval else {})
         self.variants = {(start, end): (models[start], flips[end]) for start in models for end in flips}
-        self.metrics = [f"{start}{name}{end}" for start, end in self.variants for name in METRICS]
+        self.metrics = [
+            Metric(f"{start}{name}{end}", name != "loss") for start, end in self.variants for name in METRICS
+        ]
 
     def __call__(self) -> dict[str, Any]:
         figures, confusion = self._score(*self.variants["", ""])
@@ -100,7 +105,7 @@ class Evaluation:
             return (model(imgs) + model(imgs.flip(3))) / 2 if flips else model(imgs)
 
         outputs = collect(
-            model, self.loader, logits, self.args.precision, lambda rows, which: judge(rows, labels_of(images, which))
+            model, self.loader, logits, self._plan.precision, lambda rows, which: judge(rows, labels_of(images, which))
         )
         figures, confusion = summarise(outputs.values, labels_of(images, outputs.indices), self.class_names)
         return figures | {"left_out": self.left_out + outputs.left_out}, confusion
@@ -116,9 +121,10 @@ def fit(
     ema: WeightAverage | None = None,
 ) -> dict[str, Any]:
     """Trains, or does what `--eval` or `--lr_find` ask for in its place."""
-    if args.lr_find and not args.eval:
+    options = Plan.of(args).options
+    if options.lr_find and not options.eval:
         return find_learning_rate(run, classification_phase(model, optimizer, args, None), loader, args)
-    if args.eval:
+    if options.eval:
         results = run.evaluate_only(evaluation)
     else:
         for epoch in run.epochs(loader, evaluation):

@@ -8,18 +8,17 @@ from torch import Tensor, nn
 
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import Splits, TensorImages
-from data_pipeline.loaders import EvalLoader
 from data_pipeline.masks import WithMasks
 from data_pipeline.splits import at_most
 from evaluation.inference import centre_view, collect, features_of, normalised_for
+from evaluation.metric import Metric
 from evaluation.pictures import reconstruct, reconstruction_sheet
 from evaluation.probes import labels_of, ridge_accuracy
 from models import MaskedAutoencoder
 from models.patches import patchify
 from training.loop import train_epoch
-from training.phase import Phase
+from training.plan import Plan
 from training.run import Run
-from training.schedules import warmup_then_decay
 from util import misc
 from util.errors import UsageError
 
@@ -39,9 +38,9 @@ def train_one_epoch(
 ) -> dict[str, float]:
     """Trains on batches of `(imgs, ids_keep, ids_restore)`, and returns the epoch's mean `loss` and `lr`.
 
-    `imgs` are normalised floats, or uint8. `loss_scaler` is a `torch.amp.GradScaler` or None. `args` needs `lr`,
-    `min_lr`, `warmup_epochs`, `epochs` and `accum_iter`, and may have `clip_grad`, `precision` and `compile`.
-    `misc.XLA_CFG["is_xla"]` selects the backend.
+    `imgs` are normalised floats, or uint8. `loss_scaler` is a `torch.amp.GradScaler` or None. `args` is a `Plan`,
+    or has `lr`, `min_lr`, `warmup_epochs`, `epochs` and `accum_iter`, and perhaps `clip_grad`, `precision` and
+    `compile`. `misc.XLA_CFG["is_xla"]` selects the backend.
     """
     bare = getattr(model, "module", model)
 
@@ -50,18 +49,10 @@ def train_one_epoch(
             return model(*batch, output="losses").mean()
         return model(*batch)[0]  # a user's own model
 
-    phase = Phase(
-        model,
-        optimizer,
-        loss,
-        warmup_then_decay(args),
-        prepare=lambda batch: (
-            batch[0] if batch[0].is_floating_point() else normalised_for(bare, batch[0]),
-            *batch[1:],
-        ),
-        accum_iter=args.accum_iter,
-        clip_grad=getattr(args, "clip_grad", None),
-    )
+    def prepare(batch: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return batch[0] if batch[0].is_floating_point() else normalised_for(bare, batch[0]), *batch[1:]
+
+    phase = Plan.of(args).phase(model, optimizer, loss, prepare=prepare)
     return train_epoch([phase], data_loader, device, epoch, loss_scaler, log_writer, args)
 
 
@@ -70,28 +61,30 @@ class Evaluation:
 
     def __init__(self, model: MaskedAutoencoder, splits: Splits, run: Run, args: Any) -> None:
         self.model, self.train, self.run, self.args = model, splits.train, run, args
-        self.val = at_most(splits.held_out, args.val_images)
-        masks = WithMasks(model.config)
-        self.loader = EvalLoader(self.val, centre_view(model), args, batch_size=args.batch_size, collate=masks)
-        self.metrics = ["val_loss", "probe_acc1"] if args.probe_interval else ["val_loss"]
+        self._plan = plan = Plan.of(args)
+        self.val = at_most(splits.held_out, plan.options.val_images)
+        self.loader = plan.eval_loader(self.val, centre_view(model), WithMasks(model.config))
+        self.metrics = [Metric("val_loss", higher_is_better=False)]
         self._baseline: float | None = None
-        run.also_evaluate_every.append(args.probe_interval)
-        if args.probe_interval and (splits.train.labels is None or self.val.labels is None):
-            raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
+        if plan.options.probe_interval:
+            if splits.train.labels is None or self.val.labels is None:
+                raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
+            self.metrics.append(Metric("probe_acc1", higher_is_better=True))
+            run.also_evaluate_every.append(plan.options.probe_interval)
 
     def __call__(self) -> dict[str, Any]:
-        model, args = self.model, self.args
+        model, options = self.model, self._plan.options
 
         def losses(batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
             return model(normalised_for(model, batch[0]), *batch[1:], output="losses")
 
-        outputs = collect(model, self.loader, losses, args.precision)
+        outputs = collect(model, self.loader, losses, self._plan.precision)
         figures: dict[str, Any] = {
             "val_loss": outputs.values.double().mean().item(),
             "val_loss_baseline": self.baseline,
         }
-        epochs_done = self.run.epoch + 1
-        if args.probe_interval and (epochs_done % args.probe_interval == 0 or epochs_done == args.epochs or args.eval):
+        done, interval = self.run.epoch + 1, options.probe_interval
+        if interval and (done % interval == 0 or done == options.epochs or options.eval):
             figures["probe_acc1"] = self._probe()
         self._draw(outputs.indices)
         return figures | {"n": len(outputs.values), "left_out": outputs.left_out}
@@ -107,7 +100,7 @@ class Evaluation:
     def _loss_of_the_mean_target(self) -> float:
         model, sample = self.model, at_most(self.train, MEAN_IMAGE_FROM[isinstance(self.train, TensorImages)])
         total, count = torch.zeros(()), 0
-        for (images, _), indices in EvalLoader(sample, centre_view(model), self.args, batch_size=self.args.batch_size):
+        for (images, _), indices in self._plan.eval_loader(sample, centre_view(model)):
             targets = model.targets(patchify(normalised_for(model, images), model.pred_size))[indices >= 0]
             total, count = total + targets.double().sum(dim=0), count + len(targets)
         mean = (misc.all_reduce(total) / misc.all_reduce(float(count))).float()
@@ -120,9 +113,9 @@ class Evaluation:
         return misc.weighted_mean(losses.double().mean().item(), len(losses))
 
     def _probe(self) -> float:
-        labelled = []
-        for images in (at_most(self.train, self.args.probe_images), self.val):
-            features = features_of(self.model, images, self.args, self.args.batch_size, self.args.precision)
+        plan, labelled = self._plan, []
+        for images in (at_most(self.train, plan.options.probe_images), self.val):
+            features = features_of(self.model, images, plan.options, plan.batches.per_rank, plan.precision)
             labelled += [features.values, labels_of(images, features.indices)]
         return ridge_accuracy(*labelled)
 

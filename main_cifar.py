@@ -1,7 +1,7 @@
 """Trains a classifier for small images from scratch: the classic ResNet-18 recipe, a timm model, or a fast network."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -14,12 +14,12 @@ from data_pipeline.views import ShiftView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view, normalised_for
 from models.fastnet import FastNet
+from recipes.classifier import TrainedClassifierOptions, build_classifier
 from training.architecture import starting_weights
-from training.batching import resolve, training_loader
-from training.classifier import TrainedClassifierOptions, build_classifier
 from training.data import open_data
 from training.optimizers import Muon, adamw, decay_groups
 from training.placement import place
+from training.plan import make_plan
 from training.run import Run
 from util import misc
 from util.cli import exit_with
@@ -82,21 +82,21 @@ def train_cifar(options: CifarOptions) -> dict[str, Any]:
     with Run(options, "cifar") as run:
         weights = starting_weights(run, options, options.finetune)
         splits = open_data(run, weights, labelled=True)
-        args, batches = resolve(options, len(splits.train))
+        plan = make_plan(options, len(splits.train))
         model = build_classifier(options, splits, weights, resuming=bool(run.resumed))
         if isinstance(model, FastNet) and weights is None:
-            fit_whitening(model, splits.train, args)
+            fit_whitening(model, splits.train, options)
         model = place(model, options)
         ema = options.average_of(model)
-        optimizer = make_optimizer(model, args, batches.effective)
+        optimizer = make_optimizer(model, replace(options, lr=plan.lr), plan.batches.effective)
 
         size = model.config.input_size
-        view = options.with_colour(ShiftView(size, args.shift, args.padding, args.flip), model.card.mean)
-        loader = training_loader(splits.train, view, Mixer(args, size), args)
-        evaluation = Evaluation(model, splits.held_out, centre_view(model), run, args, ema)
+        view = options.with_colour(ShiftView(size, options.shift, options.padding, options.flip), model.card.mean)
+        loader = plan.loader(splits.train, view, Mixer(options, size))
+        evaluation = Evaluation(model, splits.held_out, centre_view(model), run, plan, ema)
         run.track(evaluation.metrics, model=model, model_ema=ema and ema.average, optimizer=optimizer)
-        run.announce(splits, model, batches, f"{args.lr:.3g}")
-        return fit(run, model, loader, optimizer, evaluation, args, ema)
+        run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")
+        return fit(run, model, loader, optimizer, evaluation, plan, ema)
 
 
 def main(argv: Sequence[object] | None = None) -> dict[str, Any]:

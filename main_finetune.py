@@ -8,12 +8,12 @@ from data_pipeline.mixing import Mixer
 from data_pipeline.views import ResizedCropView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view
+from recipes.classifier import TrainedClassifierOptions, build_classifier
 from training.architecture import starting_weights
-from training.batching import resolve, training_loader
-from training.classifier import TrainedClassifierOptions, build_classifier
 from training.data import open_data
 from training.optimizers import adamw, layer_decay_groups
 from training.placement import place
+from training.plan import make_plan
 from training.run import Run
 from util.cli import exit_with
 from util.config import parse_options
@@ -38,19 +38,19 @@ def finetune(options: FinetuneOptions) -> dict[str, Any]:
     with Run(options, "finetune") as run:
         weights = starting_weights(run, options, options.finetune)
         splits = open_data(run, weights, labelled=True)
-        args, batches = resolve(options, len(splits.train))
+        plan = make_plan(options, len(splits.train))
         model = place(build_classifier(options, splits, weights, resuming=bool(run.resumed)), options)
         del weights
         ema = options.average_of(model)
-        optimizer = adamw(layer_decay_groups(model, args.weight_decay, args.layer_decay))
+        optimizer = adamw(layer_decay_groups(model, options.weight_decay, options.layer_decay))
 
         size = model.config.input_size
-        view = options.with_colour(ResizedCropView(size, args.min_crop, flip=args.flip), model.card.mean)
-        loader = training_loader(splits.train, view, Mixer(args, size), args)
-        evaluation = Evaluation(model, splits.held_out, centre_view(model), run, args, ema)
+        view = options.with_colour(ResizedCropView(size, options.min_crop, flip=options.flip), model.card.mean)
+        loader = plan.loader(splits.train, view, Mixer(options, size))
+        evaluation = Evaluation(model, splits.held_out, centre_view(model), run, plan, ema)
         run.track(evaluation.metrics, model=model, model_ema=ema and ema.average, optimizer=optimizer)
-        run.announce(splits, model, batches, f"{args.lr:.3g}")
-        return fit(run, model, loader, optimizer, evaluation, args, ema)
+        run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")
+        return fit(run, model, loader, optimizer, evaluation, plan, ema)
 
 
 def main(argv: Sequence[object] | None = None) -> dict[str, Any]:

@@ -4,19 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from data_pipeline.batches import images_and_labels
 from data_pipeline.loaders import check_unreadable
 from data_pipeline.views import ResizedCropView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view
 from evaluation.probes import cached_features
 from models.probe import LinearProbe
+from recipes.classifier import ClassifierOptions, build_classifier
 from training.architecture import starting_weights
-from training.batching import resolve, training_loader
-from training.classifier import ClassifierOptions, build_classifier
 from training.data import open_data
 from training.optimizers import LARS, adamw, decay_groups
 from training.placement import place
+from training.plan import make_plan
 from training.run import Run
 from util import misc
 from util.cli import exit_with
@@ -51,31 +50,31 @@ def linprobe(options: ProbeOptions) -> dict[str, Any]:
         if weights is None:
             misc.warn("without --finetune, this probes a random encoder, which is only a baseline")
         splits = open_data(run, weights, labelled=True)
-        args, batches = resolve(options, len(splits.train))
+        plan = make_plan(options, len(splits.train))
         model = build_classifier(options, splits, weights, resuming=bool(run.resumed), probe=True)
         del weights
         probe = LinearProbe(model)
         place(model, options)
         head = list(model.get_classifier().parameters())
-        if args.optimizer == "lars":
-            optimizer: Any = LARS(head, weight_decay=args.weight_decay)
+        if options.optimizer == "lars":
+            optimizer: Any = LARS(head, weight_decay=options.weight_decay)
         else:
-            optimizer = adamw(decay_groups(model, args.weight_decay))
-        run.announce(splits, model, batches, f"{args.lr:.3g}")
+            optimizer = adamw(decay_groups(model, options.weight_decay))
+        run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")
 
-        if args.cache_features:
-            encoding = (args, batches.per_rank, args.precision, args.cache_path)
+        if options.cache_features:
+            encoding = (options, plan.batches.per_rank, plan.precision, options.cache_path)
             val, left_out = cached_features(model, splits.held_out, *encoding)
-            train, unreadable = (val, []) if args.eval else cached_features(model, splits.train, *encoding)
-            check_unreadable(unreadable, len(splits.train), args.max_unreadable)
-            loader = training_loader(train, None, images_and_labels, args)
-            evaluation = Evaluation(probe, val, None, run, args, left_out=left_out)
+            train, unreadable = (val, []) if options.eval else cached_features(model, splits.train, *encoding)
+            check_unreadable(unreadable, len(splits.train), options.max_unreadable)
+            loader = plan.loader(train, None)
+            evaluation = Evaluation(probe, val, None, run, plan, left_out=left_out)
         else:
-            view = ResizedCropView(model.config.input_size, args.min_crop, byol=True)
-            loader = training_loader(splits.train, view, images_and_labels, args)
-            evaluation = Evaluation(probe, splits.held_out, centre_view(model), run, args)
+            view = ResizedCropView(model.config.input_size, options.min_crop, byol=True)
+            loader = plan.loader(splits.train, view)
+            evaluation = Evaluation(probe, splits.held_out, centre_view(model), run, plan)
         run.track(evaluation.metrics, model=model, optimizer=optimizer)
-        return fit(run, probe, loader, optimizer, evaluation, args)
+        return fit(run, probe, loader, optimizer, evaluation, plan)
 
 
 def main(argv: Sequence[object] | None = None) -> dict[str, Any]:

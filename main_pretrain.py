@@ -7,12 +7,12 @@ from typing import Any
 from data_pipeline.masks import WithMasks
 from data_pipeline.views import ResizedCropView
 from engine_pretrain import Evaluation, train_one_epoch
+from recipes.autoencoder import AutoencoderOptions, build_autoencoder
 from training.architecture import starting_weights
-from training.autoencoder import AutoencoderOptions, build_autoencoder
-from training.batching import resolve, training_loader
 from training.data import open_data
 from training.optimizers import adamw, decay_groups
 from training.placement import place
+from training.plan import make_plan
 from training.resolution import ResolutionOptions, sizes_by_epoch
 from training.run import Run
 from util.cli import exit_with
@@ -38,24 +38,26 @@ def pretrain(options: PretrainOptions) -> dict[str, Any]:
     with Run(options, "pretrain") as run:
         weights = starting_weights(run, options, options.init)
         splits = open_data(run, weights, limit=options.val_images)
-        args, batches = resolve(options, len(splits.train))
+        plan = make_plan(options, len(splits.train))
         model = place(build_autoencoder(options, splits, weights, resuming=bool(run.resumed)), options)
         del weights
-        optimizer = adamw(decay_groups(model, args.weight_decay), betas=(0.9, 0.95))
+        optimizer = adamw(decay_groups(model, options.weight_decay), betas=(0.9, 0.95))
 
-        view = ResizedCropView(model.config.input_size, args.min_crop, args.max_crop, args.use_byol_crop, args.flip)
-        loader = training_loader(splits.train, view, WithMasks(model.config), args)
-        evaluation = Evaluation(model, splits, run, args)
+        view = ResizedCropView(
+            model.config.input_size, options.min_crop, options.max_crop, options.use_byol_crop, options.flip
+        )
+        loader = plan.loader(splits.train, view, WithMasks(model.config))
+        evaluation = Evaluation(model, splits, run, plan)
         run.track(evaluation.metrics, model=model, optimizer=optimizer)
-        run.announce(splits, model, batches, f"{args.lr:.3g}")
-        if args.eval:
+        run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")
+        if options.eval:
             return run.evaluate_only(evaluation)
 
-        sizes = sizes_by_epoch(args, model.config)
+        sizes = sizes_by_epoch(options, model.config)
         stages = {size: model.accept_size(size) for size in dict.fromkeys(sizes)}
         for epoch in run.epochs(loader, evaluation):
             loader.set_view(replace(view, size=sizes[epoch]), WithMasks(stages[sizes[epoch]]))
-            run.end_epoch(train_one_epoch(model, loader, optimizer, run.device, epoch, run.scaler, run, args))
+            run.end_epoch(train_one_epoch(model, loader, optimizer, run.device, epoch, run.scaler, run, plan))
         return run.finish()
 
 

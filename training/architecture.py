@@ -11,6 +11,7 @@ from models.build import field_names
 from models.card import ModelCard
 from models.formats.weights import Weights
 from models.loading import read_weights, weights_in
+from training.options import ScheduleOptions
 from training.run import Run
 from training.size_limits import MAX_DEPTH, MAX_HEADS, MAX_PATCH, MAX_SIDE, MAX_WIDTH, check_vit_size
 from training.statistics import StatisticsOptions, choose_card
@@ -22,7 +23,7 @@ SMALL_MODEL_WIDTH, SMALL_INPUT = 192, 32
 
 
 @dataclass(frozen=True)
-class ModelOptions(StatisticsOptions):
+class ArchitectureOptions:
     """Each is unset by default: the checkpoint, or else the named model, then decides."""
 
     model: str | None = option(None, "a named architecture; it must agree with the checkpoint, if there is one")
@@ -40,16 +41,21 @@ class ModelOptions(StatisticsOptions):
     num_heads: int | None = option(None, "the encoder's attention heads", low=1, high=MAX_HEADS, unset="-1")
     no_k_bias_in_vit: bool | None = option(None, "attention has biases for queries and values only")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if named := named_sizes(self.model or self.default_model):  # a checkpoint's own sizes are checked with it
-            check_vit_size(named | self.given(field_names(MAEConfig)))
-
     def given(self, names: set[str]) -> dict[str, Any]:
         """The architecture fields that the options set: by --model, and then one by one."""
         values = {name: getattr(self, name, None) for name in names - {"model"}}
         values = (named_sizes(self.model) or {}) | {k: v for k, v in values.items() if v is not None and v != ()}
         return {name: as_size(v) if name == "input_size" else v for name, v in values.items() if name in names}
+
+
+@dataclass(frozen=True)
+class ModelOptions(ArchitectureOptions, StatisticsOptions, ScheduleOptions):
+    """All that a recipe needs to train one network with one optimizer."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if named := named_sizes(self.model or self.default_model):  # a checkpoint's own sizes are checked with it
+            check_vit_size(named | self.given(field_names(MAEConfig)))
 
 
 def starting_weights(run: Run | None, options: ModelOptions, source: str | None) -> Weights | None:

@@ -58,31 +58,33 @@ def plan_batches(batch_size: int | None, effective: int | None, accum_iter: int,
     return reduced
 
 
-Scheduled = TypeVar("Scheduled", bound=ScheduleOptions)
-
-
-def resolve(options: Scheduled, images: int) -> tuple[Scheduled, Batches]:
-    """The options with what follows from the hardware filled in: `lr`, `precision`, and a rank's `batch_size`.
-
-    Engines take these. A run saves the ones that the user gave, so that its config rescales on other hardware.
-    """
+def planned_batches_and_rate(options: ScheduleOptions, images: int) -> tuple[Batches, float]:
     images = sys.maxsize if options.eval else images  # evaluation pads its batches
     batches = plan_batches(options.batch_size, options.effective_batch_size, options.accum_iter, images)
     if options.warmup_epochs >= options.epochs and not options.eval:
         misc.warn(f"the warm-up of {options.warmup_epochs:g} epochs fills the whole run: lower --warmup_epochs")
-    lr = options.blr * batches.effective / 256 if options.lr is None else options.lr
+    return batches, options.blr * batches.effective / 256 if options.lr is None else options.lr
+
+
+Scheduled = TypeVar("Scheduled", bound=ScheduleOptions)
+
+
+def resolve(options: Scheduled, images: int) -> tuple[Scheduled, Batches]:
+    """For scripts that pass `args` and not a `Plan`: the options with its rate, precision and batch filled in."""
+    batches, lr = planned_batches_and_rate(options, images)
     precision: Any = options.resolved_precision()
     return replace(
         options, lr=lr, precision=precision, batch_size=batches.per_rank, accum_iter=batches.accum_iter
     ), batches
 
 
-def training_loader(images: ImageSet, view: View | None, collate: Collate, args: RunOptions) -> TrainLoader:
-    """`args` are resolved options."""
-    assert args.batch_size is not None
+def training_loader(
+    images: ImageSet, view: View | None, collate: Collate, args: RunOptions, batches: Batches | None = None
+) -> TrainLoader:
+    """Without `batches`, `args` are resolved options."""
     if args.cache and view and min(view.size) > args.cache_side:
         raise UsageError(f"--cache_side {args.cache_side} would blur images of {min(view.size)} pixels: raise it")
+    size, count = (batches.per_rank, batches.accum_iter) if batches else (args.batch_size, args.accum_iter)
+    assert size is not None
     settings: dict[str, Any] = {name: getattr(args, name) for name in ("seed", "max_unreadable", "device_augment")}
-    return TrainLoader(
-        images, view, collate, args, batch_size=args.batch_size, batches_per_step=args.accum_iter, **settings
-    )
+    return TrainLoader(images, view, collate, args, batch_size=size, batches_per_step=count, **settings)

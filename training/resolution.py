@@ -11,12 +11,15 @@ from util.options import option
 
 
 @dataclass(frozen=True)
-class ResolutionOptions(ScheduleOptions):
+class StageOptions:
     stage_sizes: tuple[int, ...] = option((), "train at these image heights first, and then at --input_size", low=1)
     stage_ends: tuple[float, ...] = option(
         (), "the share of the epochs at which each ends; unset: equal stages", above=0, below=1
     )
 
+
+@dataclass(frozen=True)
+class ResolutionOptions(StageOptions, ScheduleOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.stage_ends and len(self.stage_ends) != len(self.stage_sizes):

@@ -6,7 +6,7 @@ from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.normalisation import Statistics, measure_statistics, misfit, normalised_if_deep, warn_of_misfit
 from models.card import IMAGENET_MEAN, IMAGENET_STD, ModelCard
 from models.formats.weights import Weights
-from training.options import RunOptions, ScheduleOptions
+from training.options import RunOptions
 from util import misc
 from util.errors import UsageError
 from util.options import option
@@ -15,7 +15,7 @@ GOOD_FIT = 2  # as `misfit` counts
 
 
 @dataclass(frozen=True)
-class StatisticsOptions(ScheduleOptions):
+class StatisticsOptions:
     mean: tuple[float, ...] = option(
         (), "for normalising; unset: the checkpoint's, ImageNet's for 8-bit RGB, or measured"
     )

@@ -27,7 +27,7 @@ _MODULES = {
 def __getattr__(name: str) -> ModuleType:
     if name not in _MODULES:
         raise AttributeError(f"module 'vision_recipes' has no attribute {name!r}")
-    for package in ("models", "util", "training", "evaluation", "data_pipeline", "tools"):
+    for package in ("models", "util", "recipes", "training", "evaluation", "data_pipeline", "tools"):
         taken = getattr(sys.modules.get(package), "__file__", None)
         if taken and not Path(taken).resolve().is_relative_to(ROOT):
             raise ImportError(

@@ -1,0 +1,147 @@
+"""The classifier that fine-tuning, probing and the CIFAR recipe start from."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import models
+from data_pipeline.colour import ColourView
+from data_pipeline.image_set import Splits
+from data_pipeline.mixing import MixingOptions
+from data_pipeline.splits import native_size, require_same_classes
+from data_pipeline.views import View
+from models import VIT_SIZES, NamedNetConfig, ViTConfig
+from models.architectures import EncoderConfig, named_sizes
+from models.build import field_names
+from models.card import classic_crop_pct
+from models.formats.weights import Weights
+from models.named_nets import OWN_NAMES, head_name
+from models.transfer import summarise, transfer
+from training.architecture import ModelOptions, fields_from_data, normalisation, stored_fields
+from training.averaging import WeightAverage
+from training.placement import place, seeded
+from util import misc
+from util.errors import UsageError
+from util.options import option
+
+_VIT_ONLY = {"patch_size", "embed_dim", "depth", "num_heads", "no_k_bias_in_vit"}
+
+
+@dataclass(frozen=True)
+class ClassifierOptions(ModelOptions):
+    finetune: str | None = option(None, "start from these weights: a file, a folder, a URL, a Hub or a timm/ name")
+    global_pool: bool | None = option(
+        None, "a ViT averages its patches, and ignores its class token", opposite="cls_token"
+    )
+    nb_classes: int | None = option(None, "a check: the count comes from the data", low=2)
+    drop_path: float = option(0.0, "stochastic depth", low=0, below=1)
+    crop_pct: float | None = option(None, "evaluation keeps this central share of each side", above=0, high=1)
+    flip_eval: bool = option(False, "also report accuracy with each image's mirror image averaged in")
+    dist_eval: bool = option(
+        True, "accepted for old command lines: evaluation is always shared and exact", runtime=True
+    )
+    lr_find: bool = option(False, "plot loss against learning rate, suggest one, and train nothing", runtime=True)
+
+
+def build_classifier(
+    options: ClassifierOptions, splits: Splits, weights: Weights | None, resuming: bool, probe: bool = False
+) -> Any:
+    classes = len(splits.class_names)
+    if options.nb_classes not in (None, classes):
+        raise UsageError(f"--nb_classes is {options.nb_classes}, but {splits.description} has {classes} classes")
+    is_whole = resuming or options.eval  # the checkpoint's head must then be the data's
+    if weights and is_whole:
+        _require_matching_head(weights, splits)
+        probe = getattr(weights.config, "probe_head", False)
+    config = _architecture(options, splits, weights, resuming, probe)
+    with seeded(options.seed):
+        model: Any = models.build(config)
+
+    card = normalisation(options, splits, weights)
+    was_classifier = weights is not None and _head_size(weights) > 0
+    is_small = max(config.input_size) <= 64  # such images have no margin to spare
+    usual = 1.0 if is_small else classic_crop_pct(config.input_size)
+    model.card = replace(
+        card, crop_pct=options.crop_pct or (card.crop_pct if was_classifier else usual), class_names=splits.class_names
+    )
+    if weights and resuming:
+        transfer(weights, model)
+    elif weights:
+        keeps_head = weights.card.class_names in ((), splits.class_names) and _head_size(weights) == classes
+        report = transfer(weights, model, leave_out=() if keeps_head else (f"{head_name(model)}.",))
+        misc.say(str(report))
+        if report.new and options.eval:
+            raise UsageError(f"--eval would score random weights: {weights.source} lacks {summarise(report.new)}")
+    return model
+
+
+def _head_size(weights: Weights) -> int:
+    return getattr(weights.config, "nb_classes", 0)
+
+
+def _require_matching_head(weights: Weights, splits: Splits) -> None:
+    if not _head_size(weights):
+        raise UsageError(
+            f"{weights.source} has no classification head, and random weights are never scored or resumed: "
+            "train one first, with --finetune and without --eval"
+        )
+    if weights.card.class_names:
+        require_same_classes(splits.class_names, weights.card.class_names, weights.source)
+    elif _head_size(weights) != len(splits.class_names):
+        raise UsageError(f"{weights.source} has {_head_size(weights)} classes, and the data {len(splits.class_names)}")
+
+
+def _architecture(
+    options: ClassifierOptions, splits: Splits, weights: Weights | None, resuming: bool, probe: bool
+) -> ViTConfig | NamedNetConfig:
+    name = (options.model or options.default_model).removeprefix("timm/")
+    is_vit = isinstance(weights.config, EncoderConfig) if weights else name in VIT_SIZES
+    config_class = ViTConfig if is_vit else NamedNetConfig
+    given = options.given(field_names(config_class) - {"nb_classes", "drop_path"})
+    if not is_vit and (misplaced := [key for key in sorted(_VIT_ONLY) if getattr(options, key) is not None]):
+        raise UsageError(f"--{misplaced[0]} belongs to our ViTs: {', '.join(list(VIT_SIZES)[:3])} and so on")
+
+    fields: dict[str, Any]
+    if weights:
+        stored_name = getattr(weights.config, "model", "a ViT")
+        if options.model and not (named_sizes(name) if is_vit else name.partition(".")[0] == stored_name):
+            raise UsageError(f"--model {name} contradicts {weights.source}, which is {stored_name}: leave it out")
+        free = (set() if resuming else {"input_size"}) | (set() if _head_size(weights) else {"global_pool"})
+        fields = stored_fields(weights, given, config_class, free)
+        if is_vit and not _head_size(weights):
+            fields["global_pool"] = not probe
+    elif is_vit:
+        fields = VIT_SIZES[name] | fields_from_data(VIT_SIZES[name] | given, splits) | {"global_pool": not probe}
+    else:
+        fields = {"model": name} | fields_from_data({}, splits)
+        if name not in OWN_NAMES and native_size(splits.train) is None:
+            fields["input_size"] = 224
+    head: dict[str, Any] = {"nb_classes": len(splits.class_names), "drop_path": options.drop_path, "probe_head": probe}
+    return config_class(**fields | given | head)
+
+
+@dataclass(frozen=True)
+class ColourOptions:
+    aa: str | None = option("rand-m9-mstd0.5-inc1", "one of timm's augmentation policies, or none")
+    color_jitter: float | None = option(None, "its strength; used only without --aa", low=0)
+
+    def with_colour(self, view: View, mean: tuple[float, ...]) -> View:
+        return ColourView(view.size, view, self.aa, self.color_jitter, mean) if self.aa or self.color_jitter else view
+
+
+@dataclass(frozen=True)
+class AveragingOptions:
+    model_ema: bool = option(False, "keep a moving average of the weights, and score it too")
+    model_ema_decay: float = option(0.9999, "what the average keeps of itself at each step", low=0, below=1)
+
+
+@dataclass(frozen=True)
+class TrainedClassifierOptions(AveragingOptions, ColourOptions, ClassifierOptions, MixingOptions):
+    """For the recipes that train the whole network."""
+
+    def average_of(self, model: Any) -> WeightAverage | None:
+        if not self.model_ema:
+            return None
+        with seeded(self.seed):
+            average: Any = models.build(model.config)
+        average.card = model.card
+        return WeightAverage(model, place(average, self), self.model_ema_decay)
