@@ -1,6 +1,7 @@
 """One epoch and one evaluation of a classifier: fine-tuned, probed, or trained from scratch."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,8 +45,10 @@ def _mixing(options: Any) -> MixingOptions:
     """A user's own `Namespace` gets what it asks for, and nothing that it does not name."""
     if isinstance(options, MixingOptions):
         return options
-    asked = {name: value for name in specs(MixingOptions) if (value := getattr(options, name, None)) is not None}
-    return MixingOptions(**{"smoothing": 0.0} | asked)
+    asked: dict[str, Any] = {
+        name: value for name in specs(MixingOptions) if (value := getattr(options, name, None)) is not None
+    }
+    return replace(MixingOptions(smoothing=0.0), **asked)
 
 
 def train_one_epoch(

@@ -64,7 +64,7 @@ def make_split(
         )
     listed = _still_there(origin, lines, is_own) if origin and origin.listed is not None else None
     if listed is None:
-        settings = {"val_share": options.val_share, "split_seed": options.split_seed}
+        settings: dict[str, Any] = {"val_share": options.val_share, "split_seed": options.split_seed}
         settings |= {name: origin.options[name] for name in settings if origin and name in origin.options}
         drawn = held_out_indices(images, settings["val_share"], settings["split_seed"])
         listed = [lines[index] for index in drawn[sample_indices(len(drawn), limit or len(drawn))]]

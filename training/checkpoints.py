@@ -28,7 +28,7 @@ def numbered(folder: Folder) -> dict[int, Folder]:
 
 
 def newest_first(folder: Folder) -> list[Folder]:
-    names = Location(folder).names()
+    names: list[str] = Location(folder).names()
     candidates = [LAST, PREVIOUS, *(name for _, name in reversed(_numbered(names))), BEST]
     return [folder / name for name in candidates if name in names]
 

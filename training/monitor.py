@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -112,7 +112,7 @@ class Monitor:
     def _named(self, step: _Step, rows: list[list[float]]) -> dict[str, float]:
         """Means over a phase's updates. Where there are several phases, each has its loss and norm beside the total."""
         values = defaultdict(list)
-        for phase, row, names in zip_longest(self._phases, rows, self.logged_names, fillvalue=[]):
+        for phase, row, names in zip(self._phases, rows, self.logged_names or repeat(()), strict=False):
             for name, value in zip(["loss", *names], [row[0], *row[2:]], strict=False):
                 if math.isfinite(value):  # fp16's norm overflows now and then
                     values[f"{phase}_{name}" if name in ("loss", "grad_norm") else name].append(value)

@@ -160,7 +160,7 @@ def _parser(options_class: type, family: str | None) -> argparse.ArgumentParser:
 
 def _help_groups(parser: argparse.ArgumentParser, options_class: type) -> dict[str, Any]:
     """An option is listed under the class that first declares it: `SavingOptions` is the heading "saving"."""
-    groups = {}
+    groups: dict[str, Any] = {}
     for owner in options_class.__mro__:
         names = inspect.get_annotations(owner).keys() & specs(options_class).keys()
         if own := [name for name in names if not any(hasattr(base, name) for base in owner.__bases__)]:
