@@ -38,7 +38,8 @@ def evaluating(model: nn.Module, precision: str = "fp32") -> Iterator[None]:
 
 
 def centre_view(model: Any) -> CentreView:
-    return CentreView(model.config.input_size, model.card.crop_pct, model.card.interpolation)
+    card = model.card
+    return CentreView(model.config.input_size, card.crop_pct, card.interpolation, card.crop_mode == "squash")
 
 
 def normalised_for(model: Any, images: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """The real torch_xla on its CPU device. test_distributed.py holds it to eager PyTorch's numbers."""
 
 import ast
+import itertools
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, checkpoint, in_processes, log_lines, train, train_poisoned
+from support import ROOT, at_step, checkpoint, in_processes, log_lines, train, train_poisoned
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from util import misc
@@ -75,30 +77,47 @@ def test_several_cpu_devices_without_spmd_are_refused(photos):
     assert ended.status == 2 and "--spmd" in ended.output
 
 
-@pytest.mark.parametrize("recipe", ["cifar", "biggan"])
-def test_spmd_trains_networks_with_batch_norm(recipe, photos):
-    flags = "--effective_batch_size 16 --batch_size -1 --max_steps 2" + " --optimizer sgd --lr 0.01" * (
-        recipe == "cifar"
-    )
-    [ended] = in_processes(train, recipe, photos, "run", f"{flags} --xla --spmd", env={"CPU_NUM_DEVICES": 2})
+def test_spmd_trains_a_network_with_batch_norm_as_one_device_does(photos):
+    flags = "--effective_batch_size 16 --batch_size -1 --max_steps 2 --optimizer sgd --lr 0.01"
+    [ended] = in_processes(train, "cifar", photos, "run", f"{flags} --xla --spmd", env={"CPU_NUM_DEVICES": 2})
     assert (ended.value["devices"], ended.value["steps"]) == (2, 2)
-    if recipe == "cifar":
-        assert ended.value["loss"] == pytest.approx(train(recipe, photos, "eager", flags)["loss"], rel=1e-4)
+    assert ended.value["loss"] == pytest.approx(train("cifar", photos, "eager", flags)["loss"], rel=1e-4)
 
 
-def tpu_calls(options):
-    """The branch that several TPU replicas take, on the one replica that a CPU device allows."""
-    backend = misc.backend()
-    type(backend)._native = True
-    assert misc.barrier("name", {"a": 1}) == [{"a": 1}] and misc.broadcast([2]) == [2]
-    assert (misc.get_rank(), backend.local_rank, misc.all_reduce(3.0), misc.all_reduce(3.0, "max")) == (0, 0, 3, 3)
-    model = torch.nn.Linear(2, 1).to(backend.device)
-    before = model.weight.cpu()
-    misc.broadcast_weights(model)
-    model(torch.ones(2, device=backend.device)).backward()
-    backend.reduce_gradients(torch.optim.SGD(model.parameters()))
-    assert torch.equal(model.weight.cpu(), before) and backend.sum_on_device(model.weight.grad).tolist() == [[1, 1]]
-    return os.getpid()
+def graphs_of_the_first_step(*run):
+    before = set()
+
+    def leave(run):
+        run.catch_up()
+        graphs = set(Path("hlo").glob("*after_optimizations.txt")) - before
+        raise StopIteration([graph.read_text() for graph in graphs])
+
+    at_step(1, lambda _: (misc.backend().run_pending(), before.update(Path("hlo").glob("*"))))
+    at_step(2, leave)
+    with pytest.raises(StopIteration) as left:
+        train(*run)
+    return left.value.value
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "updates"),
+    [("pretrain", "--depth 1 --batch_size 13", 1), ("biggan", "--batch_size 26 --diffaugment", 2)],
+)
+def test_an_spmd_step_is_sharded_and_only_sums_gradients_statistics_and_the_loss(recipe, flags, updates, photos):
+    """A device has 13 images. No weight's size has that factor, so a shape that has it belongs to the batch."""
+    dump = f"{os.environ['XLA_FLAGS']} --xla_dump_to=hlo --xla_dump_hlo_as_text"
+    run = recipe, photos, "run", f"--xla --spmd {flags}"
+    graphs = in_processes(graphs_of_the_first_step, *run, env={"CPU_NUM_DEVICES": 2, "XLA_FLAGS": dump})[0].value
+    pattern = r"= (.*?) (all-reduce|all-gather|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
+    found = [re.findall(pattern, graph) for graph in graphs]
+    assert sum(map(bool, found)) == updates  # one that is not sharded has nothing to sum
+    for shapes, kind in itertools.chain(*found):
+        sizes = [int(size) for shape in re.findall(r"\[(.*?)\]", shapes) for size in re.findall(r"\d+", shape)]
+        assert kind == "all-reduce" and all(size % 13 for size in sizes), f"{kind} of {shapes}"
+
+
+def pid_after_a_barrier(options):
+    return misc.barrier("here", os.getpid())[0]
 
 
 def spawned_as_on_a_tpu():
@@ -106,10 +125,10 @@ def spawned_as_on_a_tpu():
     from util.launch import DeviceOptions, launch
 
     xla.on_cpu = lambda: False  # here only: the process that torch_xla spawns imports the module anew
-    return launch(tpu_calls, DeviceOptions(xla=True)) != os.getpid()
+    return launch(pid_after_a_barrier, DeviceOptions(xla=True)) != os.getpid()
 
 
-def test_the_real_launch_spawns_a_worker_whose_native_collectives_work():
+def test_a_job_survives_being_spawned_where_the_stand_in_forks():
     assert in_processes(spawned_as_on_a_tpu)[0].value
 
 

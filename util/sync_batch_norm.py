@@ -37,9 +37,12 @@ def batch_norm(
     across_ranks: bool,
 ) -> Tensor:
     """`F.batch_norm`, with the statistics of all ranks if `across_ranks`. Their batches may differ in size."""
-    if not training:
-        return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     axes, per_channel = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
+    if not training:
+        if x.device.type != "xla" or running_mean is None or running_var is None:
+            return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+        # For XLA's own, SPMD gathers the whole batch on each device.
+        return _scaled(x.float() - running_mean.view(per_channel), running_var + eps, weight, bias).to(x.dtype)
     values, total = x.float(), _SumOverRanks.apply if across_ranks else torch.clone
     sums = total(torch.cat([values.sum(axes), values.new_full((1,), x.numel() // x.shape[1])]))
     count = sums[-1].detach()
@@ -51,9 +54,14 @@ def batch_norm(
         with torch.no_grad():
             running_mean.mul_(1 - momentum).add_(mean * momentum)
             running_var.mul_(1 - momentum).add_(variance * count / (count - 1) * momentum)
-    scale = torch.rsqrt(variance + eps) if weight is None else torch.rsqrt(variance + eps) * weight
+    return _scaled(centred, variance + eps, weight, bias).to(x.dtype)
+
+
+def _scaled(centred: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    per_channel = [-1] + [1] * (centred.ndim - 2)
+    scale = variance.rsqrt() if weight is None else variance.rsqrt() * weight
     normalised = centred * scale.view(per_channel)
-    return (normalised if bias is None else normalised + bias.view(per_channel)).to(x.dtype)
+    return normalised if bias is None else normalised + bias.view(per_channel)
 
 
 def _forward(norm: _BatchNorm, x: Tensor, across_ranks: bool) -> Tensor:
