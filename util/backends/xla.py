@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from util.backends.eager import EagerBackend
 from util.backends.messages import exchange
+from util.backends.partitioning import partition
 from util.cache import cache_folder
 from util.errors import UsageError
 
@@ -43,12 +44,6 @@ except ImportError as error:
         f"--xla needs torch_xla ({error}). Install it with `pip install torch==2.9.0 torchvision==0.24.0 "
         "torch_xla==2.9.0` (Linux only; on a TPU, `torch_xla[tpu]==2.9.0`), or run without --xla"
     ) from None
-
-# Which axis of a weight tensor parallelism splits: attention and MLP widen by rows and narrow again by columns.
-_SPLIT_AXIS = {
-    **{f"{layer}.weight": 0 for layer in ("attn.qkv", "attn.q", "attn.k", "attn.v", "mlp.fc1")},
-    **{f"{layer}.weight": 1 for layer in ("attn.proj", "mlp.fc2")},
-}
 
 
 def on_cpu() -> bool:
@@ -190,21 +185,14 @@ class XlaBackend(EagerBackend):
     def shard(self, model: nn.Module, blocks: Sequence[nn.Module], fsdp: bool) -> None:
         if self._mesh is None:
             return
-        data, tensor_parallel = self._mesh.mesh_shape
-        split = 0
+        used_axes: set[str | None] = set()
         for name, parameter in model.named_parameters():
-            axes: list[str | None] = [None] * parameter.ndim
-            axis = next((axis for suffix, axis in _SPLIT_AXIS.items() if name.endswith(suffix)), None)
-            if tensor_parallel > 1 and axis is not None:
-                axes[axis] = "model"
-                split += 1
-            free = [i for i, size in enumerate(parameter.shape) if axes[i] is None and size % data == 0]
-            if fsdp and parameter.ndim > 1 and free:
-                axes[free[0]] = "data"
+            axes = partition(name, parameter.shape, self._mesh.mesh_shape, fsdp)
+            used_axes.update(axes)
             if any(axes):
-                self._partitions[id(parameter)] = tuple(axes)
-                xs.mark_sharding(parameter, self._mesh, tuple(axes))
-        if tensor_parallel > 1 and not split:
+                self._partitions[id(parameter)] = axes
+                xs.mark_sharding(parameter, self._mesh, axes)
+        if self._mesh.mesh_shape[1] > 1 and "model" not in used_axes:
             raise UsageError("--tensor_parallel splits a ViT's attention and MLP layers, and this model has none")
 
     def replicate(self, module: nn.Module) -> nn.Module:
