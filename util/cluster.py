@@ -61,7 +61,7 @@ def own_cores() -> int:
         cores = min(cores, int(env["SLURM_CPUS_PER_TASK"]))
     elif _is_a_slurm_task():
         tasks = math.ceil(int(env["SLURM_STEP_NUM_TASKS"]) / int(env.get("SLURM_STEP_NUM_NODES", 1)))
-        cores = min(cores, int(env.get("SLURM_CPUS_ON_NODE", cores)) // tasks)
+        cores = min(cores, int(env.get("SLURM_CPUS_ON_NODE") or cores) // tasks)
     return max(1, cores // int(env.get("LOCAL_WORLD_SIZE", 1)))
 
 
