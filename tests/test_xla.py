@@ -101,7 +101,7 @@ def graphs_of_the_first_step(*run):
 
 @pytest.mark.parametrize(
     ("recipe", "flags", "updates"),
-    [("pretrain", "--depth 1 --batch_size 13", 1), ("biggan", "--batch_size 26", 2)],
+    [("pretrain", "--depth 1 --batch_size 13", 1), ("biggan", "--batch_size 26 --diffaugment", 2)],
 )
 def test_an_spmd_step_is_sharded_and_only_sums_gradients_statistics_and_the_loss(recipe, flags, updates, photos):
     """A device has 13 images. No weight's size has that factor, so a shape that has it belongs to the batch."""
