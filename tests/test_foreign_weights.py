@@ -269,13 +269,14 @@ def test_labels_by_index_and_a_background_class_are_honoured():
     assert ours.card.class_names == ("0", "dog")
 
 
-@pytest.mark.parametrize("settings", [{"interpolation": "lanczos"}])
+@pytest.mark.parametrize("settings", [{"crop_mode": "squash"}, {"interpolation": "lanczos"}])
 def test_evaluation_crops_as_timm_does(settings):
     from evaluation.inference import centre_view
 
     timm_folder("test_resnet", {}, settings | {"crop_pct": 0.8})
     image = torch.randint(256, (3, 30, 50), dtype=torch.uint8)
-    expected = create_transform(16, crop_pct=0.8, normalize=False, **{"interpolation": "bicubic"} | settings)
+    theirs = timm.create_model("local-dir:net")
+    expected = create_transform(**resolve_data_config(model=theirs), normalize=False)
     found = centre_view(models.load("net"))(image[None])[0]
     assert torch.equal(found, expected(torchvision.transforms.functional.to_pil_image(image)))
 

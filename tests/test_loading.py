@@ -114,6 +114,11 @@ def test_damage_is_found_even_inside_a_tensor(damage, tmp_path):
         models.load("bad.pth", **HEADS)
 
 
+def test_a_file_that_cannot_be_opened_is_a_model_error(tmp_path):
+    with pytest.raises(ModelError, match=r"cannot read .*absent\.pt"):
+        models.formats.files.read_file(tmp_path / "absent.pt")
+
+
 def test_a_later_format_is_refused(state):
     torch.save({"model": state, "format_version": 99}, "future.pth")
     with pytest.raises(ModelError, match="upgrade"):

@@ -92,7 +92,10 @@ def read_file(path: Path) -> dict[str, Any]:
             raise ModelError(f"{path} is damaged or not a safetensors file ({error})") from None
         content = {description.pop("entry", "model"): state, **description}
     else:
-        verify(path)
+        try:
+            verify(path)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
         content = unpickle(path)
     check_format(content, path)
     return content
