@@ -19,7 +19,7 @@ from util.cli import exit_with
 from util.config import parse_options
 from util.options import option
 
-_ONE_STEP = "--model mae_vit_micro_patch4 --depth 1 --batch_size 8 --val_images 8 --max_steps 1 --device cpu"
+_ONE_STEP = "--model mae_vit_micro_patch4 --depth 1 --batch_size 64 --val_images 64 --max_steps 1 --device cpu"
 _SHAPE = (32, 32, 3)
 
 

@@ -51,7 +51,9 @@ class BatchMaker(Dataset):
         return self.collated(torch.cat(crops) if crops[1:] else crops[0], np.array(shown), draws), unreadable
 
     def from_memory(self, pixels: Tensor, draws: Draws) -> Any:
-        return self._viewed(pixels.index_select(0, torch.from_numpy(draws.indices).to(pixels.device)), draws)
+        return self._viewed(
+            pixels.index_select(0, torch.from_numpy(draws.indices).to(pixels.device, non_blocking=True)), draws
+        )
 
     def _viewed(self, chosen: Tensor, draws: Draws) -> Any:
         return self.collated(self.view(chosen, draws) if self.view else chosen, draws.indices, draws)

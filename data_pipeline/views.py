@@ -59,12 +59,25 @@ class CentreView(View):
         else:
             resized = int(least_width * height / width), least_width
         if resized != (height, width):
-            kernel = Image.Resampling[self.interpolation.upper()]
-            planes = [Image.fromarray(p).resize(resized[::-1], kernel) for p in images.flatten(0, 1).cpu().numpy()]
-            stacked = torch.from_numpy(np.stack([np.asarray(plane) for plane in planes]))
-            images = stacked.unflatten(0, images.shape[:2]).to(images.device)
+            stays = not images.is_cpu and self.interpolation in ("bicubic", "bilinear")
+            images = (_resized_by_torch if stays else _resized_by_pillow)(images, resized, self.interpolation)
         top, left = (round((have - want) / 2) for have, want in zip(resized, self.size, strict=True))
         return images[:, :, top : top + self.size[0], left : left + self.size[1]]
+
+
+def _resized_by_pillow(images: Tensor, size: Size, interpolation: str) -> Tensor:
+    kernel = Image.Resampling[interpolation.upper()]
+    planes = [Image.fromarray(plane).resize(size[::-1], kernel) for plane in images.flatten(0, 1).cpu().numpy()]
+    stacked = torch.from_numpy(np.stack([np.asarray(plane) for plane in planes]))
+    return stacked.unflatten(0, images.shape[:2]).to(images.device)
+
+
+def _resized_by_torch(images: Tensor, size: Size, interpolation: str) -> Tensor:
+    """As Pillow does it: across and then down, with bytes rounded after each."""
+    for step in ((images.shape[2], size[1]), size):
+        resized = F.interpolate(images.float(), step, mode=interpolation, antialias=True)
+        images = resized if images.is_floating_point() else resized.add_(0.5).clamp_(0, 255).byte()
+    return images
 
 
 @dataclass(frozen=True)
@@ -85,10 +98,14 @@ class ResizedCropView(View):
         if images[0, 0].numel() > MAX_BATCHED_PIXELS or (is_deep and not images.is_cpu):
             return self.each(images.unbind(), draws)
         # Resizing is linear and separable, so a batch of different crops is two batched matrix products.
-        top, left, height, width = torch.stack(self.boxes(images.shape[2], images.shape[3], draws)).to(images.device)
+        top, left, height, width = torch.stack(self.boxes(images.shape[2], images.shape[3], draws)).to(
+            images.device, non_blocking=True
+        )
         rows = bicubic_weights(top, height, images.shape[2], self.size[0])
         columns = bicubic_weights(left, width, images.shape[3], self.size[1])
-        columns = torch.where(self._mirrored(draws).to(images.device)[:, None, None], columns.flip(1), columns)
+        columns = torch.where(
+            self._mirrored(draws).to(images.device, non_blocking=True)[:, None, None], columns.flip(1), columns
+        )
         wide = (images.flatten(1, 2).float() @ columns.mT).unflatten(1, images.shape[1:3])
         if is_deep:
             return rows[:, None] @ wide
@@ -162,15 +179,17 @@ class ShiftView(View):
         if self.shift:
             padded = F.pad(images, (self.shift,) * 4, mode="constant" if self.padding == "zeros" else self.padding)
             windows = padded.unfold(2, self.size[0], 1).unfold(3, self.size[1], 1)  # a view of every possible crop
-            top, left = (draws.uniform("shift", 2) * (2 * self.shift + 1)).long().numpy().T
-            # NumPy copies whole rows, where PyTorch's CPU kernel looks up every pixel.
-            crops = (windows.numpy() if windows.is_cpu else windows)[np.arange(len(images)), :, top, left]
-            images = torch.as_tensor(crops)
+            corners = (draws.uniform("shift", 2) * (2 * self.shift + 1)).long()
+            top, left = corners.to(images.device, non_blocking=True).T
+            if windows.is_cpu:  # NumPy copies whole rows, where PyTorch's CPU kernel looks up every pixel
+                images = torch.from_numpy(windows.numpy()[np.arange(len(images)), :, top.numpy(), left.numpy()])
+            else:
+                images = windows[torch.arange(len(images), device=images.device), :, top, left]
         if self.flip == "none":
             return images
         if self.flip == "alternating":
             mirrored = (replace(draws, epoch=0).uniform("flip")[:, 0] < 0.5) ^ bool(draws.epoch % 2)
         else:
             mirrored = draws.uniform("flip")[:, 0] < 0.5
-        chosen = mirrored.nonzero()[:, 0].to(images.device)
+        chosen = mirrored.nonzero()[:, 0].to(images.device, non_blocking=True)
         return images.index_copy(0, chosen, images.index_select(0, chosen).flip(3))

@@ -30,7 +30,7 @@ def sheet(images: Tensor, columns: int, row_names: Sequence[str] = (), caption: 
     zoom = max(1, LEAST_SIDE // min(images.shape[2:]))
     images = viewable(as_rgb(images)).repeat_interleave(zoom, dim=2).repeat_interleave(zoom, dim=3)
     grid = Image.fromarray(make_grid(images, columns, padding=GAP, pad_value=255).permute(1, 2, 0).numpy())
-    captions = [_legible(name) for name in row_names]
+    captions = [legible(name) for name in row_names]
     margin = int(max((font.getlength(name) + 8 for name, font in captions), default=0))
     width = max(margin + grid.width, int(ImageDraw.Draw(grid).textlength(caption)) + 8)
     picture = Image.new("RGB", (width, grid.height + (LINE + GAP) * bool(caption)), "white")
@@ -42,7 +42,7 @@ def sheet(images: Tensor, columns: int, row_names: Sequence[str] = (), caption: 
     return picture
 
 
-def _legible(name: str) -> tuple[str, Any]:
+def legible(name: str) -> tuple[str, Any]:
     """A name and a font for it, with escapes for the characters that no font has."""
     if name.isascii():
         return printable(name), ImageFont.load_default()

@@ -51,9 +51,8 @@ class PackedNames:
         return len(self.ends)
 
     def __getitem__(self, index: int) -> str:
-        index = range(len(self))[index]
-        start = self.ends[index - 1] + 1 if index else 0
-        return os.fsdecode(self.text[start : self.ends[index]].tobytes())
+        start = self.ends.item(index - 1) + 1 if index % len(self.ends) else 0
+        return os.fsdecode(self.text.data[start : self.ends.item(index)].tobytes())
 
 
 class EncodedImages(ImageSet):
