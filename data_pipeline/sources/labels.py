@@ -171,7 +171,7 @@ def _relabelled(val: Part, train: Part, notes: list[str], request: Request) -> n
         request.give_up_labels(f"{val.where} has {what} that {train.where} lacks: {names}.{way_out}", notes)
         return None
     if len(val.classes) == 1 < len(train.classes):
-        notes.append(f'warning: every image in {val.where} has the label "{val.classes[0]}". Is that a placeholder?')
+        notes.append(f'every image in {val.where} has the label "{val.classes[0]}". Is that a placeholder?')
     return np.array([index[name] for name in val.classes], np.int64)[val.images.labels]
 
 

@@ -36,7 +36,7 @@ class Request:
     def keeps_despite(self, doubt: str, notes: list[str]) -> bool:
         """Whether to keep labels that may not be classes. If not, they are given up."""
         if self.options.lenient_data or self.labels is None:
-            notes.append(f"warning: {doubt}")
+            notes.append(doubt)
             return True
         self.give_up_labels(f"{doubt} If they are classes after all, give --lenient_data", notes)
         return False

@@ -114,7 +114,7 @@ def join_tables(tables: list[Table], reading: Reading, notes: list[str], request
             notes.append(f"the images of {table.file} are taken from {table.base}")
         listing.read(table, column, split_of(table.file) if len(tables) > 1 or request.scoring else None)
     if listing.fault and request.options.lenient_data:
-        notes.append(f"warning: {listing.fault}")
+        notes.append(listing.fault)
     elif listing.fault:
         request.give_up_labels(listing.fault, notes)
         request = replace(request, labels="ignored")
