@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -120,10 +120,17 @@ def audit(splits: Splits) -> Audit:
     return result
 
 
-def contact_sheet(splits: Splits, columns: int = 8, max_rows: int = 24, side: int = 96) -> Image.Image:
+def contact_sheet(
+    splits: Splits,
+    columns: int = 8,
+    max_rows: int = 24,
+    side: int = 96,
+    lettering: Callable[[str], tuple[str, Any]] = lambda text: (text, None),
+) -> Image.Image:
     """A captioned row for each class, with training images on the left and held-out ones on the right.
 
     Two channels, or more than three, are shown as their mean. An unreadable file is a red square.
+    `lettering` gives a caption as it can be drawn, and its font.
     """
     sets, caption, cell = _by_name(splits), 16, side + 2
     rows = min(len(splits.class_names) or min(-(-len(splits.train) // columns), columns), max_rows)
@@ -133,7 +140,8 @@ def contact_sheet(splits: Splits, columns: int = 8, max_rows: int = 24, side: in
     for number, (split, images) in enumerate(sets.items()):
         for row, (title, indices) in enumerate(_sheet_rows(images, splits.class_names, rows, columns)):
             left, top = number * panel, row * (cell + caption)
-            draw.text((left + 2, top + 2), f"{split}: {title}" if title else split, fill="black")
+            text, font = lettering(f"{split}: {title}" if title else split)
+            draw.text((left + 2, top + 2), text, fill="black", font=font)
             for column, index in enumerate(indices.tolist()):
                 sheet.paste(_thumbnail(images, index, side), (left + column * cell, top + caption))
     return sheet

@@ -6,6 +6,7 @@ from typing import Any
 from data_pipeline.audit import audit, contact_sheet
 from data_pipeline.options import SourceOptions
 from data_pipeline.splits import find_splits
+from evaluation.pictures import legible
 from util.config import parse_options
 from util.errors import UsageError
 from util.files import write_picture
@@ -31,7 +32,7 @@ def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
     if options.data_path and output.is_relative_to(Path(options.data_path).resolve()):
         print("no contact sheet, since it would become part of the data: give an --output elsewhere")
     else:
-        write_picture(output, contact_sheet(splits))
+        write_picture(output, contact_sheet(splits, lettering=legible))
         print(f"contact sheet: {options.output}")
     if options.strict and findings.problems:
         raise UsageError(f"{splits.description} has {len(findings.problems)} problems")
