@@ -30,6 +30,7 @@ from models import MAEConfig, ViTConfig, biggan, build
 from models.card import IMAGENET_MEAN, IMAGENET_STD
 from training import loop
 from training.batching import training_loader
+from training.data import open_data
 from training.gan_options import BigGANOptions
 from training.optimizers import adamw, decay_groups
 from training.options import RunOptions
@@ -46,10 +47,10 @@ def pretrain(pace: Pace, flags: list[object], repeated: bool = False) -> None:
     """With `repeated`, a small folder makes a long epoch."""
 
     def splits_of(*arguments: Any, **settings: Any) -> Any:
-        splits = open_splits(*arguments, **settings)
+        splits = open_data(*arguments, **settings)
         return replace(splits, train=_repeated(splits.train))
 
-    with patch.object(main_pretrain, "open_splits", splits_of if repeated else open_splits):
+    with patch.object(main_pretrain, "open_data", splits_of if repeated else open_data):
         _recipe(pace, main_pretrain.pretrain, main_pretrain.PretrainOptions, "mae", flags)
 
 
