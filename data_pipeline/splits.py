@@ -31,7 +31,7 @@ def open_splits(
     labels: Labels = "needed" if labelled else "optional"
     splits = find_splits(options, options.in_chans or channels, labelled or not evaluates, labels=labels)
     for note in splits.notes:
-        misc.warn(note)
+        misc.warn(note.removeprefix("warning: "))
     if needs_split(splits, options, evaluates):
         train, val, _ = make_split(splits, options, None, None)
         splits = replace(splits, train=train, val=val)

@@ -81,7 +81,7 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
             self.input, channels=channels, ignore_exif=self.ignore_exif, options=self, full_precision=deep
         )
         for note in images.probe_depth() if isinstance(images, EncodedImages) else ():
-            misc.warn(note)
+            misc.warn(note.removeprefix("warning: "))
         if deep:
             warn_of_misfit(images, card.mean, card.std, self.checkpoint)
         return images

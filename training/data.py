@@ -47,7 +47,7 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
         full_precision=precision_to_read(options, weights, is_fixed),
     )
     for note in splits.notes:
-        misc.warn(note)
+        misc.warn(note.removeprefix("warning: "))
     listed = None
     if is_other_data:
         if origin:
