@@ -10,8 +10,8 @@ from torch import Tensor
 from data_pipeline.diffaugment import POLICY, diff_augment
 from evaluation.inference import normalised_for
 from models.biggan import GeneratorDiscriminator, hinge_d, hinge_g, orthogonal_penalty_
+from recipes.gan.evaluation import COLLAPSE_SHARE, SCORES, SHEET_CLASSES, SHEET_COLUMNS, WATCHED_IMAGES, Evaluation
 from training.averaging import WeightAverage
-from training.gan_evaluation import COLLAPSE_SHARE, SCORES, SHEET_CLASSES, SHEET_COLUMNS, WATCHED_IMAGES, Evaluation
 from training.loop import train_epoch
 from training.phase import Phase
 from util import misc

@@ -16,12 +16,12 @@ from models.biggan import BigGANConfig, Discriminator, Generator, GeneratorDiscr
 from models.build import field_names
 from models.formats.files import is_url, state_of
 from models.loading import holds_biggan
+from recipes.gan.evaluation import Evaluation
+from recipes.gan.flags import differences
+from recipes.gan.options import BigGANOptions
+from recipes.gan.records import log_singular_values
 from training.averaging import WeightAverage
 from training.batching import Batches, plan_batches, training_loader
-from training.gan_evaluation import Evaluation
-from training.gan_flags import differences
-from training.gan_options import BigGANOptions
-from training.gan_records import log_singular_values
 from training.optimizers import adamw
 from training.placement import place, seeded
 from training.run import Run

@@ -28,10 +28,10 @@ from data_pipeline.splits import open_splits
 from data_pipeline.views import View
 from models import MAEConfig, ViTConfig, biggan, build
 from models.card import IMAGENET_MEAN, IMAGENET_STD
+from recipes.gan.options import BigGANOptions
 from training import loop
 from training.batching import training_loader
 from training.data import open_data
-from training.gan_options import BigGANOptions
 from training.optimizers import adamw, decay_groups
 from training.options import RunOptions
 from util import misc

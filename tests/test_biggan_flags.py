@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from test_scores import save_tiny_dinov2
 
 from models import ModelError
-from training.gan_flags import differences
-from training.gan_options import BigGANOptions
+from recipes.gan.flags import differences
+from recipes.gan.options import BigGANOptions
 from util.config import parse_options
 from util.errors import UsageError
 

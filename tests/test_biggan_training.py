@@ -12,7 +12,7 @@ from support import REFERENCE, checkpoint, log_lines, main, poison_steps, tensor
 import engine_gan
 import models
 from evaluation.scores import Scorer
-from training import gan_evaluation
+from recipes.gan import evaluation as gan_evaluation
 from training.phase import Updater
 from util.errors import RunError, UsageError
 

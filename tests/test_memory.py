@@ -14,8 +14,8 @@ from main_finetune import FinetuneOptions
 from main_pretrain import PretrainOptions
 from models import MaskedAutoencoder
 from models.fastnet import FastNet
+from recipes.gan.options import BigGANOptions
 from training.batching import resolve
-from training.gan_options import BigGANOptions
 from training.memory import explain_lack_of_memory
 from training.state import TrainingState
 from util import misc

@@ -12,8 +12,8 @@ from torch import Tensor
 from evaluation.generation import generate_on_all_ranks, noise
 from evaluation.pictures import LEAST_SIDE, sheet
 from models.biggan import BigGANConfig, Generator, interpolate, standing_statistics
+from recipes.gan.flags import Z_VAR_NOTE
 from tools.inputs import CheckpointOptions
-from training.gan_flags import Z_VAR_NOTE
 from util import misc
 from util.config import parse_options
 from util.errors import UsageError, did_you_mean

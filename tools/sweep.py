@@ -10,12 +10,12 @@ from typing import Any
 
 from main_biggan import initial_weights
 from models import ModelError
+from recipes.gan.options import BigGANOptions
 from tools.compare import Row, compare
 from tools.runs import RECIPES, SCRIPTS, Finished, is_run, options_class, read_run
 from training.architecture import starting_weights, stored_fields
 from training.checkpoints import LAST
 from training.folder import BATCH_OPTIONS, changed_options
-from training.gan_options import BigGANOptions
 from training.released import continue_as_begun
 from util.config import parse_options
 from util.config_files import File, as_file, find_config, read_mapping, reading

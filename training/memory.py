@@ -3,18 +3,24 @@
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import ClassVar, Protocol, runtime_checkable
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from data_pipeline.mixing import MixingOptions
 from training.batching import Batches, plan_batches
-from training.gan_options import BigGANOptions
 from training.options import RunOptions
-from util import misc
 from util.errors import RunError, UsageError
 
 _LESS_MEMORY = "--activation_checkpointing, --fsdp on several devices, a smaller --input_size or a smaller model"
+
+
+@runtime_checkable
+class _DividesItsOwnBatches(Protocol):
+    WITH_SMALLER_BATCHES: ClassVar[str]
+
+    def smaller_batches(self, batches: Batches | None) -> dict[str, int]: ...
 
 
 class OneImageTooLarge(RunError):
@@ -44,7 +50,9 @@ def explain_lack_of_memory(
     if not modules:
         sentences.append(f"Training had not begun, so the weights may be what does not fit: try {_LESS_MEMORY}")
     with suppress(UsageError):  # batches that cannot be planned get their own error, once the run comes that far
-        flags = _gan_flags(options, batches) if isinstance(options, BigGANOptions) else _flags(options, batches)
+        flags = (
+            options.smaller_batches(batches) if isinstance(options, _DividesItsOwnBatches) else _flags(options, batches)
+        )
         if flags:
             words = " ".join(f"--{name} {value}" for name, value in flags.items())
             sentences.append(f"For smaller batches at the same effective batch and learning rate, add `{words}`")
@@ -60,34 +68,14 @@ def _flags(options: RunOptions, batches: Batches | None) -> dict[str, int]:
     batches = batches or plan_batches(options.batch_size, options.effective_batch_size, options.accum_iter, sys.maxsize)
     if batches.per_device == 1:
         return {}
-    parts = _fewest_parts(batches.per_device)
+    parts = fewest_parts(batches.per_device)
     flags = {"batch_size": batches.per_device // parts, "accum_iter": batches.accum_iter * parts}
     if options.effective_batch_size:  # which --batch_size alone would clear, or contradict
         flags["effective_batch_size"] = batches.effective
     return flags
 
 
-def _gan_flags(options: BigGANOptions, batches: Batches | None) -> dict[str, int]:
-    """BigGAN's batch sizes count all devices, and G and D each have a size and an accumulation of their own."""
-    devices, accumulations = misc.backend().device_count, options.num_D_accumulations or options.accum_iter
-    per_device = options.batch_size and options.batch_size // devices
-    D = batches or plan_batches(per_device, options.effective_batch_size, accumulations, sys.maxsize)
-    G_size, G_accumulations = options.G_batch_size // devices or D.per_device, options.num_G_accumulations
-    if D.per_device == G_size == 1:
-        return {}
-    D_parts, G_parts = _fewest_parts(D.per_device), _fewest_parts(G_size)
-    flags = {
-        "batch_size": D.per_device // D_parts * devices,
-        "num_D_accumulations": D.accum_iter * D_parts,
-        "G_batch_size": G_size // G_parts * devices,
-        "num_G_accumulations": (G_accumulations or options.accum_iter) * G_parts,
-    }
-    if options.effective_batch_size:
-        flags["effective_batch_size"] = D.effective
-    return flags
-
-
-def _fewest_parts(size: int) -> int:
+def fewest_parts(size: int) -> int:
     """The fewest equal parts that `size` can be cut into: 2, unless it is odd."""
     return next((parts for parts in range(2, size + 1) if size % parts == 0), 1)
 
@@ -95,8 +83,8 @@ def _fewest_parts(size: int) -> int:
 def _differences(options: RunOptions, modules: list[nn.Module]) -> list[str]:
     """What depends on how a step's images are divided into batches."""
     changes = []
-    if isinstance(options, BigGANOptions):
-        changes.append("G's batch norm sees fewer images, and spectral norm iterates once for each batch")
+    if isinstance(options, _DividesItsOwnBatches):
+        changes.append(options.WITH_SMALLER_BATCHES)
     elif any(map(has_batch_norm, modules)):
         changes.append("batch norm takes its statistics from fewer images")
     elif not modules:

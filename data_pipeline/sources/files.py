@@ -185,6 +185,6 @@ def depth_warning(peak: float, what: str) -> list[str]:
     if peak >= 2**14:  # cameras and scanners often put 10 to 14 bits into a 16-bit file
         return []
     return [
-        f"warning: {what} use little of the 16-bit range (up to {peak:,.0f} of 65,535). Values are divided by 257,"
+        f"{what} use little of the 16-bit range (up to {peak:,.0f} of 65,535). Values are divided by 257,"
         " so the pictures will be dark and lose detail: rescale them to the full range"
     ]

@@ -20,11 +20,12 @@ from evaluation.generation import (
     pixel_distance,
     within_class_deviation,
 )
+from evaluation.metric import Metric
 from evaluation.pictures import sheet
 from evaluation.scores import Scorer
 from models.biggan import Generator, standing_statistics
+from recipes.gan.records import archive_picture
 from training.checkpoints import BEST
-from training.gan_records import archive_picture
 from training.placement import seeded
 from training.run import Run
 from training.state import restore
@@ -38,6 +39,7 @@ SCORES = {
     "dinov2": ["dinov2_distance", "dinov2_kid", "dinov2_precision", "dinov2_recall"],
     "none": [],
 }
+_DISTANCES = {"fid", "kid", "dinov2_distance", "dinov2_kid", "pixel_distance"}
 
 
 class Evaluation:
@@ -57,11 +59,12 @@ class Evaluation:
         synchronise_batch_norm(self.G, across_ranks=args.accumulate_stats and self._ranks_in_batch > 1)
         self.extractor = {"auto": "inception" if args.eval_steps else "none"}.get(args.extractor, args.extractor)
         self.scorer = self._load_scorer(held_out)
-        self.metrics = [*SCORES[self.extractor], "pixel_distance", "variety"]
+        names = [*SCORES[self.extractor], "pixel_distance", "variety"]
         if self.scorer is None:
-            self.metrics.insert(0, "pixel_distance")
+            names.insert(0, "pixel_distance")
         elif self.extractor == "inception" and (args.no_fid or args.which_best == "IS"):
-            self.metrics.insert(0, "inception_score")
+            names.insert(0, "inception_score")
+        self.metrics = [Metric(name, higher_is_better=name not in _DISTANCES) for name in names]
         self._varieties: list[float] = []
         self._watched: tuple[Tensor, Tensor] | None = None
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from training.gan_options import BigGANOptions
+from recipes.gan.options import BigGANOptions
 from training.run import Run
 from util import misc
 from util.storage import Location

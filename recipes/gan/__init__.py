@@ -1,0 +1,1 @@
+"""BigGAN's options, its evaluation, and what it takes over from BigGAN-PyTorch."""
