@@ -17,7 +17,7 @@ from models.fastnet import FastNet
 from recipes.classifier import TrainedClassifierOptions, build_classifier
 from training.architecture import starting_weights
 from training.data import open_data
-from training.optimizers import Muon, adamw, decay_groups
+from training.optimizers import OPTIMIZERS, Muon, build_optimizer, decay_groups
 from training.placement import place
 from training.plan import make_plan
 from training.run import Run
@@ -48,7 +48,7 @@ class CifarOptions(TrainedClassifierOptions):
     shift: int = option(4, "pad by this many pixels, and crop back at a random place", low=0, high=1024)
     padding: Literal["zeros", "reflect"] = option("zeros", "what the padding holds")
     flip: Literal["random", "alternating", "none"] = option("random", "alternating mirrors an image every second epoch")
-    optimizer: Literal["sgd", "adamw", "muon"] = option("sgd", "muon is for fastnet")
+    optimizer: str = option("sgd", "one of ours, or a plugin's; muon is for fastnet", registry=OPTIMIZERS)
     momentum: float = option(0.9, "of SGD, with Nesterov's look ahead", above=0, below=1)
     muon_momentum: float = option(0.6, "of the convolutions, under muon", low=0, below=1)
     bias_lr: float = option(0.053, "under muon: the biases' peak rate, for each image of the batch", above=0)
@@ -56,8 +56,8 @@ class CifarOptions(TrainedClassifierOptions):
 
 
 def make_optimizer(model: Any, args: Any, effective_batch: int) -> torch.optim.Optimizer:
-    if args.optimizer == "adamw":
-        return adamw(decay_groups(model, args.weight_decay))
+    if args.optimizer not in ("sgd", "muon"):  # those two have settings of their own here
+        return build_optimizer(args.optimizer, model, decay_groups(model, args.weight_decay), args.lr)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if args.optimizer == "sgd":
         fused = (trained[0].is_cuda and not args.fsdp) or None

@@ -11,7 +11,7 @@ from evaluation.inference import centre_view
 from recipes.classifier import TrainedClassifierOptions, build_classifier
 from training.architecture import starting_weights
 from training.data import open_data
-from training.optimizers import adamw, layer_decay_groups
+from training.optimizers import OPTIMIZERS, build_optimizer, layer_decay_groups
 from training.placement import place
 from training.plan import make_plan
 from training.run import Run
@@ -32,6 +32,7 @@ class FinetuneOptions(TrainedClassifierOptions):
     layer_decay: float = option(0.75, "each layer's rate, as a share of the next one's", above=0, high=1)
     min_crop: float = option(0.08, "the least share of an image's area in a crop", above=0, high=1)
     flip: bool = option(True, "mirror half of the images")
+    optimizer: str = option("adamw", "one of ours, or a plugin's", registry=OPTIMIZERS)
 
 
 def finetune(options: FinetuneOptions) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def finetune(options: FinetuneOptions) -> dict[str, Any]:
         model = place(build_classifier(options, splits, weights, resuming=bool(run.resumed)), options)
         del weights
         ema = options.average_of(model)
-        optimizer = adamw(layer_decay_groups(model, options.weight_decay, options.layer_decay))
+        groups = layer_decay_groups(model, options.weight_decay, options.layer_decay)
+        optimizer = build_optimizer(options.optimizer, model, groups, plan.lr)
 
         size = model.config.input_size
         view = options.with_colour(ResizedCropView(size, options.min_crop, flip=options.flip), model.card.mean)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from data_pipeline.loaders import check_unreadable
 from data_pipeline.views import ResizedCropView
@@ -13,7 +13,7 @@ from models.probe import LinearProbe
 from recipes.classifier import ClassifierOptions, build_classifier
 from training.architecture import starting_weights
 from training.data import open_data
-from training.optimizers import LARS, adamw, decay_groups
+from training.optimizers import LARS, OPTIMIZERS, build_optimizer, decay_groups
 from training.placement import place
 from training.plan import make_plan
 from training.run import Run
@@ -34,7 +34,7 @@ class ProbeOptions(ClassifierOptions):
     warmup_epochs: float = redefault(ClassifierOptions, "warmup_epochs", 10)
     blr: float = redefault(ClassifierOptions, "blr", 0.1)
     weight_decay: float = redefault(ClassifierOptions, "weight_decay", 0.0)
-    optimizer: Literal["lars", "adamw"] = option("lars", "LARS is the published choice, made for huge batches")
+    optimizer: str = option("lars", "LARS is the published choice, made for huge batches", registry=OPTIMIZERS)
     min_crop: float = option(0.08, "the least share of an image's area in a crop", above=0, high=1)
     cache_features: bool = option(False, "encode each image once, without augmentation, and keep the result")
 
@@ -59,7 +59,7 @@ def linprobe(options: ProbeOptions) -> dict[str, Any]:
         if options.optimizer == "lars":
             optimizer: Any = LARS(head, weight_decay=options.weight_decay)
         else:
-            optimizer = adamw(decay_groups(model, options.weight_decay))
+            optimizer = build_optimizer(options.optimizer, model, decay_groups(model, options.weight_decay), plan.lr)
         run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")
 
         if options.cache_features:

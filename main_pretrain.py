@@ -10,7 +10,7 @@ from engine_pretrain import Evaluation, train_one_epoch
 from recipes.autoencoder import AutoencoderOptions, build_autoencoder
 from training.architecture import starting_weights
 from training.data import open_data
-from training.optimizers import adamw, decay_groups
+from training.optimizers import OPTIMIZERS, build_optimizer, decay_groups
 from training.placement import place
 from training.plan import make_plan
 from training.resolution import ResolutionOptions, sizes_by_epoch
@@ -32,6 +32,7 @@ class PretrainOptions(ResolutionOptions, AutoencoderOptions):
     val_images: int = option(2000, "hold out, and evaluate on, at most this many images", low=1)
     probe_interval: int | None = option(None, "fit a quick linear probe every N epochs", low=1)
     probe_images: int = option(2000, "on at most this many training images", low=2)
+    optimizer: str = option("adamw", "one of ours, or a plugin's", registry=OPTIMIZERS)
 
 
 def pretrain(options: PretrainOptions) -> dict[str, Any]:
@@ -41,7 +42,8 @@ def pretrain(options: PretrainOptions) -> dict[str, Any]:
         plan = make_plan(options, len(splits.train))
         model = place(build_autoencoder(options, splits, weights, resuming=bool(run.resumed)), options)
         del weights
-        optimizer = adamw(decay_groups(model, options.weight_decay), betas=(0.9, 0.95))
+        groups = decay_groups(model, options.weight_decay)
+        optimizer = build_optimizer(options.optimizer, model, groups, plan.lr, betas=(0.9, 0.95))
 
         view = ResizedCropView(
             model.config.input_size, options.min_crop, options.max_crop, options.use_byol_crop, options.flip

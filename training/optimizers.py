@@ -1,16 +1,51 @@
 """Parameter groups and optimizers. The groups are in the original programs' order, so that their states resume."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from models.registry import Registry
 from models.transformer import Encoder
 from util import misc
 from util.backends.eager import whole
+from util.errors import UsageError
 
 Groups = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class OptimizerSetting:
+    """What a registered optimizer may want to know, beside its groups."""
+
+    model: nn.Module
+    lr: float  # the peak: before each step, the loop sets each group's rate to the schedule's times its `lr_scale`
+    betas: tuple[float, float]  # the recipe's, for Adam and its kin
+
+
+def _no_muon(groups: Groups, setting: OptimizerSetting) -> torch.optim.Optimizer:
+    raise UsageError("--optimizer muon is for the CIFAR recipe")
+
+
+OPTIMIZERS: Registry[Callable[[Groups, OptimizerSetting], torch.optim.Optimizer]] = Registry(
+    "optimizer",
+    adamw=lambda groups, setting: adamw(groups, setting.betas),
+    muon=_no_muon,
+    sgd=lambda groups, setting: torch.optim.SGD(groups, setting.lr, momentum=0.9, nesterov=True),
+    lars=lambda groups, setting: LARS(groups),
+)
+register_optimizer = OPTIMIZERS.register  # of a function from `(groups, setting)` to any of PyTorch's kind
+
+
+def build_optimizer(
+    name: str, model: nn.Module, groups: Groups, lr: float, betas: tuple[float, float] = (0.9, 0.999)
+) -> torch.optim.Optimizer:
+    optimizer = OPTIMIZERS.find(name)(groups, OptimizerSetting(model, lr, betas))
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f'what is registered as "{name}" must return a torch.optim.Optimizer, not {optimizer!r}')
+    return optimizer
 
 
 def decay_groups(model: nn.Module, weight_decay: float) -> Groups:
@@ -98,6 +133,8 @@ class _WithVelocity(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         overflows, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         for group in self.param_groups:
+            if not group["params"]:
+                continue
             [lr] = misc.backend().changing([group["lr"]], group["params"][0].device)
             for parameter in group["params"]:
                 if parameter.grad is None:

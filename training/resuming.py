@@ -15,7 +15,7 @@ from util import misc
 from util.config import read_config
 from util.config_files import reading
 from util.errors import UsageError
-from util.options import plain_values
+from util.options import plain_values, specs
 from util.storage import Location
 
 DEFAULT_PARENT = Path("output_dir")
@@ -56,6 +56,17 @@ def changed_options(saved: dict[str, Any], options: RunOptions) -> list[str]:
         for name, value in plain_values(options, runtime=False).items()
         if name in saved and name not in BATCH_OPTIONS and saved[name] != value and [saved[name]] != value
     ]
+
+
+def require_same_optimizer(saved: dict[str, Any], options: RunOptions, source: object) -> None:
+    if "optimizer" in (now := plain_values(options)):
+        options_class: type = type(options)
+        then = saved.get("optimizer", specs(options_class)["optimizer"].default)  # older ones had no choice
+        if then != now["optimizer"]:
+            raise UsageError(
+                f"{source} was trained with --optimizer {then}, whose state {now['optimizer']} cannot continue: "
+                f"resume with --optimizer {then}, or start a new run from its weights with --init or --finetune"
+            )
 
 
 def named_checkpoint(source: str) -> Location:

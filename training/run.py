@@ -27,7 +27,7 @@ from training.options import RunOptions
 from training.progress import ProgressBar
 from training.released import continue_as_begun
 from training.report import Report, optional_picture, provenance
-from training.resuming import Progress, changed_options, saved_options
+from training.resuming import Progress, changed_options, require_same_optimizer, saved_options
 from training.saving import Saver
 from training.state import TrainingState
 from training.stopping import Best, Clock
@@ -127,6 +127,7 @@ class Run(Monitor):
                 f"{self.resume_from} is not a training checkpoint of {self.recipe}: "
                 "to start a new run from its weights, use --init or --finetune"
             )
+        require_same_optimizer(saved_options(checkpoint), self.options, self.resume_from)
         self._state.load(checkpoint)
         loader, changes = self._loader, changed_options(saved_options(checkpoint), self.options)
         self.epoch = checkpoint["epoch"] + 1  # the original programs saved only at the end of an epoch

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from models.formats.files import state_of
+from training.optimizer_state import EVOLVED, GroupSettings, restore_optimizer
 from util import misc
 from util.backends.eager import is_sharded
 from util.errors import UsageError
@@ -19,6 +20,9 @@ class TrainingState:
         self.parts = {name: part for name, part in parts.items() if part is not None}
         self.modules = {name: part for name, part in self.parts.items() if isinstance(part, nn.Module)}
         self.model_name = next(iter(self.modules), "model")
+        self._optimizers = {
+            name: GroupSettings(part) for name, part in self.parts.items() if isinstance(part, torch.optim.Optimizer)
+        }
 
     @property
     def model(self) -> nn.Module:
@@ -27,13 +31,18 @@ class TrainingState:
     def snapshot(self) -> dict[str, Any]:
         """A copy for the master to save. Every rank must call it, since each may hold a shard."""
         if misc.is_main_process() or is_sharded(self.model) or misc.XLA_CFG["is_xla"]:
-            return misc.backend().fetch({name: part.state_dict() for name, part in self.parts.items()})
+            states = {name: part.state_dict() for name, part in self.parts.items()}
+            for name, settings in self._optimizers.items():
+                states[name][EVOLVED] = settings.evolved()
+            return misc.backend().fetch(states)
         return {}
 
     def can_resume_from(self, checkpoint: dict[str, Any]) -> bool:
-        return all(name in checkpoint for name, part in self.parts.items() if isinstance(part, torch.optim.Optimizer))
+        return all(name in checkpoint for name in self._optimizers)
 
     def load(self, checkpoint: dict[str, Any]) -> None:
+        for name, settings in self._optimizers.items():
+            settings.rehearse_for(checkpoint.get(name, {}))
         self.load_weights(checkpoint)
         for name, part in self.parts.items():
             if name in checkpoint and name not in self.modules:
@@ -66,30 +75,10 @@ def restore(target: Any, state: dict[str, Any], name: str) -> None:
             raise UsageError(f"the checkpoint's {name} does not fit these options, in {', '.join(sorted(misfits)[:5])}")
         target.load_state_dict({key: misc.backend().like(state[key], value) for key, value in own.items()})
     elif isinstance(target, torch.optim.Optimizer):
-        _restore_optimizer(target, state, name)
+        restore_optimizer(target, state, name)
     elif state:
         target.load_state_dict(state)
 
 
 def _shape(tensor: Tensor | None) -> torch.Size | None:
     return None if tensor is None else tensor.shape
-
-
-def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], name: str) -> None:
-    """Takes the moments alone. Rates, decay and the choice of kernel belong to this run's options and device."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    if all(parameter.ndim == 0 for parameter in parameters[len(numbers) :]):
-        del parameters[len(numbers) :]  # the first release did not train scalars, which come last
-    if len(numbers) != len(parameters):
-        raise UsageError(f"the checkpoint's {name} is for {len(numbers)} tensors, and this run has {len(parameters)}")
-    for number, parameter in zip(numbers, parameters, strict=True):
-        for key, value in saved["state"].get(number, {}).items():
-            if key == "step":
-                counted_on = parameter.device if optimizer.defaults.get("fused") else "cpu"
-                value = torch.tensor(float(value), device=counted_on)
-            elif isinstance(value, Tensor):
-                if value.shape != parameter.shape:
-                    raise UsageError(f"the checkpoint's {name} orders its tensors otherwise than this recipe does")
-                value = misc.backend().like(value, parameter)
-            optimizer.state[parameter][key] = value
