@@ -12,7 +12,7 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from support import write_photos  # noqa: E402
+from support import unpacked_wheel, write_photos  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -47,3 +47,9 @@ def photos(tmp_path_factory):
     write_photos(root / "train", {"red": 16, "green": 16, "blue": 16})
     write_photos(root / "val", {"red": 4, "green": 4, "blue": 5}, seed=1)
     return root
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """The project's wheel, unpacked as pip would. `support.installed(wheel, ...)` runs Python on it."""
+    return unpacked_wheel(ROOT, tmp_path_factory.mktemp("wheel"))

@@ -6,11 +6,13 @@ import json
 import multiprocessing
 import os
 import pickle
+import site
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import zipfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -126,6 +128,21 @@ def command(*words, **environment):
     return subprocess.run(
         [sys.executable, *map(str, words)], capture_output=True, text=True, timeout=600, env=os.environ | environment
     )
+
+
+def unpacked_wheel(source, folder):
+    from hatchling.builders.wheel import WheelBuilder
+
+    [built] = WheelBuilder(str(source)).build(directory=str(folder), versions=["standard"])
+    with zipfile.ZipFile(built) as archive:
+        archive.extractall(folder / "site")
+    return folder / "site"
+
+
+def installed(wheel, *words, **environment):
+    """A fresh interpreter that has the unpacked wheel and the libraries. `-S` hides an editable install."""
+    libraries = os.pathsep.join([str(wheel), *site.getsitepackages()])
+    return command("-S", *words, **{"PYTHONPATH": libraries} | environment)
 
 
 @dataclass

@@ -3,17 +3,18 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import main_biggan
-import main_cifar
-import main_finetune
-import main_linprobe
-import main_pretrain
 from evaluation.plots import History
+from main_biggan import main as biggan
+from main_cifar import main as cifar
+from main_finetune import main as finetune
+from main_linprobe import main as linprobe
+from main_pretrain import main as pretrain
 from training.released import BEFORE_THE_OPTION
 from util.config_files import File, read_mapping, reading
 from util.errors import UsageError
@@ -27,7 +28,8 @@ RECIPES = {  # the options class, and the folder under configs/
     "cifar": ("CifarOptions", "cifar"),
     "biggan": ("BigGANOptions", "biggan"),
 }
-SCRIPTS = dict(zip(RECIPES, (main_pretrain, main_finetune, main_linprobe, main_cifar, main_biggan), strict=True))
+_MAINS = (pretrain, finetune, linprobe, cifar, biggan)  # in a wheel, `import main_x` would bring in the short names
+SCRIPTS = {recipe: sys.modules[main.__module__] for recipe, main in zip(RECIPES, _MAINS, strict=True)}
 MAX_RECORD_BYTES = 128 << 20
 
 

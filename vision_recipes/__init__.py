@@ -1,18 +1,22 @@
-"""The installed command. The recipes' scripts and packages lie inside this folder, or beside it in a checkout.
+"""Every script and package of the project, as `vision_recipes.…`. They lie in this folder, or beside it in a checkout.
 
-`from vision_recipes.models import load` touches nothing else, so it works next to a `models/` of your own.
-`from vision_recipes import main_pretrain` puts the scripts' folder on `sys.path`, as running one of them does.
+`from vision_recipes import api` is the way in from Python.
 """
 
 import importlib
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+from ._imports import Spellings
 
 _HERE = Path(__file__).resolve().parent
 ROOT = _HERE if (_HERE / "main_pretrain.py").exists() else _HERE.parent
-if ROOT != _HERE:
+_SPELLINGS = Spellings(ROOT, is_checkout=ROOT != _HERE)
+if _SPELLINGS.is_checkout:
     __path__.append(str(ROOT))
+    _SPELLINGS.install()
 
 RECIPES = ("pretrain", "finetune", "linprobe", "cifar", "biggan")
 TOOLS = ("predict", "embed", "visualize", "export", "sample", "fid", "check_data", "sweep", "compare")
@@ -24,16 +28,21 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'vision_recipes' has no attribute {name!r}")
-    for package in ("models", "util", "recipes", "training", "evaluation", "data_pipeline", "tools"):
-        taken = getattr(sys.modules.get(package), "__file__", None)
-        if taken and not Path(taken).resolve().is_relative_to(ROOT):
-            raise ImportError(
-                f"the recipes need the name `{package}`, which {taken} has taken: "
-                "run them with the `vision-recipes` command, in a process of their own"
-            )
-    if sys.path[:1] != [str(ROOT)]:
-        sys.path.insert(0, str(ROOT))
-    return importlib.import_module(_MODULES[name])
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+
+
+class _Package(ModuleType):
+    """Programs for the first release go on from `from vision_recipes import main_pretrain` to `import models`."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in _MODULES:
+            return super().__getattribute__(name)
+        _SPELLINGS.install()
+        return _module(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (__name__,)
+
+
+sys.modules[__name__].__class__ = _Package

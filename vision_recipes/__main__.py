@@ -3,6 +3,7 @@ import sys
 from typing import NoReturn
 
 import vision_recipes
+from util.cli import exit_with
 
 COMMANDS = {name: f"main_{name}" for name in vision_recipes.RECIPES}
 COMMANDS |= {name.replace("_", "-"): name for name in vision_recipes.TOOLS}
@@ -18,9 +19,7 @@ def main() -> NoReturn:
         hint = "".join(f' Did you mean "{close}"?' for close in difflib.get_close_matches(name, COMMANDS, n=1))
         print(f'error: there is no command "{name}".{hint}\n{USAGE}', file=sys.stderr)
         sys.exit(2)
-    command = getattr(vision_recipes, COMMANDS[name.replace("_", "-")])
-    from util.cli import exit_with  # importable only now
-
+    command = vision_recipes._module(COMMANDS[name.replace("_", "-")])
     exit_with(lambda: command.main(arguments))
 
 
