@@ -1,6 +1,6 @@
 """What follows from a recipe's options and the hardware. A run saves the options alone, to rescale elsewhere."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -12,8 +12,10 @@ from data_pipeline.image_set import ImageSet
 from data_pipeline.loaders import EvalLoader, TrainLoader
 from data_pipeline.views import View
 from training.batching import Batches, planned_batches_and_rate, training_loader
+from training.loop import train_epoch
 from training.options import ScheduleOptions
 from training.phase import Loss, Phase
+from training.run import Figures, Run
 from training.schedules import warmup_then_decay
 from util import misc
 
@@ -53,6 +55,16 @@ class Plan(Generic[Options]):
         """With the options' schedule, accumulation and clipping. `more` are further fields of `Phase`."""
         schedule, clip_grad = warmup_then_decay(self.options, self.lr), getattr(self.options, "clip_grad", None)
         return Phase(module, optimizer, loss, schedule, accum_iter=self.batches.accum_iter, clip_grad=clip_grad, **more)
+
+    def train(
+        self, run: Run, phases: Sequence[Phase], loader: TrainLoader, evaluation: Callable[[], Figures]
+    ) -> Figures:
+        """All the epochs that are left or, with `--eval`, none. Returns the contents of results.json."""
+        if self.options.eval:
+            return run.evaluate_only(evaluation)
+        for epoch in run.epochs(loader, evaluation):
+            run.end_epoch(train_epoch(phases, loader, run.device, epoch, run.scaler, run, self))
+        return run.finish()
 
 
 def make_plan(options: Options, training_images: int) -> Plan[Options]:

@@ -99,7 +99,8 @@ def _config_layers(
         values = {name: value for layer in read_config(options_class, saved) for name, value in layer.items()}
         habits = {name: values.pop(name) for name in list(values) if declared[name].declared.runtime}
         return [values], {name: value for name, value in habits.items() if name not in _FOR_ONE_START}
-    return read_config(options_class, SHIPPED / family / "quickstart.yaml"), {}
+    quickstart = SHIPPED / family / "quickstart.yaml"  # a user's own recipe has only its defaults
+    return read_config(options_class, quickstart) if quickstart.is_file() else [], {}
 
 
 def _config_beside(source: str | None) -> Location | None:
