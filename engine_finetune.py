@@ -4,41 +4,54 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loaders import EvalLoader, TrainLoader
 from data_pipeline.mixing import Mixer, MixingOptions
 from data_pipeline.views import View
-from evaluation.classification import METRICS, judge, largest_class_share, scoring_batch, summarise
-from evaluation.inference import collect, normalised_for
+from evaluation.classification import scoring_batch
+from evaluation.inference import Outputs, collect, normalised_for
 from evaluation.metric import Metric
-from evaluation.plots import plot_confusion
+from evaluation.mistakes import SHOWN, mistakes_sheet
 from evaluation.probes import labels_of
 from training.averaging import WeightAverage
 from training.loop import train_epoch
 from training.lr_find import find_learning_rate
-from training.phase import Phase
+from training.phase import Loss, Phase
 from training.plan import Plan
 from training.run import Run
+from training.tasks import task_of
 from util import misc
+from util.files import write_csv
 from util.options import specs
 
 
 def classification_phase(model: Any, optimizer: torch.optim.Optimizer, args: Any, ema: WeightAverage | None) -> Phase:
     plan, bare = Plan.of(args), getattr(model, "module", model)
-    mixer = Mixer(_mixing(plan.options), bare.config.input_size)
+    task, mixer = task_of(bare), Mixer(_mixing(plan.options), bare.config.input_size)
 
     def prepare(batch: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-        images, labels, *drawn = batch
-        return mixer.apply(normalised_for(bare, images), labels, drawn[0] if drawn else {}, bare.config.nb_classes)
+        images, labels, *collated = batch
+        drawn = collated[0] if collated else _draw_now(mixer, images)
+        return mixer.mix(normalised_for(bare, images), task.soften(labels, mixer.options.smoothing), drawn)
 
-    def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
+    def loss(batch: tuple[Tensor, Tensor]) -> Loss:
         images, targets = batch
-        return -(targets * model(images).float().log_softmax(dim=1)).sum(dim=1).mean()
+        return task.loss(model(images).float(), targets)
 
     return plan.phase(model, optimizer, loss, prepare=prepare, after_update=ema.update if ema else None)
+
+
+def _draw_now(mixer: Mixer, images: Tensor) -> dict[str, Tensor]:
+    """For a user's own loader, whose images have no index: from torch's generator, as dropout is."""
+    if not mixer.is_active:
+        return {}
+    draws = Draws(int(torch.randint(2**31, ())), 0, np.arange(len(images)))
+    return misc.backend().send(mixer.draw(draws), images.device)
 
 
 def _mixing(options: Any) -> MixingOptions:
@@ -48,7 +61,7 @@ def _mixing(options: Any) -> MixingOptions:
     asked: dict[str, Any] = {
         name: value for name in specs(MixingOptions) if (value := getattr(options, name, None)) is not None
     }
-    return replace(MixingOptions(smoothing=0.0), **asked)
+    return replace(MixingOptions(smoothing=0.0, reprob=0.0), **asked)
 
 
 def train_one_epoch(
@@ -79,39 +92,64 @@ class Evaluation:
         args: Any,
         ema: WeightAverage | None = None,
         left_out: Sequence[str] = (),
+        originals: ImageSet | None = None,
     ) -> None:
+        """Where `images` are cached features, `originals` are the images, and `left_out` tells of those without any."""
+        self.task, self._originals = task_of(model), originals or images
         self.run, self.args, self.class_names = run, args, model.card.class_names
         self._plan = plan = Plan.of(args)
         batch_size = scoring_batch(plan.batches.per_rank, len(self.class_names))
         self.loader = EvalLoader(images, view, plan.options, batch_size=batch_size)
-        self.left_out = list(left_out)  # before the loader, as when features were cached
+        self.left_out = list(left_out)
         models = {"": model} | ({"ema_": ema.average} if ema else {})
         flips = {"": False} | ({"_flips": True} if plan.options.flip_eval else {})
         self.variants = {(start, end): (models[start], flips[end]) for start in models for end in flips}
         self.metrics = [
-            Metric(f"{start}{name}{end}", name != "loss") for start, end in self.variants for name in METRICS
+            Metric(f"{start}{metric}{end}", metric.higher_is_better)
+            for start, end in self.variants
+            for metric in self.task.metrics
         ]
 
     def __call__(self) -> dict[str, Any]:
-        figures, confusion = self._score(*self.variants["", ""])
-        self.run.picture("confusion", lambda: plot_confusion(confusion, self.class_names))
+        figures, outputs = self._score(*self.variants["", ""])
+        if self.run.writer:
+            self._show(outputs)
         for (start, end), variant in list(self.variants.items())[1:]:
             more, _ = self._score(*variant)
-            figures |= {f"{start}{name}{end}": more[name] for name in METRICS}
+            figures |= {f"{start}{name}{end}": more[name] for name in self.task.metrics if name in more}
+        if (deciding := self._plan.options.best_metric or self.metrics[0]) not in figures:
+            misc.warn(f"the held-out images do not define {deciding}, so it picks no best checkpoint")
         return figures
 
-    def _score(self, model: Any, flips: bool) -> tuple[dict[str, Any], Tensor]:
-        images = self.loader.images
+    def _score(self, model: Any, flips: bool) -> tuple[dict[str, Any], Outputs]:
+        images, task = self.loader.images, self.task
 
-        def logits(batch: tuple[Tensor, Tensor]) -> Tensor:
+        def compute(batch: tuple[Tensor, Tensor]) -> Tensor:
             imgs = normalised_for(model, batch[0])
             return (model(imgs) + model(imgs.flip(3))) / 2 if flips else model(imgs)
 
-        outputs = collect(
-            model, self.loader, logits, self._plan.precision, lambda rows, which: judge(rows, labels_of(images, which))
-        )
-        figures, confusion = summarise(outputs.values, labels_of(images, outputs.indices), self.class_names)
-        return figures | {"left_out": self.left_out + outputs.left_out}, confusion
+        def condense(rows: Tensor, indices: Tensor) -> Tensor:
+            return task.condense(rows, labels_of(images, indices))
+
+        outputs = collect(model, self.loader, compute, self._plan.precision, condense)
+        figures = task.figures(outputs.values, labels_of(images, outputs.indices))
+        figures |= {str(name): float(figures[name]) for name in task.metrics if name in figures}
+        return {"n": len(outputs.indices), **figures, "left_out": self.left_out + outputs.left_out}, outputs
+
+    def _show(self, outputs: Outputs) -> None:
+        """The task's pictures, predictions.csv and mistakes.png."""
+        images, task = self.loader.images, self.task
+        targets, paths = labels_of(images, outputs.indices), list(map(images.name, outputs.indices.tolist()))
+        for name, draw in task.pictures(outputs.values, targets).items():
+            self.run.picture(name, draw)
+        headings, columns = zip(*task.truth(targets).items(), *task.predict(outputs.values).items(), strict=True)
+        write_csv(self.run.folder / "predictions.csv", [("path", *headings), *zip(paths, *columns, strict=True)])
+        if (badness := task.mistakes(outputs.values, targets)) is not None:
+            worst = badness.argsort(descending=True, stable=True)[: min(SHOWN, int((badness > 0).sum()))]
+            index_of = {self._originals.name(index): index for index in range(len(self._originals))}
+            indices = [index_of[paths[row]] for row in worst.tolist()]
+            captions = [task.caption(outputs.values[row], targets[row]) for row in worst.tolist()]
+            self.run.picture("mistakes", lambda: mistakes_sheet(self._originals, indices, captions))
 
 
 def fit(
@@ -125,6 +163,9 @@ def fit(
 ) -> dict[str, Any]:
     """Trains, or does what `--eval` or `--lr_find` ask for in its place."""
     options = Plan.of(args).options
+    if getattr(options, "balance", False) and not options.eval:
+        assert loader.images.labels is not None
+        loader.shares = evaluation.task.shares(loader.images.labels)
     if options.lr_find and not options.eval:
         return find_learning_rate(run, classification_phase(model, optimizer, args, None), loader, args)
     if options.eval:
@@ -133,11 +174,6 @@ def fit(
         for epoch in run.epochs(loader, evaluation):
             run.end_epoch(train_one_epoch(model, loader, optimizer, run.device, epoch, run.scaler, run, args, ema))
         results = run.finish()
-    _warn_if_guessing(results, evaluation.loader.images)
+    held_out = evaluation.loader.images
+    evaluation.task.warn_if_guessing(results, labels_of(held_out, torch.arange(len(held_out))))
     return results
-
-
-def _warn_if_guessing(results: dict[str, Any], images: ImageSet) -> None:
-    guessing = largest_class_share(labels_of(images, torch.arange(len(images))))
-    if results.get("acc1", 100) <= guessing + 1e-9 < 100:
-        misc.warn(f"acc1 {results['acc1']:.4g} is no better than always guessing the largest class ({guessing:.4g})")

@@ -68,7 +68,7 @@ def linprobe(options: ProbeOptions) -> dict[str, Any]:
             train, unreadable = (val, []) if options.eval else cached_features(model, splits.train, *encoding)
             check_unreadable(unreadable, len(splits.train), options.max_unreadable)
             loader = plan.loader(train, None)
-            evaluation = Evaluation(probe, val, None, run, plan, left_out=left_out)
+            evaluation = Evaluation(probe, val, None, run, plan, left_out=left_out, originals=splits.held_out)
         else:
             view = ResizedCropView(model.config.input_size, options.min_crop, byol=True)
             loader = plan.loader(splits.train, view)

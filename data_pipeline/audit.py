@@ -143,7 +143,7 @@ def contact_sheet(
             text, font = lettering(f"{split}: {title}" if title else split)
             draw.text((left + 2, top + 2), text, fill="black", font=font)
             for column, index in enumerate(indices.tolist()):
-                sheet.paste(_thumbnail(images, index, side), (left + column * cell, top + caption))
+                sheet.paste(thumbnail(images, index, side), (left + column * cell, top + caption))
     return sheet
 
 
@@ -182,7 +182,7 @@ def _spread(values: np.ndarray, count: int) -> np.ndarray:
     return values[np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(int)]
 
 
-def _thumbnail(images: ImageSet, index: int, side: int) -> Image.Image:
+def thumbnail(images: ImageSet, index: int, side: int) -> Image.Image:
     try:
         pixels = stretched(images.read(index, at_least=(side, side))).numpy()
     except UnreadableImage:

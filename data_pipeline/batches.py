@@ -60,7 +60,10 @@ class BatchMaker(Dataset):
 
     def collated(self, pixels: Tensor, shown: np.ndarray, draws: Draws) -> Any:
         labels = np.zeros_like(shown) if self.images.labels is None else self.images.labels[shown]
-        return self.collate(pixels.contiguous(), torch.from_numpy(labels).long(), draws)
+        targets = torch.from_numpy(labels)
+        return self.collate(
+            pixels.contiguous(), targets.long() if labels.dtype.kind in "iu" else targets.float(), draws
+        )
 
     def read(
         self, reader: Callable[[int, Size | None], Tensor], draws: Draws, unreadable: Unreadable

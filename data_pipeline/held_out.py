@@ -121,7 +121,9 @@ def fingerprint(splits: Splits) -> str | None:
         return None
     lines = _lines(images)
     order = sorted(range(len(images)), key=lines.__getitem__)
-    labels = [] if images.labels is None else [splits.class_names[label] for label in images.labels[order]]
+    labels = []  # other targets depend on what their task fitted, which two runs need not share
+    if splits.has_classes and images.labels is not None:
+        labels = [splits.class_names[label] for label in images.labels[order]]
     pixels = []
     for place in sample_indices(len(order), FINGERPRINTED):
         with suppress(UnreadableImage):

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data_pipeline.images import UnreadableImage
+from data_pipeline.raw_labels import RawLabels
 from models.card import ModelCard
 
 Conversion = Callable[[Tensor], Tensor]  # of one image or of a batch alike
@@ -21,7 +23,7 @@ class ImageSet(ABC):
     """Images by index. Picklable, and cheap to hand to loader workers."""
 
     channels: int
-    labels: np.ndarray | None  # int64, an index into the class names for each image
+    labels: np.ndarray | None  # for each image: an int64 index into the class names or raw labels, or its target
     is_encoded = False  # whether `read` decodes a file each time
 
     @abstractmethod
@@ -202,6 +204,16 @@ class Splits:
     label_source: str = ""  # such as 'column "species" of train.csv', or "folder names"
     card: ModelCard | None = None  # once its statistics have been applied to the deep images
     stored_val: ImageSet | None = None  # and `val` as it was before that
+    raw_labels: RawLabels | None = None  # in place of classes, until a task has made its targets of them
+    task: str = "single"  # from then on, `class_names` name its outputs
+    fitted: dict[str, Any] = field(default_factory=dict)  # by the task
+    groups: np.ndarray | None = None  # each image's of `train` as it was found, by --group_column
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the images' labels index `class_names`."""
+        labels = self.train.labels
+        return bool(self.class_names) and labels is not None and labels.ndim == 1 and labels.dtype.kind in "iu"
 
     @property
     def held_out(self) -> ImageSet:

@@ -18,6 +18,7 @@ from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet, TensorImages
 from data_pipeline.on_device import PackedFiles, unpacked
 from data_pipeline.options import ReadingOptions
+from data_pipeline.sources.selection import drawn_by_share
 from data_pipeline.views import View
 from data_pipeline.workers import in_order, useful_workers
 from util import misc
@@ -75,6 +76,7 @@ class TrainLoader:
         self.images_per_step = batch_size * batches_per_step * misc.get_world_size()
         self.steps_per_epoch = math.ceil(len(images) / self.images_per_step)
         self.unreadable: Unreadable = {}
+        self.shares: np.ndarray | None = None  # how often to draw each image, if not once in an epoch
         self._batches = BatchMaker(images, view, collate, substitute=True)
         self._epoch = self._first_step = 0
 
@@ -98,8 +100,13 @@ class TrainLoader:
 
     def __iter__(self) -> Iterator[Any]:
         order = np.fromiter(self.sampler, dtype=np.int64).reshape(-1, self.batch_size)
-        keys = [Draws(self.seed, self._epoch, row) for row in order[self._first_step * self.batches_per_step :]]
-        for batch, unreadable in self._load(keys):
+        if self.shares is None:
+            keys = [Draws(self.seed, self._epoch, row) for row in order]
+        else:  # each step has a seed of its own, or an image's repeats would all be augmented alike
+            order = drawn_by_share(self.shares, misc.derive_seed(self.seed, self._epoch, "balance"))[order]
+            seeds = (misc.derive_seed(self.seed, number // self.batches_per_step) for number in range(len(order)))
+            keys = [Draws(seed, self._epoch, row) for seed, row in zip(seeds, order, strict=True)]
+        for batch, unreadable in self._load(keys[self._first_step * self.batches_per_step :]):
             for index in unreadable.keys() - self.unreadable.keys():
                 print(f"warning: {unreadable[index]}. Another image takes its place", file=sys.stderr, flush=True)
             self._note(unreadable)

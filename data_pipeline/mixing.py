@@ -34,6 +34,11 @@ class MixingOptions:
     mixup_mode: Literal["batch", "pair", "elem"] = option("batch", "draw for each batch, pair or image")
 
 
+def smoothed_one_hot(labels: Tensor, classes: int, smoothing: float) -> Tensor:
+    one_hot = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+    return one_hot * (1 - smoothing) + smoothing / classes
+
+
 @dataclass(frozen=True)
 class Mixer:
     options: MixingOptions
@@ -47,6 +52,10 @@ class Mixer:
     def __call__(self, images: Tensor, labels: Tensor, draws: Draws) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """As a loader's `collate`."""
         return images, labels, self.draw(draws)
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self.options.reprob or self.options.mixup or self.options.cutmix or self.options.cutmix_minmax)
 
     def draw(self, draws: Draws) -> dict[str, Tensor]:
         """Boxes are (top, bottom, left, right); an empty one does nothing."""
@@ -63,15 +72,16 @@ class Mixer:
 
     def apply(self, images: Tensor, labels: Tensor, plan: dict[str, Tensor], classes: int) -> tuple[Tensor, Tensor]:
         """Normalised images and their labels, to augmented images and target probabilities."""
-        smoothing = self.options.smoothing
-        one_hot = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
-        targets = one_hot * (1 - smoothing) + smoothing / classes
+        return self.mix(images, smoothed_one_hot(labels, classes, self.options.smoothing), plan)
+
+    def mix(self, images: Tensor, targets: Tensor, plan: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """An image's targets are blended as its pixels are."""
         if "erase_boxes" in plan:
             images = torch.where(self._inside(plan["erase_boxes"]), self._filling(images), images)
         if "own_share" in plan:  # each image is mixed with the one at the other end of the batch
             own = plan["own_share"][:, None, None, None] * ~self._inside(plan["cut_boxes"])
             images = own * images + (1 - own) * images.flip(0)
-            share = own.mean(dim=(1, 2, 3))[:, None]
+            share = own.mean(dim=(1, 2, 3)).view(-1, *[1] * (targets.ndim - 1))
             targets = share * targets + (1 - share) * targets.flip(0)
         return images, targets
 

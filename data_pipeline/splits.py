@@ -18,7 +18,7 @@ from util import misc
 from util.errors import UsageError
 
 DEFAULT_DOWNLOADS = "data"
-Labels = Literal["needed", "optional"]
+Labels = Literal["needed", "optional", "raw"]
 
 
 def open_splits(
@@ -59,7 +59,8 @@ def ready_splits(splits: Splits, options: DataOptions, seed: int) -> Splits:
         val = _ready_to_score(train, options)
         return replace(splits, train=val, val=val)
     if options.train_images:
-        labels = np.zeros(len(train), dtype=np.int64) if train.labels is None else train.labels
+        labels = train.labels if splits.has_classes else np.zeros(len(train), dtype=np.int64)
+        assert labels is not None
         train = train.subset(balanced_indices(labels, options.train_images, seed))
     if options.cache and not getattr(options, "eval", False):
         train = cached(train, options.cache_path, options.cache_side)

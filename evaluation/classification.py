@@ -34,6 +34,11 @@ def confusion_matrix(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
     return _sparse_confusion(labels, predicted, classes).to_dense()
 
 
+def confusion_to_draw(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
+    confusion = _sparse_confusion(labels, predicted, classes)
+    return confusion.to_dense() if classes <= MAX_DENSE_CLASSES else confusion
+
+
 def _sparse_confusion(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
     cells = torch.stack([labels.long(), predicted.long()])
     return torch.sparse_coo_tensor(
@@ -63,10 +68,10 @@ def summarise(judged: Tensor, labels: Tensor, class_names: Sequence[str]) -> tup
         "acc5": 100 * in_top5.mean().item(),
         "loss": losses.mean().item(),
         **{name: values[support + claimed > 0].mean().item() for name, values in by_class.items()},
+        "balanced_accuracy": by_class["recall"][support > 0].mean().item(),
         **_listing({"n": support} | by_class, class_names),
     }
-    confusion = _sparse_confusion(labels, predicted, classes)
-    return figures, confusion.to_dense() if classes <= MAX_DENSE_CLASSES else confusion
+    return figures, confusion_to_draw(labels, predicted, classes)
 
 
 def _listing(by_class: dict[str, Tensor], class_names: Sequence[str]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def describe(model: Any) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "architecture": {"kind": kind, **dataclasses.asdict(model.config)},
         "class_names": list(normalization.pop("class_names")),
+        "task": {"task": normalization.pop("task"), "fitted": normalization.pop("fitted")},
         "normalization": normalization,
     }
 

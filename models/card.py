@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # as Pillow numbers them
@@ -16,6 +17,8 @@ class ModelCard:
     z_var: float = 1.0  # of a generator's noise
     crop_mode: str = "center"  # or "squash": the resizing before the crop does not keep the aspect
     full_precision: bool = False  # it takes 16-bit values over 65,535, or floats as stored, and then mean and std
+    task: str = "single"  # the kind of label that the head predicts; `class_names` name its outputs
+    fitted: dict[str, Any] = field(default_factory=dict, hash=False)  # by the task, such as a regression's scale
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "class_names"):  # files hold lists

@@ -148,7 +148,7 @@ def _folder_weights(folder: Path, source: str, hints: dict[str, Any]) -> Weights
 
 
 def card_of(checkpoint: dict[str, Any]) -> ModelCard:
-    return ModelCard(**checkpoint["normalization"], class_names=checkpoint["class_names"])
+    return ModelCard(**checkpoint["normalization"], class_names=checkpoint["class_names"], **checkpoint.get("task", {}))
 
 
 def holds_biggan(checkpoint: dict[str, Any]) -> bool:

@@ -19,6 +19,7 @@ from models.transfer import summarise, transfer
 from training.architecture import ModelOptions, fields_from_data, normalisation, stored_fields
 from training.averaging import WeightAverage
 from training.placement import place, seeded
+from training.tasks import TASKS
 from util import misc
 from util.errors import UsageError
 from util.options import option
@@ -40,6 +41,8 @@ class ClassifierOptions(ModelOptions):
         True, "accepted for old command lines: evaluation is always shared and exact", runtime=True
     )
     lr_find: bool = option(False, "plot loss against learning rate, suggest one, and train nothing", runtime=True)
+    task: str | None = option(None, "the kind of label; unset: single, or a resumed or scored model's", registry=TASKS)
+    balance: bool = option(False, "draw each class equally often, in epochs of the usual length")
 
 
 def build_classifier(
@@ -60,13 +63,15 @@ def build_classifier(
     was_classifier = weights is not None and _head_size(weights) > 0
     is_small = max(config.input_size) <= 64  # such images have no margin to spare
     usual = 1.0 if is_small else classic_crop_pct(config.input_size)
+    crop_pct = options.crop_pct or (card.crop_pct if was_classifier else usual)
     model.card = replace(
-        card, crop_pct=options.crop_pct or (card.crop_pct if was_classifier else usual), class_names=splits.class_names
+        card, crop_pct=crop_pct, class_names=splits.class_names, task=splits.task, fitted=splits.fitted
     )
     if weights and resuming:
         transfer(weights, model)
     elif weights:
         keeps_head = weights.card.class_names in ((), splits.class_names) and _head_size(weights) == classes
+        keeps_head &= weights.card.task == splits.task
         report = transfer(weights, model, leave_out=() if keeps_head else (f"{head_name(model)}.",))
         misc.say(str(report))
         if report.new and options.eval:

@@ -16,6 +16,7 @@ from evaluation.classification import judge, summarise
 from evaluation.probes import RIDGE, ridge_accuracy
 from models.fastnet import FastNet
 from training.lr_find import suggest_rate
+from training.tasks import single
 from util.errors import UsageError
 
 QUICK = "--epochs 2 --warmup_epochs 0 --batch_size 8 --precision fp32"
@@ -186,8 +187,8 @@ def test_a_timm_name_is_fine_tuned_and_probed_with_its_statistics_frozen(photos)
 
 
 def test_early_stopping_ends_on_the_best_weights(photos, monkeypatch):
-    script, score = iter([50.0, 70.0, 60.0, 70.0, 70.0]), engine_finetune.summarise
-    monkeypatch.setattr(engine_finetune, "summarise", lambda *a: (score(*a)[0] | {"f1": next(script)}, score(*a)[1]))
+    script, score = iter([50.0, 70.0, 60.0, 70.0, 70.0]), single.summarise
+    monkeypatch.setattr(single, "summarise", lambda *a: (score(*a)[0] | {"f1": next(script)}, score(*a)[1]))
     results = train("finetune", photos, "run", "--epochs 9 --patience 2 --best_metric f1 --no_model_ema")
     assert (results["stopped_by"], len(log_lines("run")), checkpoint("run", "best")["epoch"]) == ("patience", 4, 1)
     torch.testing.assert_close(checkpoint("run")["model"], checkpoint("run", "best")["model"], rtol=0, atol=0)
@@ -201,8 +202,8 @@ def test_early_stopping_ends_on_the_best_weights(photos, monkeypatch):
 
 
 def test_with_patience_a_run_that_reaches_its_last_epoch_also_ends_on_the_best_weights(photos, monkeypatch):
-    script, score = iter([70.0, 60.0, 70.0]), engine_finetune.summarise
-    monkeypatch.setattr(engine_finetune, "summarise", lambda *a: (score(*a)[0] | {"acc1": next(script)}, score(*a)[1]))
+    script, score = iter([70.0, 60.0, 70.0]), single.summarise
+    monkeypatch.setattr(single, "summarise", lambda *a: (score(*a)[0] | {"acc1": next(script)}, score(*a)[1]))
     assert train("finetune", photos, "run", "--patience 5 --no_model_ema")["loss"] == log_lines("run")[0]["loss"]
 
 

@@ -1,23 +1,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import torch
+from typing import Any
 
 from data_pipeline.loaders import EvalLoader
 from evaluation.inference import centre_view, collect, normalised_for
 from tools.inputs import InferenceOptions
+from training.tasks import task_of
 from util import misc
 from util.config import parse_options
 from util.errors import UsageError
 from util.files import write_csv
 from util.launch import launch
 
-Prediction = tuple[str, str, float]
+Prediction = tuple[Any, ...]  # the path, and then the task's columns: of a class, its label and probability
 
 
 @dataclass(frozen=True)
 class PredictOptions(InferenceOptions):
-    """Classify images, into a CSV file with the columns path, label and probability."""
+    """Label images, into a CSV file: path, label and probability, or the columns of the checkpoint's task."""
 
     suffix = ".csv"
 
@@ -26,19 +26,17 @@ def predict(options: PredictOptions) -> list[Prediction]:
     model, images = options.open()
     if not getattr(model.config, "nb_classes", 0):
         raise UsageError(f"{options.checkpoint} has no classification head: fine-tune it first, or use `embed`")
+    task = task_of(model, options.checkpoint)
     outputs = collect(
         model,
         EvalLoader(images, centre_view(model), options, batch_size=options.batch_size),
         lambda batch: model(normalised_for(model, batch[0])),
         options.resolved_precision(),
-        digest=lambda logits, _: torch.stack([logits.argmax(dim=1), logits.softmax(dim=1).amax(dim=1)], dim=1),
+        digest=lambda rows, _: task.condense(rows, None),
     )
-    names = model.card.class_names or [str(label) for label in range(model.config.nb_classes)]
-    rows = [
-        (images.name(index), names[int(label)], round(probability, 6))
-        for index, (label, probability) in zip(outputs.indices.tolist(), outputs.values.tolist(), strict=True)
-    ]
-    options.write(lambda file: write_csv(file, [("path", "label", "probability"), *rows]))
+    columns = task.predict(outputs.values)
+    rows = list(zip(map(images.name, outputs.indices.tolist()), *columns.values(), strict=True))
+    options.write(lambda file: write_csv(file, [("path", *columns), *rows]))
     misc.say(f"wrote {len(rows):,} predictions to {options.output}")
     return rows
 

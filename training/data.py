@@ -5,18 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline import held_out
-from data_pipeline.classes import in_class_order
 from data_pipeline.held_out import LIST, Origin
 from data_pipeline.image_set import Splits
-from data_pipeline.splits import find_splits, needs_split, ready_splits, require_classes
+from data_pipeline.splits import find_splits, needs_split, ready_splits
 from models.formats.files import is_url
 from models.formats.weights import Weights
 from models.loading import open_source
+from training.labels import choose_task, with_targets
 from training.options import RunOptions
 from training.released import continue_as_begun
 from training.resuming import saved_options
 from training.run import Run
 from training.statistics import precision_to_read, with_statistics
+from training.tasks import TASKS
 from util import misc
 from util.config_files import reading
 from util.options import specs
@@ -38,11 +39,13 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
 
     channels = options.in_chans or (weights.config.in_chans if weights else None)
     is_fixed = run.resumed is not None or options.eval
+    fixed = weights if is_fixed else None
+    task = choose_task(getattr(options, "task", None), fixed) if labelled else None
     splits = find_splits(
         options,
         channels,
         labelled,
-        labels="needed" if labelled else "optional",
+        labels="optional" if task is None else "needed" if TASKS[task].reads_classes else "raw",
         scoring=is_other_data,
         full_precision=precision_to_read(options, weights, is_fixed),
     )
@@ -58,10 +61,8 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
         run.files[LIST] = "".join(f"{line}\n" for line in listed)
     run.entries["data"] = held_out.record_of(options, listed, limit)
 
-    if labelled and weights and weights.card.class_names and splits.class_names and is_fixed:
-        splits = in_class_order(splits, weights.card.class_names, weights.source, may_lack=options.eval)
-    if labelled:
-        require_classes(splits)
+    if task:
+        splits = with_targets(splits, task, fixed, may_lack=options.eval)
     return with_statistics(ready_splits(splits, options, options.seed), options, weights, is_fixed)
 
 

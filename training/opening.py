@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.image_set import Splits
+from data_pipeline.sources.labels import some
 from evaluation.lettering import printable
 from models.biggan import BigGANConfig
 from training.batching import Batches
@@ -27,7 +28,7 @@ def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, prec
         if splits.val is splits.train
         else f"{len(splits.train):,} training{held_out} images"
     )
-    classes = f", {len(splits.class_names)} classes" if splits.class_names else ""
+    classes = f", {len(splits.class_names)} classes" if splits.has_classes else ""
     name, millions = type(model).__name__.removeprefix("FSDP"), sum(p.numel() for p in model.parameters()) / 1e6
     return (
         f"devices: {misc.backend().describe()}, {precision}\n"
@@ -42,6 +43,9 @@ def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, prec
 def _classes_line(splits: Splits) -> str:
     if not splits.class_names or splits.train.labels is None:
         return ""
+    if not splits.has_classes:
+        names = some(map(printable, splits.class_names), LISTED_CLASSES)
+        return f"{splits.task}, from {splits.label_source or splits.description}: {names}\n"
     counts = np.bincount(splits.train.labels, minlength=len(splits.class_names))
     listed = ", ".join(
         f"{printable(name)} {count:,}" for name, count in zip(splits.class_names[:LISTED_CLASSES], counts, strict=False)

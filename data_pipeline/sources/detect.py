@@ -12,7 +12,7 @@ from data_pipeline.sources.combined import Chained, with_channels
 from data_pipeline.sources.fetch import refuse_url
 from data_pipeline.sources.files import EncodedImages, ImageFiles, Reading
 from data_pipeline.sources.folders import all_images
-from data_pipeline.sources.labels import only_training_images, printable, split_mentioned
+from data_pipeline.sources.labels import classes_as_raw_labels, only_training_images, printable, split_mentioned
 from data_pipeline.sources.listings import listings, one_for_each_split, open_tree, table_files
 from data_pipeline.sources.named import check_name, open_named, open_sample, sets_in
 from data_pipeline.sources.parquet import holds_images, open_parquet
@@ -44,7 +44,7 @@ def open_source(
     `unlabelled` adds STL-10's unlabelled images to its training split, and gives up its labels.
     `options` say how tables and shards are read.
     Labels that are faulty or in doubt are refused where `labels` is "needed", and left out where it is "optional".
-    Unset, faults are refused and doubts are noted. "ignored" leaves out all labels.
+    Unset, faults are refused and doubts are noted. "ignored" leaves out all labels. "raw" gives `raw_labels`.
     With `scoring`, both splits are the images to score: the held-out split or, if the data has no splits, all of it.
     `full_precision` reads images as float32 in place of uint8; None does so if the data has more than 8 bits.
     """
@@ -69,9 +69,11 @@ def open_source(
     if labels == "ignored":
         train.labels = (val or train).labels = None
         splits = replace(splits, class_names=(), label_source="")
+    if labels == "raw" and splits.class_names:
+        splits = classes_as_raw_labels(splits, bool(options and options.lenient_data))
     if scoring:
         train = val = train if val is None else val
-        if labels == "needed" and val.labels is None:
+        if labels in ("needed", "raw") and val.labels is None:
             raise UsageError(
                 f"the images to score in {splits.description}, such as {printable(val.name(0))}, have no labels."
                 f" Give labelled images as --data_path{''.join(f'; {printable(note)}' for note in splits.notes)}"

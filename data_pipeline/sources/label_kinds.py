@@ -4,14 +4,10 @@ import re
 from collections.abc import Sequence
 
 from data_pipeline.images import SUFFIXES
+from data_pipeline.raw_labels import is_number as is_number
 
 MAX_FRACTIONS = 20  # a few, such as ratings from 0.5 to 5, are classes
 MIN_IMAGES_TO_JUDGE = 20  # below this, a class for each image may be a small trial
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
-
-
-def is_number(text: str) -> bool:
-    return _NUMBER.fullmatch(text) is not None
 
 
 def unlike_classes(names: Sequence[str], images: int) -> str | None:

@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.raw_labels import RawLabels
 from data_pipeline.sources.label_kinds import is_number, unlike_classes
 from data_pipeline.sources.request import AS_FOUND, Request
 from util.errors import UsageError, did_you_mean
@@ -145,6 +146,13 @@ def join(parts: Sequence[Part], description: object, notes: list[str], request: 
         _remark_on_classes(train, notes)
     source = train.label_source if train.classes else ""
     return Splits(train.images, val.images if val else None, train.classes, str(description), notes, source)
+
+
+def classes_as_raw_labels(splits: Splits, lenient: bool) -> Splits:
+    """For data that can only have classes, such as folders: their names are its one column."""
+    places = [f'the class "{name}" of {splits.description}' for name in splits.class_names]
+    cells, source = np.array(splits.class_names, object)[:, None], splits.label_source or splits.description
+    return replace(splits, class_names=(), raw_labels=RawLabels((), cells, places, source, lenient))
 
 
 def names_no_class(name: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal
 from data_pipeline.options import SourceOptions
 from util.errors import UsageError
 
-LabelUse = Literal["needed", "optional", "ignored"]
+LabelUse = Literal["needed", "optional", "ignored", "raw"]  # raw labels are needed, and need not be classes
 
 
 class LabelFault(UsageError):
@@ -24,7 +24,7 @@ class Request:
 
     @property
     def refuses_faults(self) -> bool:
-        return self.labels in ("needed", None)
+        return self.labels in ("needed", "raw", None)
 
     def give_up_labels(self, fault: str, notes: list[str]) -> None:
         """Refuses the data if its labels matter. Otherwise the caller goes on without them."""

@@ -41,6 +41,14 @@ def balanced_indices(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     return np.sort(order[np.argsort(rank, kind="stable")[:count]])
 
 
+def drawn_by_share(shares: np.ndarray, seed: int) -> np.ndarray:
+    """As many indices as there are shares. Each comes as often as its share says, rounded up or down by chance."""
+    generator = np.random.default_rng(seed)
+    order = np.lexsort((generator.random(len(shares)), shares))  # a class together, so that its total is as exact
+    ends = np.cumsum(shares[order]) * (len(shares) / shares.sum())
+    return order[np.searchsorted(ends, np.arange(len(shares)) + generator.random()).clip(max=len(shares) - 1)]
+
+
 def _shuffle_within_classes(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A random order of the images and, in that order, each one's rank within its class and that class's size."""
     order = np.random.default_rng(seed).permutation(len(labels))

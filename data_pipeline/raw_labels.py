@@ -1,0 +1,118 @@
+"""Labels as the data holds them, for a task to make its targets of."""
+
+import ast
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from util import misc
+from util.errors import UsageError
+
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # or three decimals
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
+@dataclass(frozen=True)
+class RawLabels:
+    """A row of cells for each image: a table's columns, an array's, or one column of folder names."""
+
+    headings: tuple[str, ...]  # empty where the columns have none
+    cells: np.ndarray  # [images, columns], of `str` objects or of numbers
+    places: Sequence[str]  # where each row is written
+    source: str = ""  # such as 'column "age" of train.csv'
+    lenient: bool = False
+    whole: "RawLabels | None" = None  # all rows, which decide what a comma means
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def take(self, rows: np.ndarray) -> "RawLabels":
+        return replace(
+            self, cells=self.cells[rows], places=[self.places[row] for row in rows], whole=self.whole or self
+        )
+
+    def texts(self) -> list[str]:
+        """Of labels that are one column."""
+        if self.cells.shape[1] != 1:
+            raise UsageError(f"{self.source} are several labels for an image: choose one with --label_column")
+        return list(map(str, self.cells[:, 0]))
+
+    def lists(self) -> list[list[str]]:
+        """The items of each cell, as in `['a', 'b']`, `a|b`, `a;b`, `a,b` or `a b`."""
+        everything = set((self.whole or self).texts())
+        plain = "".join(text for text in everything if not _is_list(text))
+        separator = next((mark for mark in "|;," if mark in plain), "\n" if any(map(_is_list, everything)) else None)
+        items = {text: _items(text) if _is_list(text) else text.split(separator) for text in set(self.texts())}
+        items = {text: [item.strip() for item in found if item.strip()] for text, found in items.items()}
+        return [items[text] for text in self.texts()]
+
+    def spread(self) -> "RawLabels":
+        """With a column for each item, where one column holds lists such as `[0.5, 2]`."""
+        if self.cells.shape[1] != 1 or not any(map(_is_list, self.texts())):
+            return self
+        rows = [_items(text) if _is_list(text) else [text] for text in self.texts()]
+        if odd := [row for row, items in enumerate(rows) if len(items) != len(rows[0])]:
+            raise UsageError(
+                f"{self.places[odd[0]]} has {len(rows[odd[0]])} value(s), and {self.places[0]} has {len(rows[0])}. "
+                "Give every image as many or, if they are lists of classes, give --task multilabel"
+            )
+        return replace(self, headings=(), cells=np.array(rows, object), whole=None)
+
+    def numbers(self) -> np.ndarray:
+        """float64 [images, columns]. Decimal commas are read."""
+        if self.cells.dtype.kind in "biuf":
+            values = self.cells.astype(np.float64)
+        else:
+            for column in range(self.cells.shape[1]):
+                (self.whole or self)._check_commas(column)
+            known = {
+                text: float(text.replace(",", ".")) if is_number(text) else np.nan for text in set(self.cells.flat)
+            }
+            values = np.array([known[text] for text in self.cells.flat]).reshape(self.cells.shape)
+        self.require(np.isfinite(values), "a number such as 1234.5 or 1234,5")
+        return values
+
+    def require(self, is_sound: np.ndarray, expected: str, way_out: str = "Correct it, or remove the image.") -> None:
+        """Refuses the first cell that is not sound, by its place."""
+        if not is_sound.all():
+            row, column = np.argwhere(~is_sound)[0]
+            what = f'"{self.headings[column]}"' if self.headings else "the label"
+            found = f'"{str(cell)[:60]}"' if (cell := self.cells[row, column]) != "" else "missing"
+            raise UsageError(f"{self.places[row]}: {what} is {found}, where {expected} is needed. {way_out}")
+
+    def doubt(self, looks: str) -> None:
+        """Refuses labels that look like another task's. `looks` ends a sentence that begins "the labels…"."""
+        message = f"the labels in {self.source} {looks}"
+        if not self.lenient:
+            raise UsageError(f"{message}. To keep this task all the same, give --lenient_data")
+        misc.warn(message)
+
+    def _check_commas(self, column: int) -> None:
+        texts = set(self.cells[:, column])
+        commas = sorted(text for text in texts if "," in text)
+        if commas and all(map(_THOUSANDS.fullmatch, commas)) and len(commas) < len(texts) and not self.lenient:
+            raise UsageError(
+                f'{self.source} has numbers such as "{commas[0]}", whose comma may mark thousands. '
+                "If so, remove those commas. If it is a decimal comma, give --lenient_data"
+            )
+
+
+def _is_list(text: str) -> bool:
+    return text[:1] + text[-1:] in ("[]", "()")
+
+
+def _items(text: str) -> list[str]:
+    """Of a list as Python, JSON or NumPy prints it."""
+    inside = text[1:-1]
+    if "," in inside:
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return list(map(str, ast.literal_eval(f"[{inside}]")))
+        return [item.strip() for item in inside.split(",")]
+    return [single or double or bare for single, double, bare in re.findall(r"'([^']*)'|\"([^\"]*)\"|(\S+)", inside)]
