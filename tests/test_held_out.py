@@ -109,7 +109,7 @@ def test_other_data_is_scored_whole_with_classes_matched_by_name(photos):
     assert (scored(photos / "val")["n"], scored(photos / "train")["n"]) == (13, 48) and trained["acc1"] == 100
     shutil.copytree(photos / "val" / "red", "some/red")
     shutil.copytree(photos / "val" / "green", "some/green")
-    assert [scored("some")[name] for name in ("n", "acc1")] == [8, 100]
+    assert scored("some").items() >= {"n": 8, "acc1": 100}.items()
     shutil.copytree(photos / "train", "untested/train")
     with pytest.raises(UsageError, match="no held-out split to score"):
         scored("untested")
