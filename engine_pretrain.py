@@ -1,6 +1,6 @@
 """One epoch and one evaluation of a masked autoencoder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ from evaluation.metric import Metric
 from evaluation.pictures import reconstruct, reconstruction_sheet
 from evaluation.probes import labels_of, ridge_accuracy
 from models import MaskedAutoencoder
-from models.patches import patchify
+from models.protocols import Losses, batch_loss, batch_means, gives_image_losses, image_losses
+from models.targets import target_values
 from training.loop import train_epoch
 from training.plan import Plan
 from training.run import Run
 from util import misc
+from util.batches import split_batch
 from util.errors import UsageError
 
 PICTURED = 12
@@ -40,17 +42,17 @@ def train_one_epoch(
 
     `imgs` are normalised floats, or uint8. `loss_scaler` is a `torch.amp.GradScaler` or None. `args` is a `Plan`,
     or has `lr`, `min_lr`, `warmup_epochs`, `epochs` and `accum_iter`, and perhaps `clip_grad`, `precision` and
-    `compile`. `misc.XLA_CFG["is_xla"]` selects the backend.
+    `compile`. `misc.XLA_CFG["is_xla"]` selects the backend. A model returns its loss first, or alone; the loss may be
+    a dict of scalars, of which "loss" is trained on and the others are logged.
     """
-    bare = getattr(model, "module", model)
+    is_lean = gives_image_losses(model)
+    carded = next((module for module in model.modules() if hasattr(module, "card")), model)
 
-    def loss(batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-        if isinstance(bare, MaskedAutoencoder):
-            return model(*batch, output="losses").mean()
-        return model(*batch)[0]  # a user's own model
+    def loss(batch: tuple[Tensor, Tensor, Tensor]) -> Losses:
+        return batch_means(image_losses(model, *batch)) if is_lean else batch_loss(model, *batch)
 
     def prepare(batch: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return batch[0] if batch[0].is_floating_point() else normalised_for(bare, batch[0]), *batch[1:]
+        return batch[0] if batch[0].is_floating_point() else normalised_for(carded, batch[0]), *batch[1:]
 
     phase = Plan.of(args).phase(model, optimizer, loss, prepare=prepare)
     return train_epoch([phase], data_loader, device, epoch, loss_scaler, log_writer, args)
@@ -75,14 +77,17 @@ class Evaluation:
     def __call__(self) -> dict[str, Any]:
         model, options = self.model, self._plan.options
 
+        names: list[str] = []
+
         def losses(batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-            return model(normalised_for(model, batch[0]), *batch[1:], output="losses")
+            named = _named_losses(model, normalised_for(model, batch[0]), *batch[1:])
+            names[:] = sorted(named)
+            return torch.stack([named[name].float() for name in names], dim=1)
 
         outputs = collect(model, self.loader, losses, self._plan.precision)
-        figures: dict[str, Any] = {
-            "val_loss": outputs.values.double().mean().item(),
-            "val_loss_baseline": self.baseline,
-        }
+        means = [column.double().mean().item() for column in outputs.values.unbind(dim=1)]
+        figures: dict[str, Any] = {f"val_{name}": mean for name, mean in zip(names, means, strict=True)}
+        figures["val_loss_baseline"] = self.baseline
         done, interval = self.run.epoch + 1, options.probe_interval
         if interval and (done % interval == 0 or done == options.epochs or options.eval):
             figures["probe_acc1"] = self._probe()
@@ -101,15 +106,14 @@ class Evaluation:
         model, sample = self.model, at_most(self.train, MEAN_IMAGE_FROM[isinstance(self.train, TensorImages)])
         total, count = torch.zeros(()), 0
         for (images, _), indices in self._plan.eval_loader(sample, centre_view(model)):
-            targets = model.targets(patchify(normalised_for(model, images), model.pred_size))[indices >= 0]
+            targets = model.targets(target_values(model.config, normalised_for(model, images)))[indices >= 0]
             total, count = total + targets.double().sum(dim=0), count + len(targets)
         mean = (misc.all_reduce(total) / misc.all_reduce(float(count))).float()
-        losses = torch.cat(
-            [
-                model.losses(normalised_for(model, images), mean, (restore >= keep.shape[1]).float())[indices >= 0]
-                for (images, keep, restore), indices in self.loader
-            ]
-        )
+        scored = []
+        for (images, keep, restore), indices in self.loader:
+            pred, mask = mean.expand(len(images), -1, -1), (restore >= keep.shape[1]).float()
+            scored.append(_named(model.losses(normalised_for(model, images), pred, mask))["loss"][indices >= 0])
+        losses = torch.cat(scored)
         return misc.weighted_mean(losses.double().mean().item(), len(losses))
 
     def _probe(self) -> float:
@@ -126,3 +130,15 @@ class Evaluation:
         # Every rank runs the model, since each may hold a shard of it.
         rows = reconstruct(self.model, *WithMasks(self.model.config)(images, chosen, Draws(0, 0, chosen.numpy())))
         self.run.picture("reconstructions", lambda: reconstruction_sheet(rows, self.model.config.norm_pix_loss))
+
+
+def _named(losses: Losses) -> Mapping[str, Tensor]:
+    return losses if isinstance(losses, Mapping) else {"loss": losses}
+
+
+def _named_losses(model: nn.Module, *batch: Tensor) -> dict[str, Tensor]:
+    """Each is [batch]. A model that gives only a batch's mean gets one image at a time."""
+    if gives_image_losses(model):
+        return {name: each.expand(len(batch[0])) for name, each in _named(image_losses(model, *batch)).items()}
+    singles = [_named(batch_loss(model, *one)) for one in split_batch(batch, len(batch[0]))]
+    return {name: torch.stack([single[name].reshape(()) for single in singles]) for name in singles[0]}

@@ -1,10 +1,11 @@
 from dataclasses import dataclass
+from itertools import chain, count
 
 from torch import Tensor
 
 from data_pipeline.draws import Draws
 from models import MAEConfig
-from models.patches import count_groups, masks_from_noise
+from models.masking import draw_masks
 
 
 @dataclass(frozen=True)
@@ -14,5 +15,5 @@ class WithMasks:
     config: MAEConfig
 
     def __call__(self, images: Tensor, labels: Tensor, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
-        layout = self.config.grid, self.config.mask_ratio, self.config.mask_downsampling
-        return images, *masks_from_noise(draws.uniform("mask", count_groups(*layout)[0]), *layout)
+        purposes = chain(["mask"], (f"mask {call}" for call in count(1)))
+        return images, *draw_masks(self.config, lambda numbers: draws.uniform(next(purposes), numbers))

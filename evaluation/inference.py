@@ -13,6 +13,7 @@ from data_pipeline.loaders import EvalLoader
 from data_pipeline.normalisation import normalise
 from data_pipeline.options import ReadingOptions
 from data_pipeline.views import CentreView
+from models.protocols import features
 from util import misc
 from util.backends.eager import is_sharded
 from util.batches import batch_length, split_batch
@@ -100,4 +101,4 @@ def _try(compute: Callable[[Any], Tensor], batch: Any, pieces: int) -> Tensor | 
 def features_of(model: Any, images: ImageSet, options: ReadingOptions, batch_size: int, precision: str) -> Outputs:
     """What a classifier's head sees, or an autoencoder's mean patch token with nothing masked."""
     loader = EvalLoader(images, centre_view(model), options, batch_size=batch_size)
-    return collect(model, loader, lambda batch: model(normalised_for(model, batch[0]), output="features"), precision)
+    return collect(model, loader, lambda batch: features(model, normalised_for(model, batch[0])), precision)

@@ -11,8 +11,8 @@ from torchvision.utils import make_grid
 from data_pipeline.normalisation import to_pixels, viewable
 from evaluation.inference import evaluating, normalised_for
 from evaluation.lettering import fonts_for, printable
-from models.mae import patch_statistics
-from models.patches import patchify, unpatchify
+from models.errors import ModelError
+from models.targets import TARGETS, patch_statistics, target_values
 from util import misc
 from util.batches import split_batch
 
@@ -53,25 +53,42 @@ def legible(name: str) -> tuple[str, Any]:
 
 
 def reconstruct(model: Any, images: Tensor, ids_keep: Tensor, ids_restore: Tensor) -> Tensor:
-    """uint8 [3, images, channels, height, width]: the originals, what the model saw, and that with its predictions."""
+    """uint8 [3, images, channels, height, width]: the originals, what the model saw, and that with its predictions.
+
+    Where the target is not pixels, the third row is the drawn target with the predictions, and a fourth is without.
+    """
     backend, config = misc.backend(), model.config
     imgs = normalised_for(model, images)
+    values = target_values(config, imgs)
     with evaluating(model):  # one at a time, which fits wherever training does
         singles = split_batch((imgs, ids_keep, ids_restore), len(imgs))
         pred = torch.cat([backend.fetch(model(*backend.send(one, backend.device))[1]) for one in singles])
     if config.norm_pix_loss:
-        mean, deviation = patch_statistics(patchify(imgs, model.pred_size))
+        mean, deviation = patch_statistics(values)
         pred = pred * deviation + mean
-    predicted = unpatchify(pred, model.pred_size, config.input_size)
-    if images.is_floating_point():
-        images, predicted = viewable(images), viewable(predicted)
-    else:
-        predicted = to_pixels(predicted, model.card.mean, model.card.std)
     hidden = (ids_restore >= ids_keep.shape[1]).view(-1, 1, *config.grid)
     hidden = hidden.repeat_interleave(config.patch_size, dim=2).repeat_interleave(config.patch_size, dim=3)
-    return torch.stack([images, images.masked_fill(hidden, 128), torch.where(hidden, predicted, images)])
+    shown, predicted = viewable(images), _drawn(config, pred)
+    rows = [shown, shown.masked_fill(hidden, 128)]
+    if config.target == "pixels":
+        is_deep = images.is_floating_point()
+        predicted = viewable(predicted) if is_deep else to_pixels(predicted, model.card.mean, model.card.std)
+        return torch.stack([*rows, torch.where(hidden, predicted, shown)])
+    target = _drawn(config, values)
+    low, high = target.amin(dim=(1, 2, 3), keepdim=True), target.amax(dim=(1, 2, 3), keepdim=True)
+    for drawing in (torch.where(hidden, predicted, target), target):
+        rows.append(((drawing - low) / (high - low).clamp(min=1e-12) * 255).round().clamp(0, 255).byte())
+    return torch.stack([as_rgb(row) for row in rows])
+
+
+def _drawn(config: Any, values: Tensor) -> Tensor:
+    drawing = TARGETS[config.target].draw(values.float(), config.pred_size, config.input_size)
+    if not isinstance(drawing, Tensor) or (len(drawing), *drawing.shape[2:]) != (len(values), *config.input_size):
+        height, width = config.input_size
+        raise ModelError(f'the drawing of the target "{config.target}" must be [batch, channels, {height}, {width}]')
+    return drawing
 
 
 def reconstruction_sheet(rows: Tensor, norm_pix_loss: bool) -> Image.Image:
-    names = ("original", "masked", "reconstructed")
+    names = ("original", "masked", "reconstructed", "target")[: len(rows)]
     return sheet(rows.flatten(0, 1), rows.shape[1], names, BORROWED if norm_pix_loss else "")

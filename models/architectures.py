@@ -1,6 +1,6 @@
 """What describes a network, and the named sizes. Field names are also the names of the flags that set them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .errors import ModelError
@@ -19,9 +19,14 @@ def as_size(size: Any) -> Size:
 class ImageConfig:
     input_size: Size = (224, 224)
     in_chans: int = 3
+    registered_as: str = field(default="", repr=False)  # a plugin's model, which may take the same class as another
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "input_size", as_size(self.input_size))
+
+    def as_classifier(self, probe: bool = False) -> "HeadConfig":
+        """The network that fine-tuning, or probing, puts these weights into. It takes those whose names it has."""
+        raise ModelError(f"{type(self).__name__} names no classifier for its weights: give it a method as_classifier")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +50,10 @@ class EncoderConfig(ImageConfig):
     def grid(self) -> Size:
         return self.input_size[0] // self.patch_size, self.input_size[1] // self.patch_size
 
+    def as_classifier(self, probe: bool = False) -> "HeadConfig":
+        encoder = {field.name: getattr(self, field.name) for field in fields(EncoderConfig)}
+        return ViTConfig(**encoder | {"registered_as": ""}, global_pool=not probe)
+
 
 @dataclass(frozen=True, kw_only=True)
 class MAEConfig(EncoderConfig):
@@ -58,6 +67,9 @@ class MAEConfig(EncoderConfig):
     pred_downsampling: int = 1
     cross_decoder: bool = False
     pred_share: float = 1.0  # of the hidden patches, in training
+    masking: str = "random"
+    target: str = "pixels"
+    target_width: int | None = None  # measured when the model is built, and stored: loading then needs no plugin
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,6 +89,10 @@ class MAEConfig(EncoderConfig):
             raise ModelError(f"pred_share {self.pred_share} needs cross_decoder, and lies above 0 and at most at 1")
 
     @property
+    def pred_size(self) -> int:
+        return self.patch_size * self.pred_downsampling
+
+    @property
     def decoder_grid(self) -> Size:
         return self.grid[0] // self.decoder_downsampling, self.grid[1] // self.decoder_downsampling
 
@@ -87,10 +103,16 @@ class HeadConfig(ImageConfig):
     drop_path: float = 0.0
     probe_head: bool = False  # batch norm before the linear layer
 
+    def as_classifier(self, probe: bool = False) -> "HeadConfig":
+        return self
+
 
 @dataclass(frozen=True, kw_only=True)
 class ViTConfig(EncoderConfig, HeadConfig):
     global_pool: bool = True
+
+    def as_classifier(self, probe: bool = False) -> HeadConfig:
+        return self if self.nb_classes else replace(self, global_pool=not probe)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .architectures import MAEConfig
-from .transformer import LayerNorm, Mlp, attend
+from .transformer import LayerNorm, Mlp, Recomputable, attend
 
 
 class CrossAttention(nn.Module):
@@ -20,7 +20,7 @@ class CrossAttention(nn.Module):
         return self.proj(attend(self.q(x), self.k(context), self.v(context), self.heads))
 
 
-class CrossBlock(nn.Module):
+class CrossBlock(Recomputable):
     def __init__(self, config: MAEConfig) -> None:
         super().__init__()
         width = config.decoder_embed_dim
@@ -30,6 +30,9 @@ class CrossBlock(nn.Module):
         self.mlp = Mlp(width, round(width * config.mlp_ratio))
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
+        return self._run(self._compute, x, context)
+
+    def _compute(self, x: Tensor, context: Tensor) -> Tensor:
         x = x + self.attn(self.norm1(x), context)
         return x + self.mlp(self.norm2(x))
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from . import biggan
-from .build import KINDS, build, field_names
+from .build import KINDS, MODELS, Config, build, configure, field_names
 from .card import ModelCard
 from .errors import ModelError
 from .formats.checks import check_claims, check_size
@@ -48,7 +48,7 @@ def load(source: str | Path, **overrides: Any) -> nn.Module:
 
 
 def _filled(weights: Weights, overrides: dict[str, Any]) -> nn.Module:
-    known = {"mean", "std"} | {name for config_class in KINDS.values() for name in field_names(config_class)}
+    known = {"mean", "std"} | {name for config in (*KINDS.values(), weights.config) for name in field_names(config)}
     if unknown := sorted(overrides.keys() - known):
         raise ModelError(f"unknown overrides: {', '.join(unknown)}. There are {', '.join(sorted(known))}")
     changes = {name: value for name, value in overrides.items() if name in field_names(weights.config)}
@@ -102,7 +102,7 @@ def weights_in(content: dict[str, Any] | Path, source: str, hints: dict[str, Any
         elif holds_biggan(content):
             raise ModelError(f"{source} holds a BigGAN, not an autoencoder or a classifier")
         elif _is_ours(content):
-            weights = _own_weights(content, source, entry or "model")
+            weights = _own_weights(content, source, entry)
         else:
             weights = read_foreign(content, source, hints, entry)
         check_claims(weights)
@@ -126,16 +126,29 @@ def _is_ours(checkpoint: dict[str, Any]) -> bool:
     return isinstance(checkpoint.get("architecture"), dict) and "kind" in checkpoint["architecture"]
 
 
-def _own_weights(checkpoint: dict[str, Any], source: str, entry: str) -> Weights:
+def _own_weights(checkpoint: dict[str, Any], source: str, entry: str | None) -> Weights:
+    part, entry = None if entry else checkpoint.get("encoder_part"), entry or "model"
     if entry not in checkpoint:
         raise ModelError(f'{source} has no weights named "{entry}"')
-    fields = dict(checkpoint["architecture"])
+    config, state = _own_config((part or checkpoint)["architecture"], source), state_of(checkpoint, entry)
+    if part:
+        prefix = f"{part['name']}."
+        state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    return Weights(config, state, card_of(checkpoint), source, keeps_pooling=bool(part))
+
+
+def _own_config(architecture: dict[str, Any], source: str) -> Config:
+    fields = dict(architecture)
     kind = fields.pop("kind")
-    if kind not in KINDS:
-        raise ModelError(f'{source} holds an unknown kind of model, "{kind}": upgrade vision-recipes')
-    if unknown := fields.keys() - field_names(KINDS[kind]):
-        raise ModelError(f"{source} has an unknown setting, {min(unknown)}: upgrade vision-recipes")
-    return Weights(KINDS[kind](**fields), state_of(checkpoint, entry), card_of(checkpoint), source)
+    if kind not in MODELS:
+        raise ModelError(
+            f'{source} holds an unknown kind of model, "{kind}": '
+            "add --plugin FILE.py for the file that registers it (in Python, import that), or upgrade vision-recipes"
+        )
+    if unknown := fields.keys() - field_names(MODELS[kind].config_class):
+        way_out = f'the plugin\'s "{kind}" has changed since' if kind in MODELS.added else "upgrade vision-recipes"
+        raise ModelError(f"{source} has an unknown setting, {min(unknown)}: {way_out}")
+    return configure(kind, fields)
 
 
 def _folder_weights(folder: Path, source: str, hints: dict[str, Any]) -> Weights:

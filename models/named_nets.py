@@ -1,7 +1,7 @@
 """Classifiers that are built by name: timm's models, and the two networks for 32×32 images."""
 
 import re
-import types
+from functools import cache
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -47,13 +47,18 @@ def build_named_net(config: NamedNetConfig) -> nn.Module:
             raise ModelError(f"{name} cannot be probed: its classifier is not one linear layer")
         model.set_submodule(head_name(model), classifier_head(linear.in_features, config.nb_classes, True, 0.01))
     model.config, model.card = config, ModelCard()
-    model.forward = types.MethodType(_forward, model)
+    model.__class__ = _with_our_call(model.__class__)
     return model
 
 
-def _forward(model: Any, imgs: Tensor, output: Literal["logits", "features"] = "logits") -> Tensor:
-    """Gives a timm model the call that our classifiers have, and leaves its parameter names alone."""
-    return model.forward_head(model.forward_features(imgs), pre_logits=output == "features")
+@cache
+def _with_our_call(timm_class: Any) -> type:
+    """A subclass, since a wrapper would change the parameters' names, and timm's factories choose the class."""
+
+    def forward(self: Any, imgs: Tensor, output: Literal["logits", "features"] = "logits") -> Tensor:
+        return self.forward_head(self.forward_features(imgs), pre_logits=output == "features")
+
+    return type(timm_class.__name__, (timm_class,), {"forward": forward})
 
 
 def timm_recipe(config: NamedNetConfig) -> tuple[str, dict[str, Any]]:

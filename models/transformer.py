@@ -1,5 +1,8 @@
 """The ViT block and encoder, under timm's parameter names."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -72,7 +75,18 @@ class Mlp(nn.Module):
         return self.fc2(F.gelu(self.fc1(x)))
 
 
-class Block(nn.Module):
+class Recomputable(nn.Module):
+    """A block, which is the unit of sharding and of activation checkpointing."""
+
+    recompute: Callable[..., Tensor] | None = None  # calls a function, and keeps none of its activations
+
+    def _run(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
+        if self.recompute and torch.is_grad_enabled() and x.requires_grad:
+            return self.recompute(function, x, *rest)
+        return function(x, *rest)
+
+
+class Block(Recomputable):
     def __init__(self, config: EncoderConfig, width: int, heads: int, drop_path: float = 0.0) -> None:
         super().__init__()
         self.drop_path = drop_path
@@ -86,6 +100,9 @@ class Block(nn.Module):
 
         The rows `ids` of `table` [1, rows, width] follow the tokens of `x`. They are projected once for all images.
         """
+        return self._run(self._compute, x, wanted, table, ids)
+
+    def _compute(self, x: Tensor, wanted: slice, table: Tensor | None, ids: Tensor | None) -> Tensor:
         if table is None or ids is None:
             mixed = self.attn(self.norm1(x), wanted)
         else:

@@ -18,12 +18,17 @@ class VisionTransformer(Encoder):
         self.initialise()
         self.head = classifier_head(config.embed_dim, config.nb_classes, config.probe_head, deviation=2e-5)
 
-    def forward(self, imgs: Tensor, output: Literal["logits", "features"] = "logits") -> Tensor:
-        patches = self.patchify(imgs)
+    def forward(
+        self, imgs: Tensor, output: Literal["logits", "features", "tokens"] = "logits", ids_keep: Tensor | None = None
+    ) -> Tensor:
+        """`"tokens"` are the normed patches, [batch, patches, width]. With `ids_keep`, only those patches are seen."""
+        patches, norm = self.patchify(imgs), self.get_submodule("fc_norm" if self.config.global_pool else "norm")
+        if output == "tokens":
+            return norm(self.encode(patches, ids_keep)[:, 1:])
         if self.config.global_pool:
-            features = self.get_submodule("fc_norm")(self.encode(patches)[:, 1:].mean(dim=1))
+            features = norm(self.encode(patches, ids_keep)[:, 1:].mean(dim=1))
         else:
-            features = self.get_submodule("norm")(self.encode(patches, wanted=slice(0, 1))[:, 0])
+            features = norm(self.encode(patches, ids_keep, wanted=slice(0, 1))[:, 0])
         return features if output == "features" else self.head(features)
 
     def get_classifier(self) -> nn.Module:

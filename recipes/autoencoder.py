@@ -1,16 +1,22 @@
 """The autoencoder that pretraining starts from."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
+import torch
+
+from data_pipeline.draws import Draws
 from data_pipeline.image_set import Splits
-from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, ModelCard, ViTConfig
-from models.architectures import default_decoder
-from models.build import field_names
+from data_pipeline.masks import WithMasks
+from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, ModelCard, build
+from models.architectures import EncoderConfig, default_decoder
+from models.build import MODELS, configure, field_names, kind_of
 from models.formats.weights import Weights
-from models.patches import count_groups
+from models.masking import MASKINGS
+from models.targets import TARGETS
 from models.transfer import summarise, transfer
-from training.architecture import ModelOptions, fields_from_data, normalisation, stored_fields
+from training.architecture import ModelOptions, fields_from_data, normalisation, plugin_fields, stored_fields
 from training.placement import seeded
 from training.size_limits import MAX_DEPTH, MAX_HEADS, MAX_WIDTH, check_vit_size
 from util import misc
@@ -18,14 +24,16 @@ from util.errors import UsageError, did_you_mean
 from util.options import option, redefault
 
 MAX_GROUP = 256  # patches along a side
-_MASKING = {"mask_ratio", "mask_downsampling", "pred_share"}
+_MASKING = {"mask_ratio", "mask_downsampling", "pred_share", "masking"}
 _DECODER_LAYOUT = {"decoder_embed_dim", "decoder_depth", "decoder_downsampling", "pred_downsampling", "cross_decoder"}
+_DECODER_LAYOUT |= {"target"}
 
 
 @dataclass(frozen=True)
 class MaskingOptions:
     mask_ratio: float | None = option(None, "the hidden share; unset: the checkpoint's, or 0.75", above=0, below=1)
     mask_downsampling: int | None = option(None, "hide patches in squares of k×k", low=1, high=MAX_GROUP)
+    masking: str | None = option(None, "which patches to hide; unset: the checkpoint's, or random", registry=MASKINGS)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,9 @@ class DecoderOptions:
     cross_decoder: bool | None = option(None, "CrossMAE's decoder: hidden patches attend only to visible ones")
     pred_share: float | None = option(None, "with it, train on this share of the hidden patches", above=0, high=1)
     norm_pix_loss: bool | None = option(None, "standardise each target patch; unset: the checkpoint's, or false")
+    target: str | None = option(
+        None, "what to predict; unset: the checkpoint's, or pixels", registry=TARGETS
+    )
 
 
 @dataclass(frozen=True)
@@ -49,33 +60,65 @@ class AutoencoderOptions(MaskingOptions, DecoderOptions, ModelOptions):
 def build_autoencoder(
     options: AutoencoderOptions, splits: Splits, weights: Weights | None, resuming: bool
 ) -> MaskedAutoencoder:
-    name = options.model or options.default_model
-    if name not in MAE_SIZES:
-        raise UsageError(f'there is no autoencoder named "{name}".{did_you_mean(name, MAE_SIZES)}')
-    given = options.given(field_names(MAEConfig))
-    fields: dict[str, Any]
-    if weights is None:
-        fields = MAE_SIZES[name] | fields_from_data(MAE_SIZES[name] | given, splits)
-    elif isinstance(weights.config, MAEConfig | ViTConfig):
-        free = _MASKING | {"norm_pix_loss"} | (set() if resuming else _DECODER_LAYOUT | {"input_size"})
-        if given.get("decoder_embed_dim") not in (None, getattr(weights.config, "decoder_embed_dim", None)):
-            free |= {"decoder_num_heads"}  # a decoder of another width is new altogether
-        fields = default_decoder(weights.config.embed_dim) | stored_fields(weights, given, MAEConfig, free)
-        if given.get("cross_decoder") is False:
-            fields.pop("pred_share", None)
-    else:
-        raise UsageError(f"{weights.source} is a {weights.config.model}: pretraining continues only from MAE's ViTs")
-
-    config = MAEConfig(**fields | given)
+    config = _architecture(options, splits, weights, resuming)
     check_vit_size(asdict(config))
-    count_groups(config.grid, config.mask_ratio, config.mask_downsampling)  # refuses a mask that hides all or nothing
+    needed_by = weights and weights.source
+    MASKINGS.find(config.masking, needed_by)
+    TARGETS.find(config.target, needed_by)
+    _try_masks(config)
     with seeded(options.seed):
-        model = MaskedAutoencoder(config)
+        model = cast(MaskedAutoencoder, build(config))
     card = normalisation(options, splits, weights)
     model.card = ModelCard(card.mean, card.std, full_precision=card.full_precision)
     if weights and not resuming:
-        report = transfer(weights, model)
+        has_same_target = getattr(weights.config, "target", "pixels") == config.target
+        report = transfer(weights, model, leave_out=() if has_same_target else ("decoder_pred.",))
         misc.say(str(report))
         if report.new and options.eval:
             raise UsageError(f"--eval would score random weights: {weights.source} lacks {summarise(report.new)}")
     return model
+
+
+def _architecture(options: AutoencoderOptions, splits: Splits, weights: Weights | None, resuming: bool) -> MAEConfig:
+    name = options.model or options.default_model
+    plugins = [name for name, kind in MODELS.added.items() if issubclass(kind.config_class, MAEConfig)]
+    if name not in (*MAE_SIZES, *plugins):
+        hint = did_you_mean(name, [*MAE_SIZES, *plugins]) or " If a file of yours registers it, add --plugin FILE.py"
+        raise UsageError(f'there is no autoencoder named "{name}".{hint}')
+    kind, stored_kind = name if name in plugins else "mae", weights and kind_of(weights.config)
+    if stored_kind in ("mae", *plugins) and not options.model:
+        kind = str(stored_kind)
+    elif weights and (resuming or options.eval) and stored_kind in ("mae", *plugins) and kind != stored_kind:
+        raise UsageError(f"--model {name} contradicts {weights.source}, which is {stored_kind}: leave it out")
+    config_class = MODELS[kind].config_class
+    given = options.given_for(config_class)
+
+    fields: dict[str, Any]
+    if weights is None and kind in plugins:
+        fields = plugin_fields(kind, options, given, splits)
+    elif weights is None:
+        fields = MAE_SIZES[name] | fields_from_data(MAE_SIZES[name] | given, splits)
+    elif isinstance(weights.config, EncoderConfig):
+        free = _MASKING | {"norm_pix_loss"}
+        if not resuming:
+            free |= _DECODER_LAYOUT | {"input_size"} | (field_names(config_class) - field_names(MAEConfig))
+        if given.get("decoder_embed_dim") not in (None, getattr(weights.config, "decoder_embed_dim", None)):
+            free |= {"decoder_num_heads"}  # a decoder of another width is new altogether
+        fields = default_decoder(weights.config.embed_dim) | MODELS[kind].defaults
+        fields |= stored_fields(weights, given, config_class, free)
+        if given.get("cross_decoder") is False:
+            fields.pop("pred_share", None)
+        if not resuming:
+            fields.pop("target_width", None)
+    else:
+        stored_name = getattr(weights.config, "model", stored_kind)
+        raise UsageError(f"{weights.source} is a {stored_name}: pretraining continues only from MAE's ViTs")
+    return configure(kind, fields | given)
+
+
+def _try_masks(config: MAEConfig) -> None:
+    """Refuses a mask that hides all or nothing, and a rule under which a run could not be resumed exactly."""
+    masks, nothing = WithMasks(config), torch.empty(0)
+    first, second = (masks(nothing, nothing, Draws(0, 0, np.arange(8)))[2] for _ in range(2))
+    if not torch.equal(first, second):
+        raise UsageError(f'the masking rule "{config.masking}" has randomness of its own: take all of it from `draw`')

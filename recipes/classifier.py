@@ -9,14 +9,14 @@ from data_pipeline.image_set import Splits
 from data_pipeline.mixing import MixingOptions
 from data_pipeline.splits import native_size, require_same_classes
 from data_pipeline.views import View
-from models import VIT_SIZES, NamedNetConfig, ViTConfig
-from models.architectures import EncoderConfig, named_sizes
-from models.build import field_names
+from models import VIT_SIZES, HeadConfig, ViTConfig
+from models.architectures import named_sizes
+from models.build import MODELS, configure, field_names, kind_of
 from models.card import classic_crop_pct
 from models.formats.weights import Weights
 from models.named_nets import OWN_NAMES, head_name
 from models.transfer import summarise, transfer
-from training.architecture import ModelOptions, fields_from_data, normalisation, stored_fields
+from training.architecture import ModelOptions, fields_from_data, normalisation, plugin_fields, stored_fields
 from training.averaging import WeightAverage
 from training.placement import place, seeded
 from training.tasks import TASKS
@@ -97,31 +97,51 @@ def _require_matching_head(weights: Weights, splits: Splits) -> None:
 
 def _architecture(
     options: ClassifierOptions, splits: Splits, weights: Weights | None, resuming: bool, probe: bool
-) -> ViTConfig | NamedNetConfig:
+) -> HeadConfig:
     name = (options.model or options.default_model).removeprefix("timm/")
-    is_vit = isinstance(weights.config, EncoderConfig) if weights else name in VIT_SIZES
-    config_class = ViTConfig if is_vit else NamedNetConfig
-    given = options.given(field_names(config_class) - {"nb_classes", "drop_path"})
-    if not is_vit and (misplaced := [key for key in sorted(_VIT_ONLY) if getattr(options, key) is not None]):
+    if weights:
+        stored = weights.config.as_classifier(probe and not weights.keeps_pooling)
+        kind = _kind_for(weights, stored, name if options.model else None, is_whole=resuming or options.eval)
+    else:
+        kind = name if name in MODELS.added else "vit" if name in VIT_SIZES else "named"
+    config_class = MODELS[kind].config_class
+    if not issubclass(config_class, HeadConfig):
+        raise UsageError(f'the model "{kind}" is no classifier: pretrain it, and give its checkpoint to --finetune')
+    given = options.given_for(config_class)
+    if misplaced := [key for key in sorted(_VIT_ONLY - field_names(config_class)) if getattr(options, key) is not None]:
         raise UsageError(f"--{misplaced[0]} belongs to our ViTs: {', '.join(list(VIT_SIZES)[:3])} and so on")
 
     fields: dict[str, Any]
     if weights:
-        stored_name = getattr(weights.config, "model", "a ViT")
-        if options.model and not (named_sizes(name) if is_vit else name.partition(".")[0] == stored_name):
-            raise UsageError(f"--model {name} contradicts {weights.source}, which is {stored_name}: leave it out")
-        free = (set() if resuming else {"input_size"}) | (set() if _head_size(weights) else {"global_pool"})
-        fields = stored_fields(weights, given, config_class, free)
-        if is_vit and not _head_size(weights):
-            fields["global_pool"] = not probe
-    elif is_vit:
+        free = {"nb_classes", "drop_path"} | (set() if resuming else {"input_size"})
+        free |= set() if _head_size(weights) else {"global_pool"}
+        fields = MODELS[kind].defaults | stored_fields(replace(weights, config=stored), given, config_class, free)
+    elif kind in MODELS.added:
+        pooling = {"global_pool": not probe} if "global_pool" in field_names(config_class) else {}
+        fields = pooling | plugin_fields(kind, options, given, splits)
+    elif kind == "vit":
         fields = VIT_SIZES[name] | fields_from_data(VIT_SIZES[name] | given, splits) | {"global_pool": not probe}
     else:
         fields = {"model": name} | fields_from_data({}, splits)
         if name not in OWN_NAMES and native_size(splits.train) is None:
             fields["input_size"] = 224
     head: dict[str, Any] = {"nb_classes": len(splits.class_names), "drop_path": options.drop_path, "probe_head": probe}
-    return config_class(**fields | given | head)
+    return configure(kind, fields | given | head)
+
+
+def _kind_for(weights: Weights, stored: HeadConfig, name: str | None, is_whole: bool) -> str:
+    """The checkpoint's, unless --model puts a ViT's weights into a plugin's ViT."""
+    kind = kind_of(stored)
+    if kind is None:
+        raise UsageError(f"no model takes a {type(stored).__name__}: decorate its class with @register_model")
+    if name is None or name == weights.config.registered_as:
+        return kind
+    if kind == "vit" and name in MODELS.added and not is_whole and issubclass(MODELS[name].config_class, ViTConfig):
+        return name
+    stored_name = stored.registered_as or getattr(stored, "model", "a ViT")
+    if not (named_sizes(name) if kind == "vit" else name.partition(".")[0] == stored_name):
+        raise UsageError(f"--model {name} contradicts {weights.source}, which is {stored_name}: leave it out")
+    return kind
 
 
 @dataclass(frozen=True)

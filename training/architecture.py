@@ -2,24 +2,27 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from data_pipeline.image_set import Splits
 from data_pipeline.splits import native_size
-from models.architectures import MAEConfig, as_size, named_sizes
-from models.build import field_names
+from models.architectures import EncoderConfig, MAEConfig, as_size, named_sizes
+from models.build import KINDS, MODELS, build, configure, field_names, kind_of
 from models.card import ModelCard
 from models.formats.weights import Weights
 from models.loading import read_weights, weights_in
+from models.transfer import transfer
 from training.options import ScheduleOptions
+from training.placement import seeded
 from training.run import Run
 from training.size_limits import MAX_DEPTH, MAX_HEADS, MAX_PATCH, MAX_SIDE, MAX_WIDTH, check_vit_size
 from training.statistics import StatisticsOptions, choose_card
 from util import misc
-from util.errors import UsageError
-from util.options import option
+from util.errors import UsageError, did_you_mean
+from util.options import Declaration, Spec, option
 
 SMALL_MODEL_WIDTH, SMALL_INPUT = 192, 32
+_FROM_THE_RUN = {"in_chans", "probe_head", "target_width", "model_args"}
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,36 @@ class ArchitectureOptions:
     depth: int | None = option(None, "the encoder's blocks", low=1, high=MAX_DEPTH, unset="-1")
     num_heads: int | None = option(None, "the encoder's attention heads", low=1, high=MAX_HEADS, unset="-1")
     no_k_bias_in_vit: bool | None = option(None, "attention has biases for queries and values only")
+    model_fields: tuple[str, ...] = option((), "NAME=VALUE, for fields of the model's config that have no flag")
 
     def given(self, names: set[str]) -> dict[str, Any]:
         """The architecture fields that the options set: by --model, and then one by one."""
         values = {name: getattr(self, name, None) for name in names - {"model"}}
         values = (named_sizes(self.model) or {}) | {k: v for k, v in values.items() if v is not None and v != ()}
         return {name: as_size(v) if name == "input_size" else v for name, v in values.items() if name in names}
+
+    def given_for(self, config_class: type) -> dict[str, Any]:
+        """Those, and --model_fields. A plugin's own field never takes an option that merely has its name."""
+        flagged = {name for ours in KINDS.values() for name in field_names(ours)}
+        given, kinds = self.given(field_names(config_class) & flagged), get_type_hints(config_class)
+        settable = field_names(config_class) - _FROM_THE_RUN - {name for name in flagged if hasattr(self, name)}
+        for pair in self.model_fields:
+            name, equals, text = (part.strip() for part in pair.partition("="))
+            if not equals or name not in settable:
+                raise UsageError(
+                    f"--model_fields takes NAME=VALUE for {', '.join(sorted(settable)) or 'no field of this model'}, "
+                    f'not "{pair}".{did_you_mean(name, settable)}'
+                )
+            given[name] = _typed(name, kinds[name], text)
+        return given
+
+
+def _typed(name: str, kind: Any, text: str) -> Any:
+    optional = type(None) in get_args(kind)
+    try:
+        return Spec(name, get_args(kind)[0] if optional else kind, optional, None, Declaration("")).convert(text)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"--model_fields {name} {error}") from None
 
 
 @dataclass(frozen=True)
@@ -65,7 +92,7 @@ def starting_weights(run: Run | None, options: ModelOptions, source: str | None)
     if not hasattr(options, "decoder_num_heads"):
         hints["decoder_num_heads"] = 1  # this recipe drops the decoder, so nobody should be asked about it
     if run is not None and run.resumed is not None:
-        return weights_in(run.resumed, str(run.resume_from), hints)
+        return weights_in(run.resumed, str(run.resume_from), hints, "model")
     if not source:
         if options.eval:
             raise UsageError("--eval needs weights to score: give a checkpoint with --resume")
@@ -92,5 +119,30 @@ def fields_from_data(sizes: dict[str, Any], splits: Splits) -> dict[str, Any]:
     return {"in_chans": splits.train.channels, "input_size": size if fits else SMALL_INPUT}
 
 
+def plugin_fields(name: str, options: ModelOptions, given: dict[str, Any], splits: Splits) -> dict[str, Any]:
+    """For a new model that a plugin registers. The ViT sizes that it leaves open are the default model's."""
+    kind = MODELS[name]
+    sizes = (named_sizes(options.default_model) or {}) if issubclass(kind.config_class, EncoderConfig) else {}
+    sizes = {key: size for key, size in sizes.items() if key in field_names(kind.config_class)}
+    from_data = fields_from_data(sizes | kind.defaults | given, splits)
+    return sizes | from_data | kind.defaults | {"in_chans": from_data["in_chans"]}
+
+
 def normalisation(options: ModelOptions, splits: Splits, weights: Weights | None) -> ModelCard:
     return splits.card or choose_card(options, splits.train, weights, is_fixed=True)
+
+
+def build_model(name: str, options: ModelOptions, splits: Splits, weights: Weights | None, resuming: bool) -> Any:
+    """For a recipe of your own: the registered model, with its card. An option sets the config's field of its name."""
+    kind = MODELS.find(name)
+    given = options.given(field_names(kind.config_class)) | options.given_for(kind.config_class)
+    stored = stored_fields(weights, given, kind.config_class, set() if resuming else {"input_size"}) if weights else {}
+    with seeded(options.seed):
+        model: Any = build(configure(name, plugin_fields(name, options, given, splits) | stored | given))
+    card = normalisation(options, splits, weights)
+    model.card = ModelCard(card.mean, card.std, full_precision=card.full_precision)
+    if weights and not resuming:
+        misc.say(
+            str(transfer(weights, model if kind_of(weights.config) == name else model.get_submodule(kind.encoder)))
+        )
+    return model

@@ -8,7 +8,6 @@ import numpy as np
 from data_pipeline.image_set import Splits
 from data_pipeline.sources.labels import some
 from evaluation.lettering import printable
-from models.biggan import BigGANConfig
 from training.batching import Batches
 from util import misc
 
@@ -19,9 +18,7 @@ _NO_CLASS = re.compile(
 
 
 def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, precision: str) -> str:
-    config = model.config
-    is_gan = isinstance(config, BigGANConfig)
-    shape = (config.channels, config.resolution, config.resolution) if is_gan else (config.in_chans, *config.input_size)
+    shape = (model.config.in_chans, *model.config.input_size)
     held_out = f" and {len(splits.val):,} held-out" if splits.val else ""
     counts = (
         f"{len(splits.train):,} images"

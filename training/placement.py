@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from models.cross_attention import CrossBlock
-from models.transformer import Block, Encoder
+from models.transformer import Recomputable
 from training.options import RunOptions
 from util import misc
 from util.errors import UsageError
@@ -32,29 +31,25 @@ def place(model: Module, options: RunOptions) -> Module:
     backend = misc.backend()
     model.to(backend.device)
     misc.broadcast_weights(model)
-    if backend.device.type in ("cpu", "cuda") and not isinstance(model, Encoder):
+    blocks = [module for module in model.modules() if isinstance(module, Recomputable)]
+    if backend.device.type in ("cpu", "cuda") and not blocks:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     synchronise_batch_norm(model, across_ranks=options.sync_bn)
-    blocks = [module for module in model.modules() if isinstance(module, Block | CrossBlock)]
     if options.activation_checkpointing:
         _recompute(model, blocks)
     backend.shard(model, blocks, options.fsdp)
     return model
 
 
-def _recompute(model: Any, blocks: list[Block | CrossBlock]) -> None:
+def _recompute(model: Any, blocks: list[Recomputable]) -> None:
     if not blocks:
         if not hasattr(model, "set_grad_checkpointing") or misc.XLA_CFG["is_xla"]:
             raise UsageError("--activation_checkpointing needs a ViT or, without --xla, a timm model that supports it")
         model.set_grad_checkpointing()
     for block in blocks:
-        block.forward = _recomputed(block.forward)  # type: ignore[method-assign]
+        block.recompute = _recomputed
 
 
-def _recomputed(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def wrapper(x: torch.Tensor, *rest: Any) -> torch.Tensor:
-        if not (torch.is_grad_enabled() and x.requires_grad):
-            return forward(x, *rest)
-        return misc.backend().recomputed(forward, x, *rest)
-
-    return wrapper
+def _recomputed(function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
+    """Not the backend's own method, which a deep copy of the block would copy the backend for."""
+    return misc.backend().recomputed(function, *inputs)

@@ -96,6 +96,14 @@ class BigGANConfig:
                 raise ModelError(f"{net}_ch is too small for BigGANdeep, whose blocks narrow to a quarter of the width")
 
     @property
+    def in_chans(self) -> int:
+        return self.channels
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        return self.resolution, self.resolution
+
+    @property
     def deep(self) -> bool:
         return self.model == "BigGANdeep"
 

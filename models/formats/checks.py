@@ -24,6 +24,8 @@ def check_claims(weights: Weights) -> None:
     source, state = weights.source, weights.state
     check_size(weights.config, weights)
     check_held(state, source)
+    if weights.config.registered_as:  # the user's own code, which need not run on the meta device
+        return
     held = sum(tensor.numel() for tensor in state.values())
     budget = _Budget(4 * len(state), 4 * held + _SPARE_VALUES, source)  # timm builds a pruned model whole first
     with torch.random.fork_rng(devices=[]), torch.device("meta"), budget:

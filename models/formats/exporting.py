@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from ..architectures import EncoderConfig, MAEConfig, NamedNetConfig, ViTConfig
 from ..biggan import BigGANConfig, Generator
-from ..build import describe
+from ..build import MODELS, describe, kind_of
 from ..errors import ModelError
 from ..named_nets import OWN_NAMES, head_name, timm_recipe
+from ..protocols import features
 from .transformers_vit import to_transformers
 
 TIMM_EPS = 1e-6
@@ -25,6 +26,9 @@ _WRITES_TO_RESIDUAL = ("cls_token", "pos_embed", "patch_embed.", ".attn.proj.", 
 def obstacles(model: Any) -> dict[str, str | None]:
     """For each format, why it cannot express this model, or None if it can."""
     config = model.config
+    if (kind := kind_of(config, model)) in MODELS.added:
+        unknown = f'it has no "{kind}", which is a plugin\'s'
+        return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
     foreign = isinstance(config, BigGANConfig) or getattr(config, "model", None) in OWN_NAMES
     transformers = None
     if not isinstance(config, EncoderConfig):
@@ -33,6 +37,8 @@ def obstacles(model: Any) -> dict[str, str | None]:
         transformers = "it has no mean-pooled ViT classifier (fine-tune with --cls_token for that)"
     elif isinstance(config, MAEConfig) and config.cross_decoder:
         transformers = "it has no cross-attention decoder"
+    elif isinstance(config, MAEConfig) and config.target != "pixels":
+        transformers = "its ViT-MAE predicts only pixels"
     elif isinstance(config, MAEConfig) and config.decoder_downsampling > 1:
         transformers = "it has no downsampled decoder"
     elif isinstance(config, MAEConfig) and config.input_size[0] != config.input_size[1]:
@@ -112,7 +118,7 @@ class _Features(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(images, output="features")
+        return features(self.model, images)
 
 
 def _write_onnx(model: Any, folder: Path) -> list[str]:

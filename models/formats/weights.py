@@ -13,3 +13,4 @@ class Weights:
     card: ModelCard
     source: str
     notes: tuple[str, ...] = ()  # choices made in reading, which the user should hear of
+    keeps_pooling: bool = False  # a probe does not turn to the class token
