@@ -61,7 +61,7 @@ def image_losses(model: Callable[..., Any], *batch: Tensor) -> Losses:
     except ValueError as error:  # as when it unpacks (loss, pred, mask)
         error.add_note(advice)
         raise
-    if not isinstance(losses, Tensor | Mapping):
+    if not isinstance(losses, (Tensor, Mapping)):
         raise ModelError(f"{advice}, not a {type(losses).__name__}. Without those parameters it is not asked to")
     return losses
 
@@ -69,7 +69,7 @@ def image_losses(model: Callable[..., Any], *batch: Tensor) -> Losses:
 def batch_loss(model: Callable[..., Any], *batch: Tensor) -> Losses:
     """For any other, which returns its loss, alone or as the first of several things."""
     returned = model(*batch)
-    return returned if isinstance(returned, Tensor | Mapping) else returned[0]
+    return returned if isinstance(returned, (Tensor, Mapping)) else returned[0]
 
 
 def batch_means(losses: Losses) -> Losses:
