@@ -256,7 +256,7 @@ def test_model_args_give_timms_logits_and_outlast_an_export(name, model_args):
 
 def test_model_args_outlast_fine_tuning(photos):
     timm_folder("test_resnet", {"act_layer": "silu"})
-    main("finetune", f"--data_path {photos} --finetune net --epochs 1 --warmup_epochs 0 --batch_size 48 --output_dir a")
+    main("finetune", f"--data_path {photos} --finetune net --epochs 1 --batch_size 48 --precision fp32 --output_dir a")
     theirs = timm.create_model("test_resnet", num_classes=3, act_layer="silu").eval()
     theirs.load_state_dict(checkpoint("a")["model"])
     assert_same(models.load("a"), theirs)
