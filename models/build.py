@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from torch import nn
 
-from .architectures import HeadConfig, ImageConfig, MAEConfig, NamedNetConfig, ViTConfig, named_sizes
+from .architectures import EncoderConfig, HeadConfig, ImageConfig, MAEConfig, NamedNetConfig, ViTConfig, named_sizes
 from .biggan import BigGANConfig, Generator
 from .card import ModelCard
 from .errors import ModelError
@@ -126,8 +126,13 @@ def describe(model: Any) -> dict[str, Any]:
         "task": {"task": normalization.pop("task"), "fitted": normalization.pop("fitted")},
         "normalization": normalization,
     }
-    if architecture["kind"] in MODELS and (part := MODELS[architecture["kind"]].encoder):
-        entries["encoder_part"] = {"name": part, "architecture": _architecture(model.get_submodule(part))}
+    kind = MODELS.added.get(architecture["kind"])
+    if kind and kind.encoder:
+        encoder = _architecture(model.get_submodule(kind.encoder))
+        entries["encoder_part"] = {"name": kind.encoder, "architecture": encoder}
+    elif kind and kind.config_class.as_classifier is EncoderConfig.as_classifier:
+        # It is fine-tuned in our own ViT, for which nobody should need its plugin.
+        entries["as_vit"] = {"kind": "vit"} | {name: architecture[name] for name in sorted(field_names(EncoderConfig))}
     return entries
 
 

@@ -102,7 +102,7 @@ def weights_in(content: dict[str, Any] | Path, source: str, hints: dict[str, Any
         elif holds_biggan(content):
             raise ModelError(f"{source} holds a BigGAN, not an autoencoder or a classifier")
         elif _is_ours(content):
-            weights = _own_weights(content, source, entry)
+            weights = _own_weights(content, source, entry, hints.get("for_classifier", False))
         else:
             weights = read_foreign(content, source, hints, entry)
         check_claims(weights)
@@ -126,15 +126,17 @@ def _is_ours(checkpoint: dict[str, Any]) -> bool:
     return isinstance(checkpoint.get("architecture"), dict) and "kind" in checkpoint["architecture"]
 
 
-def _own_weights(checkpoint: dict[str, Any], source: str, entry: str | None) -> Weights:
+def _own_weights(checkpoint: dict[str, Any], source: str, entry: str | None, for_classifier: bool) -> Weights:
     part, entry = None if entry else checkpoint.get("encoder_part"), entry or "model"
     if entry not in checkpoint:
         raise ModelError(f'{source} has no weights named "{entry}"')
-    config, state = _own_config((part or checkpoint)["architecture"], source), state_of(checkpoint, entry)
+    architecture, state = (part or checkpoint)["architecture"], state_of(checkpoint, entry)
+    if for_classifier and architecture["kind"] not in MODELS:
+        architecture = checkpoint.get("as_vit", architecture)
     if part:
         prefix = f"{part['name']}."
         state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    return Weights(config, state, card_of(checkpoint), source, keeps_pooling=bool(part))
+    return Weights(_own_config(architecture, source), state, card_of(checkpoint), source, keeps_pooling=bool(part))
 
 
 def _own_config(architecture: dict[str, Any], source: str) -> Config:

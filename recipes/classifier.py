@@ -134,6 +134,8 @@ def _kind_for(weights: Weights, stored: HeadConfig, name: str | None, is_whole: 
     kind = kind_of(stored)
     if kind is None:
         raise UsageError(f"no model takes a {type(stored).__name__}: decorate its class with @register_model")
+    if kind == "vit" and not any(key.startswith("blocks.") for key in weights.state):
+        raise UsageError(f'{weights.source} has no blocks of a ViT: register its model with encoder="a submodule"')
     if name is None or name == weights.config.registered_as:
         return kind
     if kind == "vit" and name in MODELS.added and not is_whole and issubclass(MODELS[name].config_class, ViTConfig):

@@ -96,7 +96,9 @@ def test_a_faulty_rule_is_refused_before_training(rule, message, photos):
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, {"in_chans": 5}, {"cross_decoder": True}, {"decoder_downsampling": 2, "pred_downsampling": 2}], ids=str
+    "fields",
+    [{}, {"in_chans": 5}, {"cross_decoder": True}, {"decoder_downsampling": 2, "pred_downsampling": 2}],
+    ids=str,
 )
 def test_both_paths_score_a_targets_values_on_the_hidden_patches(fields):
     model = MaskedAutoencoder(MAEConfig(**SMALL, **fields, input_size=(16, 32), target="colour"))

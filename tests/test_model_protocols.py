@@ -95,7 +95,10 @@ def test_a_forward_that_ignores_what_it_is_asked_for_is_refused():
 @pytest.mark.parametrize("cross_decoder", [False, True])
 def test_a_copy_of_a_recomputing_model_runs_and_recomputes_its_own_blocks(cross_decoder):
     config = MAEConfig(**SMALL, input_size=16, cross_decoder=cross_decoder)
-    original, plain = place(MaskedAutoencoder(config), RunOptions(activation_checkpointing=True)), MaskedAutoencoder(config)
+    original, plain = (
+        place(MaskedAutoencoder(config), RunOptions(activation_checkpointing=True)),
+        MaskedAutoencoder(config),
+    )
     teacher, calls = copy.deepcopy(original), []
     teacher.load_state_dict(plain.state_dict())
     teacher.decoder_blocks[0].norm2.register_forward_pre_hook(lambda *_: calls.append(1))

@@ -13,8 +13,7 @@ from data_pipeline.normalisation import normalised_if_deep, warn_of_misfit
 from data_pipeline.options import ReadingOptions
 from data_pipeline.sources import open_inputs
 from data_pipeline.sources.files import EncodedImages
-from models import ModelCard
-from models.biggan import BigGANConfig
+from models import ImageConfig, ModelCard
 from training.size_limits import MAX_HEADS, MAX_SIDE
 from util import misc
 from util.errors import RunError, UsageError
@@ -70,7 +69,7 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
     def open(self) -> tuple[Any, ImageSet]:
         """The model on its device, and the images."""
         model = self.load_model(input_size=self.input_size)
-        if isinstance(model.config, BigGANConfig):
+        if not isinstance(model.config, ImageConfig):
             raise UsageError(f"{self.checkpoint} is a BigGAN, which takes no images: use `sample`")
         images = misc.on_master(lambda: self._images(model.config.in_chans, model.card))
         return model.to(misc.backend().device), normalised_if_deep(images, model.card.mean, model.card.std)

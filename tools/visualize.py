@@ -10,7 +10,7 @@ from data_pipeline.masks import WithMasks
 from data_pipeline.splits import at_most
 from evaluation.inference import centre_view
 from evaluation.pictures import reconstruct, reconstruction_sheet
-from models import MaskedAutoencoder
+from models.protocols import Autoencoder
 from tools.inputs import InferenceOptions
 from util import misc
 from util.config import parse_options
@@ -33,7 +33,7 @@ class VisualizeOptions(InferenceOptions):
 
 def visualize(options: VisualizeOptions) -> Image.Image:
     model, images = options.open()
-    if not isinstance(model, MaskedAutoencoder):
+    if not isinstance(model, Autoencoder):
         raise UsageError(f"{options.checkpoint} has no decoder to reconstruct with: give a pretraining checkpoint")
     images, shown = at_most(images, options.num), []
     for index in range(len(images)):

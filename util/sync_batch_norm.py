@@ -3,8 +3,7 @@
 `nn.SyncBatchNorm` takes only CUDA tensors, and torch_xla's own batch norm stores the biased variance.
 """
 
-import types
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -64,15 +63,20 @@ def _scaled(centred: Tensor, variance: Tensor, weight: Tensor | None, bias: Tens
     return normalised if bias is None else normalised + bias.view(per_channel)
 
 
-def _forward(norm: _BatchNorm, x: Tensor, across_ranks: bool) -> Tensor:
+def _forward(norm: Any, x: Tensor) -> Tensor:
     momentum = norm.momentum
     if norm.training and norm.num_batches_tracked is not None:
         norm.num_batches_tracked.add_(1)
         momentum = 1 / float(norm.num_batches_tracked) if momentum is None else momentum
     from_batch = norm.training or norm.running_mean is None
     state = norm.running_mean, norm.running_var, norm.weight, norm.bias
-    x = batch_norm(x, *state, from_batch, momentum or 0.0, norm.eps, across_ranks)
-    return norm.act(norm.drop(x)) if hasattr(norm, "act") else x  # type: ignore[operator]  # timm's BatchNormAct2d
+    x = batch_norm(x, *state, from_batch, momentum or 0.0, norm.eps, norm.across_ranks)
+    return norm.act(norm.drop(x)) if hasattr(norm, "act") else x  # timm's BatchNormAct2d
+
+
+@cache
+def _synchronised(norm_class: Any) -> type:
+    return type(norm_class.__name__, (norm_class,), {"forward": _forward})
 
 
 def synchronise_batch_norm(model: nn.Module, across_ranks: bool = True) -> nn.Module:
@@ -85,5 +89,7 @@ def synchronise_batch_norm(model: nn.Module, across_ranks: bool = True) -> nn.Mo
         if callable(getattr(module, "batch_norm", None)) and not isinstance(module.batch_norm, nn.Module):
             module.batch_norm = partial(batch_norm, across_ranks=across_ranks)  # BigGAN's norms offer this hook
         elif isinstance(module, _BatchNorm):
-            module.forward = types.MethodType(partial(_forward, across_ranks=across_ranks), module)  # type: ignore[method-assign]
+            if type(module).forward is not _forward:
+                module.__class__ = _synchronised(module.__class__)
+            vars(module)["across_ranks"] = across_ranks
     return model
