@@ -25,9 +25,10 @@ class SourceOptions(ReadingOptions):
     data_path: str | None = option(None, "a folder, table, array, Parquet file or tar shard", aliases=("data_root",))
     mirror: str | None = option(None, "download from this URL of a folder, and from nowhere else", runtime=True)
     in_chans: int | None = option(None, "channels; unset: the checkpoint's, or else the data's", low=1, high=4096)
-    label_column: str | None = option(None, "a table's column of labels, by heading or number; unset: it is found")
+    label_column: str | None = option(None, "a table's labels, by heading or number, or a,b,c; unset: they are found")
     label_key: str | None = option(None, "where tar shards keep labels: a key of .json members, or a member's suffix")
-    lenient_data: bool = option(False, "only warn of labels that do not look like classes, and of repeated rows")
+    lenient_data: bool = option(False, "only warn of labels that do not look like the task's, and of repeated rows")
+    group_column: str | None = option(None, "a column or key, such as a patient's id, that no made split may divide")
 
     @property
     def cache_path(self) -> Path:

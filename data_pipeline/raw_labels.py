@@ -38,6 +38,29 @@ class RawLabels:
             self, cells=self.cells[rows], places=[self.places[row] for row in rows], whole=self.whole or self
         )
 
+    def strata(self, least: int) -> np.ndarray:
+        """A number for each image, to split by. Rows that come fewer than `least` times share one."""
+        numbers: dict[object, int] = {}
+        rows = map(tuple, self.cells) if self.cells.dtype == object else map(np.ndarray.tobytes, self.cells)
+        strata = np.array([numbers.setdefault(row, len(numbers) + 1) for row in rows])
+        return np.where(np.bincount(strata)[strata] < least, 0, strata)
+
+    def in_order(self, names: Sequence[str]) -> "RawLabels":
+        """The columns for a model's outputs: by their headings if they have any, and otherwise as they come."""
+        found, wanted = ([name.casefold() for name in each] for each in (self.headings, names))
+        if self.cells.shape[1] == len(names) and (not found or found == wanted or not set(found) & set(wanted)):
+            if found and found != wanted:
+                misc.warn(f"the model's outputs ({', '.join(names[:5])}) are taken to be {self.source}, in this order")
+            return self
+        if not set(wanted) <= set(found):
+            raise UsageError(
+                f"the model has {len(names)} output(s), {', '.join(names[:20])}, and the labels are {self.source}. "
+                "Name the same columns with --label_column"
+            )
+        columns = list(map(found.index, wanted))
+        whole = self.whole and self.whole.in_order(names)
+        return replace(self, headings=tuple(names), cells=self.cells[:, columns], whole=whole)
+
     def texts(self) -> list[str]:
         """Of labels that are one column."""
         if self.cells.shape[1] != 1:

@@ -21,6 +21,8 @@ CURVES = (
     "val_loss",
     "loss",
     "acc1",
+    "map",
+    "mae",
     "probe_acc1",
     "fid",
     "dinov2_distance",
@@ -121,6 +123,36 @@ def plot_lr_range(rates: Sequence[float], losses: Sequence[float], suggestion: f
     axes.axvline(suggestion, color="C1", label=f"suggested: {suggestion:.2g}")
     axes.set(xlabel="learning rate", ylabel="smoothed loss")
     axes.legend()
+    return _rendered(figure)
+
+
+def plot_scatter(truth: Tensor, predicted: Tensor, names: Sequence[str]) -> Image.Image:
+    """A panel for each column of [images, numbers]."""
+    names = names[:_MAX_PANELS]
+    across, down = min(len(names), _PANELS_ACROSS), -(-len(names) // _PANELS_ACROSS)
+    families, lacking = fonts_for("".join(names))
+    figure = _figure(4 * across, 4 * down)
+    for place, label in enumerate(class_labels(names, range(len(names)), lacking)):
+        axes, middle = figure.add_subplot(down, across, place + 1), truth[:, place].mean().item()
+        axes.plot(truth[:, place].numpy(), predicted[:, place].numpy(), ".", alpha=0.5)
+        axes.axline((middle, middle), slope=1, color="grey", linewidth=1)
+        axes.set(xlabel="true", ylabel="predicted")
+        axes.set_title(_literal(label), family=families)
+    return _rendered(figure)
+
+
+def plot_by_class(precisions: Sequence[float | None], chance: Sequence[float], names: Sequence[str]) -> Image.Image:
+    """The average precision of the worst classes, beside what guessing would get."""
+    ranked = sorted((value, number) for number, value in enumerate(precisions) if value is not None)
+    values, numbers = zip(*ranked[:MAX_NAMED_CLASSES], strict=True)
+    families, lacking = fonts_for("".join(shown := [names[number] for number in numbers]))
+    figure, rows = _figure(7, 1.5 + 0.22 * len(numbers)), range(len(numbers))
+    axes = figure.subplots()
+    axes.barh(rows, values)
+    axes.plot([chance[number] for number in numbers], rows, "k|")
+    axes.set_yticks(rows, list(map(_literal, class_labels(shown, numbers, lacking))), fontsize=8, family=families)
+    axes.set(xlim=(0, 100), xlabel="average precision (|: by guessing)")
+    axes.set_title(f"the worst {len(numbers)} of {len(ranked):,} classes" if len(ranked) > len(numbers) else "")
     return _rendered(figure)
 
 

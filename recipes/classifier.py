@@ -71,7 +71,7 @@ def build_classifier(
         transfer(weights, model)
     elif weights:
         keeps_head = weights.card.class_names in ((), splits.class_names) and _head_size(weights) == classes
-        keeps_head &= weights.card.task == splits.task
+        keeps_head &= (weights.card.task, weights.card.fitted) == (splits.task, splits.fitted)
         report = transfer(weights, model, leave_out=() if keeps_head else (f"{head_name(model)}.",))
         misc.say(str(report))
         if report.new and options.eval:

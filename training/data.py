@@ -23,7 +23,7 @@ from util.config_files import reading
 from util.options import specs
 from util.storage import Location
 
-_HOW_IT_IS_READ = ("ignore_exif", "path_column", "label_column", "label_key", "encoding")
+_HOW_IT_IS_READ = ("ignore_exif", "path_column", "label_column", "label_key", "encoding", "group_column")
 
 
 def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = False, limit: int | None = None) -> Splits:

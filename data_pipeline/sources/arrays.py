@@ -10,7 +10,7 @@ from torch import Tensor
 
 from data_pipeline.image_set import ImageSet, Splits, TensorImages
 from data_pipeline.rasters import white_of
-from data_pipeline.sources.array_labels import labels_among
+from data_pipeline.sources.array_labels import groups_among, labels_among, raw_labels_among
 from data_pipeline.sources.files import depth_warning
 from data_pipeline.sources.labels import (
     LABEL_WORDS,
@@ -21,6 +21,8 @@ from data_pipeline.sources.labels import (
     splits_to_use,
     words,
 )
+from data_pipeline.sources.raw import join_parts
+from data_pipeline.sources.request import AS_FOUND, Request
 from data_pipeline.sources.stored_arrays import StoredArray, stored_arrays
 from util.errors import UsageError
 
@@ -84,7 +86,13 @@ class ArrayImages(ImageSet):
 
 
 def open_arrays(
-    files: list[Path], where: Path, notes: list[str], *, labelled: bool = True, full_precision: bool | None = False
+    files: list[Path],
+    where: Path,
+    notes: list[str],
+    *,
+    labelled: bool = True,
+    full_precision: bool | None = False,
+    request: Request = AS_FOUND,
 ) -> Splits:
     """Arrays are told apart by their shapes and names, whether those are keys of an .npz file or names of files."""
     by_split: dict[str | None, list[StoredArray]] = {}
@@ -110,9 +118,16 @@ def open_arrays(
         others = [
             array for array in by_split[split] if labelled and not _is_images(array) and not _is_class_names(array)
         ]
-        images.labels, classes, source = labels_among(others, images.stored, len(images), names, notes)
-        parts.append(Part(images.in_memory_if_small(), classes, str(images.stored), source))
-    return join(parts, where, notes)
+        part = Part(images.in_memory_if_small(), (), str(images.stored))
+        found = (others, images.stored, len(images), names, notes)
+        if request.labels == "raw":
+            part.raw = raw_labels_among(*found, request.options.lenient_data)
+        else:
+            part.images.labels, part.classes, part.label_source = labels_among(*found)
+        if request.group_column:
+            part.groups = groups_among(by_split[split], request.group_column, len(images))
+        parts.append(part)
+    return join(parts, where, notes) if parts[0].raw is None else join_parts(parts, where, notes, request)
 
 
 def array_images(files: list[Path], full_precision: bool | None = False) -> list[ImageSet]:

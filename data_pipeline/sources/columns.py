@@ -1,10 +1,12 @@
 """Which of a table's columns holds the labels, and which the splits."""
 
+import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import mode
 
 from data_pipeline.images import SUFFIXES
+from data_pipeline.raw_labels import is_number
 from data_pipeline.sources.cells import cell_at
 from data_pipeline.sources.labels import LABEL_WORDS, some, split_named, words
 from data_pipeline.sources.request import Request
@@ -12,6 +14,7 @@ from util.errors import UsageError, did_you_mean
 
 _SPLIT_HEADINGS = ("split", "set", "subset", "partition", "phase", "usage")
 _LABEL_HEADINGS = (*LABEL_WORDS, "class name", "classname", "label name", "class id", "label id", "category id")
+_NO_TARGET = {"id", "index", "idx", "fold", "kfold", "patient", "subject", "group", "unnamed"}
 
 
 def column_named(name: str, flag: str, header: list[str], width: int, where: object) -> int:
@@ -48,8 +51,8 @@ class Columns:
     def values(self, column: int) -> list[str]:
         return [cell_at(cells, column) for cells in self.rows]
 
-    def source(self, column: int) -> str:
-        return f"column {column_names(self.header, [column])} of {self.where}"
+    def source(self, *columns: int) -> str:
+        return f"{'columns' if columns[1:] else 'column'} {column_names(self.header, columns)} of {self.where}"
 
     def split(self, request: Request) -> int | None:
         labels = {*self._headed(_LABEL_HEADINGS)[:1], *self.matching(request.options.label_column)}
@@ -66,7 +69,11 @@ class Columns:
         if request.labels == "ignored":
             return None
         if name := request.options.label_column:
-            return column_named(name, "--label_column", self.header, self.width, self.where)
+            if len(named := self._named(name)) > 1:
+                tasks = "which is for --task multilabel or --task regression"
+                request.give_up_labels(f"--label_column names several columns of {self.where}, {tasks}", notes)
+                return None
+            return named[0]
         headed = self._headed(_LABEL_HEADINGS)
         if headed and request.options.lenient_data:
             return headed[0]
@@ -81,8 +88,7 @@ class Columns:
             ):
                 return candidates[0]
             return self._doubt(candidates, notes, request)
-        split = self.split(request)
-        rest = [c for c in self.others if c != split and any(self.values(c)) and not self._is_row_id(c)]
+        rest = self._rest(request)
         masks = [column for column in rest if self.values(column)[0].lower().endswith(SUFFIXES)]
         rest = [column for column in rest if column not in masks]
         if len(rest) == 1:
@@ -93,10 +99,54 @@ class Columns:
             request.give_up_labels(f"{self.source(masks[0])} {looks}", notes)
         return self._doubt(rest, notes, request) if rest else None
 
+    def raw_labels(self, notes: list[str], request: Request) -> list[int]:
+        """For a task other than classes, which may take several columns."""
+        if name := request.options.label_column:
+            return self._named(name)
+        rest = self._rest(request)
+        headed = [c for c in self._headed(_LABEL_HEADINGS) if c in rest and self.headings[c] != "y"]
+        if len(candidates := sorted(headed) or rest) < 2:
+            return candidates
+        numeric = [c for c in candidates if all(_is_value(cell) for cell in self.values(c) if cell)]
+        likely = [c for c in numeric if _NO_TARGET.isdisjoint(self.headings[c].split()) or self._flags([c, c])]
+        names = column_names(self.header, candidates)
+        if likely != candidates:
+            example = ",".join(cell_at(self.header, c) or str(c + 1) for c in likely or candidates[:1])
+            raise UsageError(
+                f"{self.where}: any of the columns {names} could hold the labels. "
+                f"Choose one or several, as in --label_column {shlex.quote(example)}"
+            )
+        notes.append(f"{self.where}: the labels are taken from the columns {names}. --label_column chooses others")
+        return candidates
+
+    def group(self, request: Request) -> int | None:
+        name = request.group_column
+        return column_named(name, "--group_column", self.header, self.width, self.where) if name else None
+
+    def _named(self, text: str) -> list[int]:
+        """One heading, which may have a comma, or else several with commas between them."""
+        names = [text] if self.matching(text) else [name.strip() for name in text.split(",") if name.strip()] or [text]
+        named = (column_named(name, "--label_column", self.header, self.width, self.where) for name in names)
+        return list(dict.fromkeys(named))
+
+    def _rest(self, request: Request) -> list[int]:
+        """The columns that have no other use."""
+        used = (self.split(request), *self.matching(request.options.group_column))
+        is_raw = request.labels == "raw"  # its first rows may well have no class
+        return [
+            column
+            for column in self.others
+            if column not in used
+            and (any(self.values(column)) or (is_raw and self.headings[column] in _LABEL_HEADINGS))
+            and not self._is_row_id(column)
+        ]
+
     def _doubt(self, candidates: list[int], notes: list[str], request: Request) -> int | None:
         doubt = f"any of the columns {column_names(self.header, candidates)} could hold the labels"
         if self._flags(candidates):
-            doubt += ". They are all 0 or 1, which looks like a column for each label (one-hot or multi-label)"
+            doubt += ". They are all 0 or 1, which looks like multi-label data: --task multilabel takes them all"
+        elif all(is_number(cell) for column in candidates for cell in self.values(column)):
+            doubt += ". They are all numbers: if they are measurements, --task regression takes them all"
         if request.labels == "needed":
             request.give_up_labels(f"{self.where}: {doubt}. Choose one with --label_column", notes)
         notes.append(f"{self.where} is read as unlabelled: {doubt}. Choose one with --label_column")
@@ -111,3 +161,7 @@ class Columns:
     def _is_row_id(self, column: int) -> bool:
         unique = len(set(self.values(column))) == len(self.rows)
         return bool(self.header) and self.headings[column] in ("", "id", "index", "unnamed") and unique
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or cell.casefold() in ("true", "false", "yes", "no")

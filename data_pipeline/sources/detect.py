@@ -69,6 +69,11 @@ def open_source(
     if labels == "ignored":
         train.labels = (val or train).labels = None
         splits = replace(splits, class_names=(), label_source="")
+    if options and options.group_column and splits.groups is None and not scoring:
+        raise UsageError(
+            f'{splits.description} has no groups under "{options.group_column}". --group_column names a column of a '
+            "table or of Parquet, a key of shards' .json members, or an array"
+        )
     if labels == "raw" and splits.class_names:
         splits = classes_as_raw_labels(splits, bool(options and options.lenient_data))
     if scoring:
@@ -149,10 +154,12 @@ def _detect(path: Path, reading: Reading, unlabelled: bool, request: Request) ->
 
 def _open_arrays(files: list[Path], where: Path, reading: Reading, notes: list[str], request: Request) -> Splits:
     try:
-        splits = open_arrays(files, where, list(notes), full_precision=reading.full_precision)
+        splits = open_arrays(files, where, list(notes), full_precision=reading.full_precision, request=request)
     except LabelFault as fault:
         request.give_up_labels(str(fault), notes)
-        splits = open_arrays(files, where, notes, labelled=False, full_precision=reading.full_precision)
+        splits = open_arrays(
+            files, where, notes, labelled=False, full_precision=reading.full_precision, request=request
+        )
     if request.scoring and splits.val is None:
         file, _, key = os.path.relpath(splits.train.name(0), where).partition(":")
         if split_mentioned(key) == "train" or (split_mentioned(file) == "train" and not request.names_train):

@@ -19,12 +19,14 @@ def unlike_classes(names: Sequence[str], images: int) -> str | None:
     if all(map(is_number, names)):
         has_fractions = not all(float(name.replace(",", ".")).is_integer() for name in names)
         if nearly_unique or (has_fractions and len(names) > min(MAX_FRACTIONS, max(images // 2, 2))):
-            return f"are numbers, with {count}. That looks like regression"
+            return f"are numbers, with {count}. That looks like regression, which is --task regression"
         return None
     if all(name.startswith("{") and name.endswith("}") for name in names):
         return f'are records, such as "{names[0][:60]}". That looks like boxes or other annotations'
     if example := _list_among(names):
-        return f'are lists, such as "{example[:60]}". That looks like several labels for an image (multi-label)'
+        if re.fullmatch(r"[-+\d\s,.eE\[\]]*", example) and re.search(r"\.\d*[1-9]", example):
+            return f'are lists such as "{example[:60]}". That looks like regression, which is --task regression'
+        return f'are lists, such as "{example[:60]}". That looks like multi-label data, which is --task multilabel'
     return f"have {count}. That looks like captions or ids" if nearly_unique else None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.raw_labels import RawLabels
+from data_pipeline.sources.groups import divided_groups
 from data_pipeline.sources.label_kinds import is_number, unlike_classes
 from data_pipeline.sources.request import AS_FOUND, Request
 from util.errors import UsageError, did_you_mean
@@ -34,6 +35,8 @@ class Part:
     classes: tuple[str, ...]
     where: str
     label_source: str = ""
+    raw: RawLabels | None = None  # in place of labels and classes
+    groups: np.ndarray | None = None
 
 
 def words(name: str) -> list[str]:
@@ -124,7 +127,7 @@ def join_listed(parts: Sequence[Part], description: object, notes: list[str], re
     images = sum(len(part.images) for part in parts if part.classes)
     # What is scored is matched with a model's classes, and may have one image of each.
     if train.classes and not request.scoring and (kind := unlike_classes(names, images)):
-        doubt = f"the labels in {train.label_source} {kind}, and a classifier needs one class for each image."
+        doubt = f"the labels in {train.label_source} {kind}."
         if not request.keeps_despite(doubt, notes):
             train.images.labels, train.classes = None, ()
     return join(parts, description, notes, request)
@@ -144,8 +147,11 @@ def join(parts: Sequence[Part], description: object, notes: list[str], request: 
         val.images.labels = _relabelled(val, train, notes, request) if is_labelled else None
     if not request.scoring:
         _remark_on_classes(train, notes)
+    if val and train.groups is not None and val.groups is not None:
+        notes.extend(divided_groups(train.groups, val.groups))
     source = train.label_source if train.classes else ""
-    return Splits(train.images, val.images if val else None, train.classes, str(description), notes, source)
+    held_out = val.images if val else None
+    return Splits(train.images, held_out, train.classes, str(description), notes, source, groups=train.groups)
 
 
 def classes_as_raw_labels(splits: Splits, lenient: bool) -> Splits:

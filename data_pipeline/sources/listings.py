@@ -1,5 +1,6 @@
 """A folder of image files, labelled by its subfolders or else by the tables that lie in it."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from util.errors import UsageError
 
 # Files of numbered classes, whose numbers may by chance be the ids of images.
 _CLASS_LISTS = {"classes", "classnames", "map", "mapping"}
+_PREDICTED = re.compile(r"probability(_.+)?|predicted_.+")  # the headings that `predict` writes
 
 
 def open_tree(tree: Folder, reading: Reading, notes: list[str], request: Request) -> Splits:
@@ -28,7 +30,8 @@ def open_tree(tree: Folder, reading: Reading, notes: list[str], request: Request
         folder_notes.append(f"{tree.path} has its images in one folder: using {tree.filled[0].path}{ignored}")
         levels.append(tree := tree.filled[0])
     files = [file for level in levels for file in table_files(level)]
-    if (request.options.label_column or request.options.path_column) and (tables := listings(files, notes, request)):
+    names_column = request.options.label_column or request.options.path_column or request.group_column
+    if (names_column or request.labels == "raw") and (tables := listings(files, notes, request)):
         return _open_listings(tables, reading, notes, request)
     splits = open_folders(tree, reading, folder_notes, request)
     if len(splits.class_names) < 2 and request.labels != "ignored":
@@ -65,11 +68,11 @@ def listings(files: list[Path], notes: list[str], request: Request) -> list[Tabl
         except UsageError as error:
             if has_suffix(file, (".txt",)):  # most are prose
                 continue
-            if request.labels == "needed" and not isinstance(error, NoPaths):
+            if request.needs_labels and not isinstance(error, NoPaths):
                 raise
             notes.append(f"not used: {error}")
     tables = [table for table in tables if table.has_suffixes or _CLASS_LISTS.isdisjoint(words(table.file.stem))]
-    return [table for table in tables if "probability" not in table.header]
+    return [table for table in tables if not any(map(_PREDICTED.fullmatch, table.header))]
 
 
 def one_for_each_split(tables: list[Table], notes: list[str], request: Request) -> list[Table]:

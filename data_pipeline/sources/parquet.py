@@ -10,10 +10,10 @@ from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.sources.cells import PROBED_ROWS, as_text
 from data_pipeline.sources.columns import Columns
 from data_pipeline.sources.files import Reading
+from data_pipeline.sources.groups import groups_from_text
 from data_pipeline.sources.labels import (
     Part,
     class_name,
-    join_listed,
     labels_from_text,
     some,
     split_mentioned,
@@ -30,6 +30,7 @@ from data_pipeline.sources.parquet_files import (
     stored_class_names,
 )
 from data_pipeline.sources.parquet_images import ParquetImages, image_column
+from data_pipeline.sources.raw import join_parts, packed_labels
 from data_pipeline.sources.request import LabelFault, Request
 from util.errors import UsageError
 
@@ -55,8 +56,12 @@ def open_parquet(files: list[Path], where: Path, reading: Reading, notes: list[s
         notes.append(f"ignored files that are not of train, val or test: {some(found.pop(None))}")
     first = next(found[split] for split in ("train", None, "val", "test") if split in found)[0]
     columns = _first_rows(first, request)
-    label = columns.label(notes, request, stored_class_names(first))
-    heading, source = (None, "") if label is None else (columns.header[label], columns.source(label))
+    if request.labels == "raw":
+        labelling = columns.raw_labels(notes, request)
+    else:
+        labelling = [] if (label := columns.label(notes, request, stored_class_names(first))) is None else [label]
+    headings, source = [columns.header[column] for column in labelling], columns.source(*labelling) if labelling else ""
+    group = columns.group(request)
     rows_of: dict[str | None, np.ndarray] = {}
     if set(found) == {None} and (split_column := columns.split(request)) is not None:
         rows_of = _rows_by_split(files, columns.header[split_column])
@@ -64,21 +69,37 @@ def open_parquet(files: list[Path], where: Path, reading: Reading, notes: list[s
     for split in splits_to_open((rows_of or found).keys(), where, notes, request):
         chosen = found.get(split, files)
         images: ImageSet = ParquetImages(chosen, where, reading, notes, request)
+        rows = rows_of.get(split)
+        images = images if rows is None else images.subset(rows)
         try:
-            texts = [text for file in chosen for text in _labels(file, heading)] if heading else []
+            cells = [_cells(chosen, heading, rows) for heading in headings]
         except LabelFault as fault:
             request.give_up_labels(str(fault), notes)
-            texts = []
-        if rows_of:
-            images, texts = images.subset(rows_of[split]), [texts[row] for row in rows_of[split] if texts]
-        images.labels, classes = labels_from_text(texts, images.name, notes, request)
-        if images.labels is not None and set(classes) <= set(names := _class_names(chosen[0], heading or "")):
-            # Training keeps the classes that have no image, so that each keeps its stored number.
-            order = sorted(classes, key=names.__getitem__) if parts or request.scoring else list(names)
-            numbers = {name: number for number, name in enumerate(order)}
-            images.labels, classes = np.array([numbers[name] for name in classes])[images.labels], tuple(order)
-        parts.append(Part(images, classes, f"the {split} split of {where}" if split else str(where), source))
-    return join_listed(parts, where, notes, request)
+            cells = []
+        part = Part(images, (), f"the {split} split of {where}" if split else str(where), source)
+        if request.labels == "raw":
+            part.raw = packed_labels(headings, cells, images, source, request)
+        elif cells:
+            images.labels, part.classes = labels_from_text(cells[0], images.name, notes, request)
+            _number_as_stored(part, _class_names(chosen[0], headings[0]), keeps_all=not parts and not request.scoring)
+        if group is not None:
+            part.groups = groups_from_text(_cells(chosen, columns.header[group], rows), images.name)
+        parts.append(part)
+    return join_parts(parts, where, notes, request)
+
+
+def _number_as_stored(part: Part, names: dict[str, int], keeps_all: bool) -> None:
+    """Training keeps the classes that have no image, so that each keeps its stored number."""
+    if part.images.labels is not None and set(part.classes) <= set(names):
+        order = list(names) if keeps_all else sorted(part.classes, key=names.__getitem__)
+        numbers = {name: number for number, name in enumerate(order)}
+        part.images.labels = np.array([numbers[name] for name in part.classes])[part.images.labels]
+        part.classes = tuple(order)
+
+
+def _cells(files: list[Path], column: str, rows: np.ndarray | None) -> list[str]:
+    texts = [text for file in files for text in _labels(file, column)]
+    return texts if rows is None else [texts[row] for row in rows]
 
 
 def _first_rows(file: Path, request: Request) -> Columns:
@@ -109,9 +130,10 @@ def _labels(file: Path, column: str) -> list[str]:
     by_number = dict[int | None, str](
         [(None, ""), (-1, ""), *enumerate(names)]
     )  # the Hub marks a withheld label with -1
-    if unknown := set(values) - set(by_number):
+    numbers = {number for value in values for number in (value if isinstance(value, list) else [value])}
+    if unknown := numbers - set(by_number):
         raise LabelFault(f'column "{column}" of {file} has the label {unknown.pop()}, but {len(names):,} class names')
-    return [by_number[value] for value in values]
+    return [str([by_number[n] for n in value]) if isinstance(value, list) else by_number[value] for value in values]
 
 
 def _class_names(file: Path, column: str) -> dict[str, int]:

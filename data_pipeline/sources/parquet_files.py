@@ -62,9 +62,15 @@ def stored_class_names(file: Path) -> dict[str, list[str]]:
         metadata = (table.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
     try:
         features = json.loads(metadata).get("info", {}).get("features", {})
-        return {name: list(map(str, kind["names"])) for name, kind in features.items() if _names_classes(kind)}
-    except (ValueError, AttributeError, KeyError, TypeError, RecursionError) as error:
+        kinds = {name: _of_items(kind) for name, kind in features.items()}
+        return {name: list(map(str, kind["names"])) for name, kind in kinds.items() if _names_classes(kind)}
+    except (ValueError, AttributeError, LookupError, TypeError, RecursionError) as error:
         raise UsageError(f"the description of the columns in {file} is damaged ({error}). Save it again.") from error
+
+
+def _of_items(feature: Any) -> Any:
+    """A list's description holds that of its items."""
+    return feature[0] if isinstance(feature, list) else feature.get("feature", feature)
 
 
 def _names_classes(feature: object) -> bool:

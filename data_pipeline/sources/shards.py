@@ -8,9 +8,11 @@ from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-
 
 from data_pipeline.image_set import Splits
 from data_pipeline.sources.files import PackedNames, Reading
+from data_pipeline.sources.groups import groups_from_text
 from data_pipeline.sources.index_cache import unpack
-from data_pipeline.sources.labels import Part, join_listed, labels_from_text, some, splits_to_open
+from data_pipeline.sources.labels import Part, labels_from_text, some, splits_to_open
 from data_pipeline.sources.packed import PackedImages, by_split
+from data_pipeline.sources.raw import join_parts, packed_labels
 from data_pipeline.sources.request import AS_FOUND, Request
 from data_pipeline.sources.shard_index import index_of
 from util.errors import UsageError
@@ -31,7 +33,8 @@ class ShardImages(PackedImages):
         request: Request = AS_FOUND,
     ) -> None:
         options, self.notes = request.options, list[str]()
-        indexes = [index_of(shard, labelled, options.label_key, options.cache_path, self.notes) for shard in shards]
+        key = options.label_key if request.labels != "raw" else _keys(request)[0]
+        indexes = [index_of(shard, labelled, key, options.cache_path, self.notes) for shard in shards]
         names = PackedNames(name for index in indexes for name in unpack(index["names"]))
         super().__init__(shards, root or common_folder(shards), [index["places"] for index in indexes], names, reading)
         self.label_keys = unpack(indexes[0]["keys"])
@@ -41,7 +44,15 @@ class ShardImages(PackedImages):
         if faults := [fault for index in indexes for fault in unpack(index["faults"])]:
             request.give_up_labels(faults[0], self.notes)
             labels = []
+        labels = [] if request.labels == "raw" else labels
         self.labels, self.classes = labels_from_text(labels, self._unlabelled, self.notes, request)
+
+    def values(self, key: str | None, request: Request) -> list[str]:
+        """What each sample holds under a key."""
+        indexes = [index_of(shard, True, key, request.options.cache_path, self.notes) for shard in self.shards]
+        if faults := [fault for index in indexes for fault in unpack(index["faults"])]:
+            raise UsageError(faults[0])
+        return [value for index in indexes for value in unpack(index["labels"])]
 
     def _container(self, shard: int) -> Path:
         return self.shards[shard]
@@ -58,16 +69,27 @@ def open_shards(
     source = f'"{key}" in the shards of {where}' if key else f"the .cls or .json members of the shards in {where}"
     for split in splits_to_open(found.keys(), where, notes, request):
         images = ShardImages(found[split], reading, labelled=labelled, root=where, request=request)
+        part = Part(images, images.classes, f"the {split} split of {where}" if split else str(where), source)
+        if request.labels == "raw":
+            columns = [images.values(each, request) for each in _keys(request)]
+            part.raw = packed_labels(list(filter(None, _keys(request))), columns, images, source, request)
+        if request.group_column:
+            part.groups = groups_from_text(images.values(request.group_column, request), images.name)
         notes.extend(images.notes)
-        if labelled and not images.classes:
+        if labelled and not images.classes and part.raw is None:
             keys = some((f'"{name}"' for name in images.label_keys), limit=20)
             choice = f"--label_key can be {keys}" if keys else "its samples hold only an image"
             if key and not parts:
                 request.give_up_labels(f'{found[split][0]} has no labels under "{key}": {choice}', notes)
             else:
                 notes.append(f"{found[split][0]} is read as unlabelled: {choice}")
-        parts.append(Part(images, images.classes, f"the {split} split of {where}" if split else str(where), source))
-    return join_listed(parts, where, notes, request)
+        parts.append(part)
+    return join_parts(parts, where, notes, request)
+
+
+def _keys(request: Request) -> list[str | None]:
+    """Raw labels may be under several keys, with commas between them. None stands for the usual ones."""
+    return [key.strip() or None for key in (request.options.label_key or "").split(",")]
 
 
 def expand_braces(pattern: Path) -> list[Path]:

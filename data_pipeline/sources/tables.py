@@ -2,23 +2,26 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from data_pipeline.image_set import Splits
 from data_pipeline.sources.cells import PROBED_ROWS, cell_at
+from data_pipeline.sources.columns import Columns
 from data_pipeline.sources.files import ImageFiles, Reading
+from data_pipeline.sources.groups import groups_from_text
 from data_pipeline.sources.labels import (
     Part,
     class_name,
-    join_listed,
     labels_from_text,
     some,
     split_mentioned,
     split_named,
     splits_to_open,
 )
+from data_pipeline.sources.raw import join_parts, raw_labels
 from data_pipeline.sources.request import AS_FOUND, Request
 from data_pipeline.sources.table import NoPaths, Table
 from util.errors import UsageError
@@ -31,7 +34,9 @@ class _Rows:
     """The rows of one split."""
 
     paths: list[str] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)
+    labels: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # for each column of them
+    repeated: dict[int, list[str]] = field(default_factory=dict)  # an image's labels, where each has a row of its own
+    groups: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     index_of: dict[str, int] = field(default_factory=dict)  # each file's first row
@@ -50,10 +55,13 @@ class _Listing:
         is_comparable = len({table.base.is_absolute() for table in tables}) == 1
         self.root = os.path.commonpath([table.base for table in tables]) if is_comparable else ""
 
-    def read(self, table: Table, label_column: int | None, split: str | None) -> None:
+    def read(
+        self, table: Table, label_columns: Sequence[int | None], group_column: int | None, split: str | None
+    ) -> None:
         base = table.base.relative_to(self.root) if self.root else table.base
         prefix = "" if base == Path() else f"{base}/"
-        source = "" if label_column is None else table.columns.source(label_column)
+        present = [column for column in label_columns if column is not None]
+        source = table.columns.source(*present) if present else ""
         split_column, split_in, width = table.columns.split(self.request), cache(split_named), table.columns.width
         # A folder's train/ is not scored just because one table lists it together with test/.
         by_folder = self.request.scoring and not self.request.names_train and split is None
@@ -63,34 +71,42 @@ class _Listing:
                 split = split_in(inside[0] if inside else path.rpartition("/")[0].partition("/")[0])
             if split_column is not None and not (split := split_in(name := cell_at(cells, split_column))):
                 raise UsageError(f'{table.sheet.place(line)}: the split is "{name}". Use train, val or test.')
-            if len(cells) != width and label_column is not None and not self.fault:
-                self.fault = table.shifted_cells(line, cells, label_column)
+            if len(cells) != width and present and not self.fault:
+                self.fault = table.shifted_cells(line, cells, present[0])
             rows, identity = self.splits[split], table.finder.identity(path)
-            label = "" if label_column is None else cell_at(cells, label_column)
+            labels = ["" if column is None else cell_at(cells, column) for column in label_columns]
+            is_more = identity in rows.index_of and self.request.labels == "raw" and len(labels) == 1
             for other in self.splits.values():
-                if identity in other.index_of:
-                    self._check_repeat(f'{table.sheet.place(line)}: "{path}"', identity, label, split, other)
+                if identity in other.index_of and not (is_more and other is rows):
+                    self._check_repeat(f'{table.sheet.place(line)}: "{path}"', identity, labels, split, other)
+            if is_more and labels[0] != (earlier := rows.labels[0][rows.index_of[identity]]):
+                rows.repeated.setdefault(rows.index_of[identity], [earlier]).append(labels[0])
+                continue
             if identity in rows.index_of and not self.request.options.lenient_data:
                 self.repeats += 1  # a made split could put the two on either side
                 continue
             rows.index_of.setdefault(identity, len(rows.paths))
             rows.paths.append(path if path.startswith("/") else prefix + path)
-            rows.labels.append(label)
+            for place, label in enumerate(labels):
+                rows.labels[place].append(label)
+            if self.request.group_column:
+                rows.groups.append("" if group_column is None else cell_at(cells, group_column))
             rows.lines.append(line)
             rows.tables.append(table)
             rows.label_source = source
 
-    def _check_repeat(self, image: str, identity: str, label: str, split: str | None, other: _Rows) -> None:
+    def _check_repeat(self, image: str, identity: str, labels: list[str], split: str | None, other: _Rows) -> None:
         first = other.index_of[identity]
+        label, earlier = ", ".join(labels), ", ".join(column[first] for column in other.labels.values())
         if other is not self.splits[split]:
             fault = f"{image} is in the {split} split, and in another too ({other.place(first)}). Delete one row."
             if not self.request.options.lenient_data:
                 raise UsageError(fault)
             self.fault = self.fault or fault
-        elif not self.fault and class_name(label) != class_name(other.labels[first]):
+        elif not self.fault and class_name(label) != class_name(earlier):
             self.fault = (
-                f'{image} is labelled "{label}", and "{other.labels[first]}" too ({other.place(first)}).'
-                " That looks like a mistake or like multi-label data, and a classifier needs one class for each image."
+                f'{image} is labelled "{label}", and "{earlier}" too ({other.place(first)}).'
+                " That looks like a mistake or like multi-label data, which is --task multilabel."
             )
 
 
@@ -107,12 +123,21 @@ def split_of(table: Path) -> str | None:
 def join_tables(tables: list[Table], reading: Reading, notes: list[str], request: Request) -> Splits:
     tables = sorted(tables, key=lambda table: split_of(table.file) in ("val", "test"))
     listing, where = _Listing(tables, request), some(table.file for table in tables)
-    for table, column in zip(tables, _label_columns(tables, notes, request), strict=True):
+    first, is_raw = tables[0].columns, request.labels == "raw"
+    by_table: list[list[int | None]]
+    if is_raw:
+        chosen = first.raw_labels(notes, request)
+        by_table = [[_counterpart(first, column, table.columns) for column in chosen] for table in tables]
+    else:
+        by_table = [[column] for column in _label_columns(tables, notes, request)]
+    group = first.group(request)
+    for table, columns in zip(tables, by_table, strict=True):
         if table.encoding == "cp1252" and not request.options.encoding:
             notes.append(f"{table.file} is read as Windows-1252. If its names come out wrong, give --encoding")
         if table.base not in (table.file.parent, Path()):
             notes.append(f"the images of {table.file} are taken from {table.base}")
-        listing.read(table, column, split_of(table.file) if len(tables) > 1 or request.scoring else None)
+        named_split = split_of(table.file) if len(tables) > 1 or request.scoring else None
+        listing.read(table, columns, _counterpart(first, group, table.columns), named_split)
     if listing.fault and request.options.lenient_data:
         notes.append(listing.fault)
     elif listing.fault:
@@ -123,15 +148,33 @@ def join_tables(tables: list[Table], reading: Reading, notes: list[str], request
     parts = []
     for split in splits_to_open(listing.splits.keys(), where, notes, request):
         rows = listing.splits[split]
-        labels, classes = labels_from_text(rows.labels, rows.place, notes, request)
-        images = ImageFiles(listing.root, rows.paths, labels, reading)
-        parts.append(Part(images, classes, f"the {split} split of {where}" if split else where, rows.label_source))
-    return join_listed(parts, where, notes, request)
+        images = ImageFiles(listing.root, rows.paths, None, reading)
+        part = Part(images, (), f"the {split} split of {where}" if split else where, rows.label_source)
+        if is_raw:
+            for index, labels in rows.repeated.items():
+                rows.labels[0][index] = str(labels)
+            headings = [cell_at(first.header, column) or str(column + 1) for column in chosen] if first.header else []
+            places = list(map(rows.place, range(len(images))))
+            part.raw = raw_labels(headings, list(rows.labels.values()), places, rows.label_source, request)
+        else:
+            images.labels, part.classes = labels_from_text(rows.labels[0], rows.place, notes, request)
+        part.groups = groups_from_text(rows.groups, rows.place)
+        parts.append(part)
+    return join_parts(parts, where, notes, request)
 
 
 def table_images(file: Path, reading: Reading, request: Request = AS_FOUND) -> ImageFiles:
     table = Table(file, request)
     return ImageFiles(str(table.base), (path for _, path, _ in table.rows()), None, reading)
+
+
+def _counterpart(first: Columns, column: int | None, other: Columns) -> int | None:
+    """The first table's column in another: under the same heading or, with no header, in the same place."""
+    if column is None or other is first:
+        return column
+    if first.header and other.header:
+        return next(iter(other.matching(cell_at(first.header, column))), None)
+    return column if other.width == first.width else None
 
 
 def _label_columns(tables: list[Table], notes: list[str], request: Request) -> list[int | None]:

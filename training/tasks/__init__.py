@@ -5,10 +5,12 @@ from typing import Protocol
 from data_pipeline.raw_labels import RawLabels
 from models.card import ModelCard
 from models.registry import Registry
+from training.tasks.multilabel import Multilabel
+from training.tasks.regression import Regression
 from training.tasks.single import Single
 from training.tasks.task import Task
 
-TASKS: Registry[type[Task]] = Registry("task", single=Single)
+TASKS: Registry[type[Task]] = Registry("task", single=Single, multilabel=Multilabel, regression=Regression)
 register_task = TASKS.register
 
 
