@@ -38,12 +38,13 @@ class RawLabels:
             self, cells=self.cells[rows], places=[self.places[row] for row in rows], whole=self.whole or self
         )
 
-    def strata(self, least: int) -> np.ndarray:
-        """A number for each image, to split by. Rows that come fewer than `least` times share one."""
+    def strata(self, least: int, groups: np.ndarray | None = None) -> np.ndarray:
+        """A number for each image, to split by. Rows that fewer than `least` images, or groups, have share one."""
         numbers: dict[object, int] = {}
         rows = map(tuple, self.cells) if self.cells.dtype == object else map(np.ndarray.tobytes, self.cells)
         strata = np.array([numbers.setdefault(row, len(numbers) + 1) for row in rows])
-        return np.where(np.bincount(strata)[strata] < least, 0, strata)
+        counted = strata if groups is None else [stratum for stratum, _ in set(zip(strata, groups, strict=True))]
+        return np.where(np.bincount(counted)[strata] < least, 0, strata)
 
     def in_order(self, names: Sequence[str]) -> "RawLabels":
         """The columns for a model's outputs: by their headings if they have any, and otherwise as they come."""

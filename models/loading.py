@@ -155,11 +155,10 @@ def _own_config(architecture: dict[str, Any], source: str) -> Config:
 
 def _folder_weights(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
     config = read_json(folder / "config.json")
-    if "architecture" in config:
-        return read_timm(folder, source, hints)
-    if config.get("model_type") in ("vit_mae", "vit"):
-        return read_transformers(folder, source, hints)
-    raise ModelError(f"{source} is a {config.get('model_type')} model: only vit_mae, vit and timm's models are read")
+    if "architecture" not in config and (kind := config.get("model_type")) not in ("vit_mae", "vit"):
+        raise ModelError(f"{source} is a {kind} model: only vit_mae, vit and timm's models are read")
+    weights = (read_timm if "architecture" in config else read_transformers)(folder, source, hints)
+    return dataclasses.replace(weights, card=dataclasses.replace(weights.card, **config.get("vision_recipes_task", {})))
 
 
 def card_of(checkpoint: dict[str, Any]) -> ModelCard:

@@ -53,3 +53,16 @@ def photos(tmp_path_factory):
 def wheel(tmp_path_factory):
     """The project's wheel, unpacked as pip would. `support.installed(wheel, ...)` runs Python on it."""
     return unpacked_wheel(ROOT, tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="session")
+def table(photos, tmp_path_factory):
+    """The photos with `tags` for multilabel, `hue` and `heat` for regression, and a `batch` to group by."""
+    labels = {"red": ("warm|rose", 0, 1900.5), "green": ("cool|leaf", 120, 1400), "blue": ("cool", 240, 1000.25)}
+    lines = ["path,split,tags,hue,heat,colour,batch"]
+    for file in sorted(photos.glob("*/*/*.png")):
+        split, colour = file.parts[-3:-1]
+        lines.append(",".join(map(str, [file, split, *labels[colour], colour, f"{split}-{int(file.stem) // 2}"])))
+    file = tmp_path_factory.mktemp("table") / "labels.csv"
+    file.write_text("\n".join(lines))
+    return file

@@ -34,6 +34,8 @@ TINY = {
     "cifar": "--config quickstart --widths 8 8 --epochs 2 --batch_size 8",
     "biggan": "--config quickstart --G_ch 2 --D_ch 2 --dim_z 8 --epochs 2 --batch_size 8 --ema_start 2",
 }
+MULTILABEL = "--data_path {table} --task multilabel --label_column tags"  # for the fixture `table`
+REGRESSION = "--data_path {table} --task regression --label_column hue,heat"
 
 
 def arguments(recipe, data, output, flags=""):

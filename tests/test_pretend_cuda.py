@@ -3,7 +3,7 @@
 import pytest
 import torch
 from stand_ins.pretend_cuda import pretend_cuda
-from support import assert_same_moments, main, train, write_photos
+from support import MULTILABEL, REGRESSION, assert_same_moments, main, train, write_photos
 
 from models import MaskedAutoencoder
 
@@ -16,6 +16,8 @@ RECIPES = [
     ("pretrain", "--cross_decoder --pred_share 0.5 --stage_sizes 8 --epochs 3 --device_augment"),
     ("pretrain", "--data_path {jpegs} --input_size 16 --device_augment --activation_checkpointing --max_steps 3"),
     ("finetune", "--precision fp16 --drop_path 0.1 --reprob 0.5 --flip_eval --max_steps 3"),
+    ("finetune", f"{MULTILABEL} --balance --depth 1 --precision fp16 --max_steps 3"),
+    ("linprobe", f"{REGRESSION} --depth 1 --precision bf16"),
     ("linprobe", "--precision fp16 --optimizer lars"),
     ("linprobe", "--cache_features --optimizer adamw"),
     ("cifar", "--precision fp16 --optimizer muon --device_augment"),
@@ -48,8 +50,8 @@ def waits_of(recipe, photos, flags=""):
 
 
 @pytest.mark.parametrize(("recipe", "flags"), RECIPES)
-def test_no_recipe_mixes_devices_or_waits_in_its_steady_steps(recipe, flags, photos, jpegs):
-    assert waits_of(recipe, photos, flags.format(jpegs=jpegs)) == {}
+def test_no_recipe_mixes_devices_or_waits_in_its_steady_steps(recipe, flags, photos, jpegs, table):
+    assert waits_of(recipe, photos, flags.format(jpegs=jpegs, table=table)) == {}
 
 
 @pytest.mark.parametrize(("tool", "recipe", "flags"), TOOLS)

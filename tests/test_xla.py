@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, at_step, checkpoint, in_processes, log_lines, train, train_poisoned
+from support import MULTILABEL, REGRESSION, ROOT, at_step, checkpoint, in_processes, log_lines, train, train_poisoned
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from util import misc
@@ -22,12 +22,14 @@ pytestmark = [pytest.mark.xla, pytest.mark.processes]
         ("pretrain", "--depth 1 --log_interval 4 --xla_debug"),
         ("finetune", "--mixup_prob 0.5 --clip_grad 1"),
         ("linprobe", "--depth 1"),
+        ("linprobe", f"--depth 1 {MULTILABEL} --balance"),
+        ("linprobe", f"--depth 1 {REGRESSION}"),
         ("cifar", "--widths 8"),
         ("biggan", "--diffaugment --ema_start 8 --sample_every 4"),
     ],
 )
-def test_nothing_compiles_after_the_first_epoch_and_nothing_falls_back(recipe, flags, photos):
-    [ended] = in_processes(train, recipe, photos, "run", f"--xla --epochs 3 {flags}")
+def test_nothing_compiles_after_the_first_epoch_and_nothing_falls_back(recipe, flags, photos, table):
+    [ended] = in_processes(train, recipe, photos, "run", f"--xla --epochs 3 {flags.format(table=table)}")
     results, compiles = ended.value, [line["xla_compiles"] for line in log_lines("run")]
     assert 0 < compiles[0] == results["xla_compiles"] <= 8 and results["xla_fallbacks"] == []
     assert "XLA's CPU device" in ended.output and EventAccumulator("run").Reload().Scalars("train_loss")

@@ -14,7 +14,17 @@ import pytest
 import torch
 from filelock import FileLock
 from stand_ins.xla_replicas import on_replicas
-from support import Processes, assert_same_moments, at_step, checkpoint, in_processes, log_lines, train
+from support import (
+    MULTILABEL,
+    REGRESSION,
+    Processes,
+    assert_same_moments,
+    at_step,
+    checkpoint,
+    in_processes,
+    log_lines,
+    train,
+)
 from test_distributed import ONE_ANSWER
 
 from util import misc, ranks, signals
@@ -30,6 +40,8 @@ RECIPES = {
     "pretrain": ("--depth 1 --num_workers 1", "val_loss"),
     "finetune": ("--depth 1 --clip_grad 1", "acc1"),
     "linprobe": ("--depth 1", "acc1"),
+    "linprobe multilabel": (f"--depth 1 {MULTILABEL} --balance", "map"),
+    "linprobe regression": (f"--depth 1 {REGRESSION}", "mae"),
     "cifar": ("--widths 8 --sync_bn", "acc1"),
     "biggan": ("--num_D_steps 1 --batch_size 16", "variety"),
 }
@@ -49,9 +61,9 @@ def signalled_then_resumed(*run):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_trains_stops_on_a_signal_resumes_evaluates_and_saves(recipe, photos):
+def test_every_recipe_trains_stops_on_a_signal_resumes_evaluates_and_saves(recipe, photos, table):
     flags, figure = RECIPES[recipe]
-    flags += " --xla --epochs 1 --log_interval 1 --resume auto"
+    recipe, flags = recipe.split()[0], f"{flags.format(table=table)} --xla --epochs 1 --log_interval 1 --resume auto"
     [ended] = in_processes(on_replicas, signalled_then_resumed, recipe, photos, "run", flags)
     results = ended.value
     assert "after step 2" in ended.output

@@ -38,8 +38,8 @@ def with_targets(splits: Splits, name: str, fixed: Weights | None, may_lack: boo
         raise UsageError(f"--task {name} needs labels, and {splits.description} has none. Is --label_column needed?")
     if not stored:
         task.fit(_raw_labels(splits, splits.train))
-        if not task.names:
-            raise UsageError(f'the `fit` of the task "{name}" must set `names`, one for each output')
+        if not task.names or len(set(task.names)) < len(task.names):
+            raise UsageError(f"--task {name} needs a name of its own for each output, and has {list(task.names[:20])}")
     try:
         task.fitted = json.loads(json.dumps(task.fitted))  # just as a resumed run will find it
     except TypeError as error:

@@ -2,24 +2,25 @@
 
 import json
 import math
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..architectures import EncoderConfig, MAEConfig, NamedNetConfig, ViTConfig
 from ..biggan import BigGANConfig, Generator
 from ..build import MODELS, describe, kind_of
+from ..card import ModelCard
 from ..errors import ModelError
 from ..named_nets import OWN_NAMES, head_name, timm_recipe
-from ..protocols import features
+from .onnx_export import write_onnx
 from .transformers_vit import to_transformers
 
 TIMM_EPS = 1e-6
+_PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}  # as transformers names them
 _WRITES_TO_RESIDUAL = ("cls_token", "pos_embed", "patch_embed.", ".attn.proj.", ".mlp.fc2.")
 
 
@@ -93,6 +94,7 @@ def _write_timm(model: Any, folder: Path) -> list[str]:
             )
     if card.class_names:
         theirs["label_names"] = card.class_names
+    theirs |= _task(card)
     theirs["pretrained_cfg"] = _preprocessing(model) | {"num_classes": theirs["num_classes"]}
     if theirs["pretrained_cfg"].pop("full_precision", False):  # timm refuses a key there that it does not know
         theirs["full_precision"] = True
@@ -102,6 +104,9 @@ def _write_timm(model: Any, folder: Path) -> list[str]:
 
 def _write_transformers(model: Any, folder: Path) -> list[str]:
     tensors, config, preprocessor = to_transformers(model.config, _plain_state(model), model.card)
+    config |= _task(model.card)
+    if model.card.task in _PROBLEM_TYPES:
+        config["problem_type"] = _PROBLEM_TYPES[model.card.task]
     _write_files(folder, tensors, {"config.json": config, "preprocessor_config.json": preprocessor})
     return []
 
@@ -112,43 +117,10 @@ def _write_safetensors(model: Any, folder: Path) -> list[str]:
     return []
 
 
-class _Features(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: Tensor) -> Tensor:
-        return features(self.model, images)
-
-
 def _write_onnx(model: Any, folder: Path) -> list[str]:
-    try:
-        import onnxscript  # noqa: F401
-    except ImportError:
-        raise ModelError("--format onnx needs the `onnx` extra: pip install onnx onnxscript") from None
-    description = {"class_names": model.card.class_names}
-    module: nn.Module
-    if isinstance(model, Generator):
-        module, output = model, "images"
-        inputs = {"z": torch.zeros(2, model.dim_z), "labels": torch.zeros(2, dtype=torch.long)}
-    else:
-        module, output = (model, "logits") if getattr(model.config, "nb_classes", 0) else (_Features(model), "features")
-        inputs = {"images": torch.zeros(2, model.config.in_chans, *model.config.input_size)}
-        description |= _preprocessing(model)
-    with warnings.catch_warnings(action="ignore"):
-        program: Any = torch.onnx.export(
-            module.eval(),
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=[output],
-            dynamic_shapes=[{0: "batch"} for _ in inputs],
-            dynamo=True,
-            verbose=False,
-        )
-    program.model.metadata_props.update({name: json.dumps(value) for name, value in description.items()})
-    program.save(folder / "model.onnx")
-    (folder / "model.json").write_text(json.dumps(description, indent=2) + "\n")
-    return [f"model.onnx takes {' and '.join(inputs)}, and gives {output}"]
+    description = {"class_names": model.card.class_names} | _task(model.card)
+    description |= {} if isinstance(model.config, BigGANConfig) else _preprocessing(model)
+    return write_onnx(model, folder, description, _units(model.card))
 
 
 _WRITERS: dict[str, Callable[[Any, Path], list[str]]] = {
@@ -169,8 +141,21 @@ def _preprocessing(model: Any) -> dict[str, Any]:
     return card | {"input_size": (model.config.in_chans, *model.config.input_size)}
 
 
+def _units(card: ModelCard) -> tuple[Tensor, Tensor] | None:
+    """What turns a regression's outputs into its labels' own units, which other libraries' layouts then give."""
+    if card.task != "regression":
+        return None
+    count = len(card.class_names)
+    return torch.tensor(card.fitted.get("mean", [0.0] * count)), torch.tensor(card.fitted.get("std", [1.0] * count))
+
+
+def _task(card: ModelCard) -> dict[str, Any]:
+    fitted = {} if _units(card) else card.fitted
+    return {} if card.task == "single" else {"vision_recipes_task": {"task": card.task, "fitted": fitted}}
+
+
 def _plain_state(model: Any) -> dict[str, Tensor]:
-    """The same function with the usual parameters: one qkv bias, and a probe's batch norm folded into its head."""
+    """The same function with the usual parameters: one qkv bias, and a head with its batch norm and units folded in."""
     state = {key: value for key, value in model.state_dict().items() if not key.endswith((".q_bias", ".v_bias"))}
     if isinstance(model.config, NamedNetConfig):
         state = model.state_dict()
@@ -182,6 +167,10 @@ def _plain_state(model: Any) -> dict[str, Tensor]:
         weight = linear.weight.detach() / (norm.running_var + norm.eps).sqrt()
         state = {key: value for key, value in state.items() if not key.startswith(f"{head}.")}
         state |= {f"{head}.weight": weight, f"{head}.bias": linear.bias.detach() - weight @ norm.running_mean}
+    if units := _units(model.card):
+        (mean, std), weight, bias = units, f"{head_name(model)}.weight", f"{head_name(model)}.bias"
+        state[weight] = state[weight] * std.view(-1, *[1] * (state[weight].ndim - 1))
+        state[bias] = state[bias] * std + mean
     return state
 
 

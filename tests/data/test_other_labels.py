@@ -1,0 +1,203 @@
+"""Several labels, numbers and groups, from every layout that can hold them."""
+
+import json
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from layouts import greys, make, opened, png, shard
+from support import train
+
+from data_pipeline.held_out import make_split
+from data_pipeline.options import DataOptions
+from data_pipeline.sources.groups import held_out_groups
+from training.labels import with_targets
+from util.errors import UsageError
+
+PETS = [[1, 0], [1, 1], [0, 0], [0, 1]]  # cat, dog
+SIZES = [[0.5, 10], [1.25, -20], [2, 30], [1234.5, 45]]  # age, mass
+
+
+def listed(header, rows, separator=",", name="list.csv"):
+    make(Path("data"), *(f"{number}.png" for number in range(len(rows))))
+    lines = [f"{number}.png{separator}{row}" for number, row in enumerate(rows)]
+    Path("data", name).write_text("\n".join([f"path{separator}{header}"] * bool(header) + lines))
+    return "data"
+
+
+def read(path, task, **options):
+    """The outputs' names, and each training image's labels in their own units."""
+    splits = pickle.loads(pickle.dumps(opened(path, "raw", **options)))
+    splits = with_targets(replace(splits, val=splits.val or splits.train), task, None, may_lack=False)
+    assert greys(splits.train) == list(range(len(splits.train)))
+    values = splits.train.labels * np.array(splits.fitted.get("std", 1)) + splits.fitted.get("mean", 0)
+    return list(splits.class_names), values.round(6).tolist()
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("cat,dog", ["1,0", "1,1", "0,0", "0,1"]),
+        ("cat,dog", ["TRUE,no", "1.0,Yes", "0.0,false", "0,1"]),
+        ("id,cat,dog", ["a,1,0", "b,1,1", "c,0,0", "d,0,1"]),
+        ("tags", ["cat", "cat dog", "", "dog"]),
+        ("labels,site", ["cat,x", "dog | cat,y", ",x", "dog|dog,y"]),
+        ("tags", ["cat;", "cat; dog", "", "dog"]),
+        ("tags", ["cat", '"cat, dog"', "", "dog"]),
+        ("tags", ["['cat']", "\"['cat', 'dog']\"", "[]", '"[""dog""]"']),
+        ("tags", ["['cat']", "['cat' 'dog']", "[]", "['dog']"]),
+        ("", ["cat", "cat|dog", "", "dog"]),
+    ],
+)
+def test_every_spelling_of_several_labels_gives_the_same_targets(header, rows):
+    assert read(listed(header, rows), "multilabel") == (["cat", "dog"], PETS)
+
+
+def test_names_may_have_spaces_be_numbers_or_have_a_row_each():
+    assert read(listed("tags", ["big cat", "big cat|dog", "", "dog"]), "multilabel") == (["big cat", "dog"], PETS)
+    assert read(listed("tags", ["2", "10 2", "", "10"]), "multilabel") == (["2", "10"], PETS)
+    assert read(listed("tags", ["1 0", "1 1", "0 0", "0 1"]), "multilabel") == (["0", "1"], PETS)
+    rows = ["big cat", "dog\n1.png,big cat\n1.png,dog", "", "dog"]
+    assert read(listed("tags", rows), "multilabel") == (["big cat", "dog"], PETS)
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "separator", "options"),
+    [
+        ("age,mass", ["0.5,10", "1.25,-20", "2,3e1", "1234.5,+45"], ",", {}),
+        ("age;mass", ["0,5;10", "1,25;-20", "2;30,0", "1234,5;45"], ";", {}),
+        ("age,mass", ['"0,5",10', '"1,25",-20', "2,30", '"1234,5",45'], ",", {}),
+        ("mass,fold,age", ["10,0,0.5", "-20,1,1.25", "30,0,2", "45,1,1234.5"], ",", {"label_column": "Age, mass"}),
+    ],
+)
+def test_every_spelling_of_numbers_gives_the_same_targets(header, rows, separator, options):
+    assert read(listed(header, rows, separator), "regression", **options) == (["age", "mass"], SIZES)
+
+
+def test_a_held_out_table_is_matched_by_heading_and_one_without_labels_is_not_used():
+    listed("age,mass", ["1,10", "3,30"], name="train.csv")
+    make(Path("data"), "8.png")
+    Path("data/val.csv").write_text("Mass,path,age\n40,8.png,1")
+    splits = with_targets(opened("data", "raw"), "regression", None, may_lack=False)
+    assert splits.val.labels.tolist() == [[-1, 2]]
+    Path("data/val.csv").write_text("path\n8.png")
+    assert opened("data", "raw").val is None
+
+
+@pytest.mark.parametrize(
+    ("task", "names", "rows"), [("multilabel", ["cat", "dog"], PETS), ("regression", ["age", "mass"], SIZES)]
+)
+def test_parquet_shards_and_arrays_give_what_a_table_does(task, names, rows):
+    images, by_name = [png(grey) for grey in range(4)], dict(zip(names, np.array(rows).T.tolist(), strict=True))
+    pq.write_table(pa.table({"image": images, **by_name}), "columns.parquet")
+    pq.write_table(pa.table({"image": images, "label": rows}), "lists.parquet")
+    members = {f"{n}.png": image for n, image in enumerate(images)}
+    records = [dict(zip(names, row, strict=True)) | {"label": row} for row in rows]
+    shard("a.tar", members | {f"{n}.json": json.dumps(record).encode() for n, record in enumerate(records)})
+    pixels = np.arange(4, dtype=np.uint8)[:, None, None] * np.ones((4, 8, 8), np.uint8)
+    np.savez("named.npz", images=pixels, labels=rows, class_names=names)
+    np.savez("plain.npz", x=pixels, y=rows)
+    assert read("columns.parquet", task) == read("named.npz", task) == (names, rows)
+    assert read("a.tar", task, label_key=",".join(names)) == (names, rows)
+    assert read("lists.parquet", task) == read("a.tar", task) == read("plain.npz", task) == (["0", "1"], rows)
+
+
+def test_the_hubs_lists_of_classes_get_their_names():
+    datasets = pytest.importorskip("datasets")
+    rows = {"image": [{"bytes": png(grey), "path": None} for grey in range(4)], "pets": [[1], [0, 1], [], [0]]}
+    features = {"image": datasets.Image(), "pets": datasets.Sequence(datasets.ClassLabel(names=["dog", "cat"]))}
+    datasets.Dataset.from_dict(rows, datasets.Features(features)).to_parquet("pets.parquet")
+    assert read("pets.parquet", "multilabel") == (["cat", "dog"], PETS)
+
+
+@pytest.mark.parametrize(
+    ("task", "header", "rows", "message"),
+    [
+        ("multilabel", "label", ["cat", "dog", "cat"], "--task single"),
+        ("multilabel", "label", ["0.5", "1.5", "2.5"], "--task regression"),
+        ("multilabel", "a,b", ["1,0", "0,0.5", "1,1"], 'line 3: "b" is "0.5".*--task regression'),
+        ("multilabel", "a,b", ["1,0", "0,", "1,1"], 'line 3: "b" is missing'),
+        ("multilabel", "tags", ["a b", "NA", "b"], 'line 3: "tags" is "NA"'),
+        ("multilabel", "a,patient,b", ["1,7,0", "0,8,1", "1,7,1"], "--label_column a,b"),
+        ("regression", "label", ["cat", "dog", "cat"], "--task single"),
+        ("regression", "label", ["cat|dog", "dog", "cat"], "--task multilabel"),
+        ("regression", "a,b", ["1,0", "0,1", "1,1"], "--task multilabel"),
+        ("regression", "age", ["1", "nan", "3"], 'line 3: "age" is "nan"'),
+        ("regression", "age", ["1", "1e999", "3"], "line 3"),
+        ("regression", "age", ["1", "2 kg", "3"], 'line 3: "age" is "2 kg"'),
+        ("regression", "age", ["1", "2,5", "3"], "line 3 has 3 cells"),
+        ("regression", "age", ["1", "2\n1.png,3", "3"], r"line 3 has 2 value"),
+        ("regression", "price", ["950", '"1,200"', "30"], "may mark thousands"),
+        ("regression", "age", ["4", "4", "4"], "the same for every training image"),
+    ],
+)
+def test_labels_that_do_not_fit_the_task_are_refused_with_their_place_or_the_flag(task, header, rows, message):
+    with pytest.raises(UsageError, match=message):
+        read(listed(header, rows), task)
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "task"),
+    [
+        ("cat,dog", ["1,0", "1,1", "0,1"], "multilabel"),
+        ("label", ["cat", "cat dog", "dog"], "multilabel"),
+        ("label", ["cat\n0.png,dog", "cat", "dog"], "multilabel"),
+        ("label", ["0.5", "1.5", "2.25"], "regression"),
+        ("label", ['"[0.5, 1]"', '"[1.5, 2]"', '"[2, 3]"'], "regression"),
+        ("age,mass", ["0.5,10", "1.5,20", "2,30"], "regression"),
+    ],
+)
+def test_the_flag_that_a_classifier_names_reads_the_data(header, rows, task):
+    with pytest.raises(UsageError, match=f"--task {task}"):
+        opened(listed(header, rows), "needed")
+    assert len(read("data", task)[1]) == 3
+
+
+def test_a_made_split_of_numbers_takes_its_share_whether_or_not_a_group_has_one_value():
+    listed("age,patient", [f"{number // 10}.5,p{number // 10}" for number in range(100)])
+    for options in ({"label_column": "age"}, {"group_column": "patient"}):
+        assert len(make_split(opened("data", "raw", **options), DataOptions(val_share=0.2), None, None)[1]) == 20
+
+
+def test_no_group_is_divided_every_class_trains_and_the_share_is_near():
+    for seed in range(100):
+        generator = np.random.default_rng(seed)
+        groups = generator.integers(60, size=400)
+        labels = generator.choice(3, 400, p=[0.8, 0.15, 0.05]) if seed % 2 else np.digitize(groups, [45, 57])
+        is_held = np.isin(np.arange(400), held_out_groups(groups, labels, 0.2, seed))
+        assert set(groups[is_held]).isdisjoint(groups[~is_held]) and abs(is_held.mean() - 0.2) < 0.05
+        assert set(labels[is_held]) == set(labels[~is_held]) == {0, 1, 2}
+
+
+def test_groups_come_from_every_layout_and_missing_ones_are_refused():
+    ids, labels, images = ["007", "7", "8", "8.0"], ["a", "b", "a", "b"], [png(grey) for grey in range(4)]
+    pq.write_table(pa.table({"image": images, "kind": labels, "site": ids}), "a.parquet")
+    members = {f"{n}.json": json.dumps({"label": labels[n], "site": ids[n]}).encode() for n in range(4)}
+    shard("a.tar", members | {f"{n}.png": image for n, image in enumerate(images)})
+    np.savez("a.npz", images=np.zeros((4, 8, 8), np.uint8), labels=labels, site=ids)
+    for path in (listed("kind,site", list(map("{},{}".format, labels, ids))), "a.parquet", "a.tar", "a.npz"):
+        splits = opened(path, "needed", group_column="site")
+        assert (splits.groups.tolist(), splits.class_names) == (["7", "7", "8", "8"], ("a", "b"))
+    with pytest.raises(UsageError, match="line 3: the group is missing"):
+        opened(listed("label,site", ["a,1", "b,", "a,2"]), "needed", group_column="site")
+    with pytest.raises(UsageError, match='no groups under "site"'):
+        opened(make(Path("folders"), "a/0.png", "b/0.png"), "needed", group_column="site")
+
+
+def test_a_given_split_that_divides_a_group_is_reported_and_a_made_one_is_listed(capsys):
+    rows = [f"{'ab'[number % 2]},p{number // 4},{'val' if number > 21 else 'train'}" for number in range(24)]
+    flags = "--group_column patient --input_size 8 --depth 1 --max_steps 1"
+    train("linprobe", listed("label,patient,split", rows), "given", flags)
+    assert '1 group(s) of --group_column are in both splits, such as "p5"' in capsys.readouterr().err
+    train(
+        "linprobe",
+        listed("label,patient", [row.rpartition(",")[0] for row in rows]),
+        "made",
+        f"{flags} --val_share 0.3",
+    )
+    held = [int(Path(line).stem) // 4 for line in Path("made/held_out.txt").read_text().split()]
+    assert len(held) == 8 and len(set(held)) == 2 and "both splits" not in capsys.readouterr().err
