@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from models.registry import Registry
 from models.transformer import Encoder
+from training.muon import with_muon
 from util import misc
 from util.backends.eager import whole
 from util.errors import UsageError
@@ -25,14 +26,10 @@ class OptimizerSetting:
     betas: tuple[float, float]  # the recipe's, for Adam and its kin
 
 
-def _no_muon(groups: Groups, setting: OptimizerSetting) -> torch.optim.Optimizer:
-    raise UsageError("--optimizer muon is for the CIFAR recipe")
-
-
 OPTIMIZERS: Registry[Callable[[Groups, OptimizerSetting], torch.optim.Optimizer]] = Registry(
     "optimizer",
     adamw=lambda groups, setting: adamw(groups, setting.betas),
-    muon=_no_muon,
+    muon=lambda groups, setting: with_muon(adamw(groups, setting.betas), setting.model),
     sgd=lambda groups, setting: torch.optim.SGD(groups, setting.lr, momentum=0.9, nesterov=True),
     lars=lambda groups, setting: LARS(groups),
 )

@@ -1,0 +1,74 @@
+"""Muon (Jordan 2024) for a network's hidden layers, scaled to take AdamW's rate and decay (Liu et al. 2025)."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from util import misc
+from util.backends.eager import whole
+
+_MOMENTUM, _ITERATIONS = 0.95, 5
+_ADAMW_RMS = 0.2  # about that of AdamW's updates
+_STACK_ELEMENTS = 1 << 25  # bounds the memory of the matrices that are orthogonalised together
+
+
+def with_muon(adamw: Optimizer, model: nn.Module) -> Optimizer:
+    """`adamw`, with Muon taking over the hidden matrices before each of its steps. Its groups stay as they are."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d)]
+    # The first layer reads pixels and the last writes classes. A depthwise filter bank is no matrix.
+    hidden = {layer.weight for layer in layers[1:-1] if getattr(layer, "groups", 1) == 1}
+    adamw.register_step_pre_hook(lambda optimizer, *_: _update_matrices(optimizer, hidden))
+    return adamw
+
+
+@torch.no_grad()
+def _update_matrices(optimizer: Optimizer, hidden: set[Tensor]) -> None:
+    overflows = getattr(optimizer, "found_inf", None)  # the loss scaler's, on the device
+    by_shape: dict[torch.Size, list[tuple[Tensor, Tensor, Any]]] = defaultdict(list)
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight not in hidden or weight.grad is None:
+                continue
+            scale = _ADAMW_RMS * max(len(weight), weight.numel() // len(weight)) ** 0.5
+            rate, decay = misc.backend().changing(
+                [group["lr"] * scale, group["lr"] * group["weight_decay"]], weight.device
+            )
+            if overflows is not None:
+                rate, decay = rate * (overflows == 0), decay * (overflows == 0)
+            weight.mul_(1 - decay)
+            by_shape[weight.shape].append((weight, _nesterov(optimizer, weight, overflows), rate))
+            weight.grad = None  # so that AdamW passes it over
+
+    for shape, alike in by_shape.items():
+        count = max(1, _STACK_ELEMENTS // shape.numel())
+        for start in range(0, len(alike), count):
+            weights, directions, rates = zip(*alike[start : start + count], strict=True)
+            updates = _orthogonalised(torch.stack([whole(direction).flatten(1) for direction in directions]))
+            for weight, update, rate in zip(weights, updates.unbind(), rates, strict=True):
+                update = update.reshape(shape) * rate
+                weight.sub_(misc.backend().like(update, weight) if hasattr(weight, "placements") else update)
+
+
+def _nesterov(optimizer: Optimizer, weight: Tensor, overflows: Tensor | None) -> Tensor:
+    state, gradient = optimizer.state[weight], weight.grad
+    assert gradient is not None
+    if not state:  # AdamW loads no state that lacks a step
+        state.update(step=torch.zeros(()), momentum_buffer=misc.backend().like(torch.zeros(weight.shape), weight))
+    mean = state["momentum_buffer"]
+    if overflows is not None:
+        gradient = torch.where(overflows > 0, mean, gradient)
+    return gradient.lerp_(mean.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
+
+
+def _orthogonalised(matrices: Tensor) -> Tensor:
+    """Newton-Schulz steps on [count, rows, columns], which draw the singular values towards 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalised(matrices.mT).mT
+    x = matrices / matrices.square().sum(dim=(1, 2), keepdim=True).sqrt().clamp(min=1e-20)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x
