@@ -1,6 +1,7 @@
 """One epoch and one evaluation of a masked autoencoder."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from data_pipeline.draws import Draws
 from data_pipeline.image_set import Splits, TensorImages
 from data_pipeline.masks import WithMasks
 from data_pipeline.splits import at_most
-from evaluation.inference import centre_view, collect, features_of, normalised_for
+from evaluation.inference import Outputs, centre_view, collect, features_of, normalised_for
 from evaluation.metric import Metric
 from evaluation.pictures import reconstruct, reconstruction_sheet
 from evaluation.probes import labels_of, ridge_accuracy
@@ -76,17 +77,9 @@ class Evaluation:
 
     def __call__(self) -> dict[str, Any]:
         model, options = self.model, self._plan.options
-
-        names: list[str] = []
-
-        def losses(batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-            named = _named_losses(model, normalised_for(model, batch[0]), *batch[1:])
-            names[:] = sorted(named)
-            return torch.stack([named[name].float() for name in names], dim=1)
-
-        outputs = collect(model, self.loader, losses, self._plan.precision)
-        means = [column.double().mean().item() for column in outputs.values.unbind(dim=1)]
-        figures: dict[str, Any] = {f"val_{name}": mean for name, mean in zip(names, means, strict=True)}
+        losses = partial(image_losses if gives_image_losses(model) else batch_loss, model)
+        means, outputs = self._scored(losses, self._plan.precision)
+        figures: dict[str, Any] = {f"val_{name}": mean for name, mean in means.items()}
         figures["val_loss_baseline"] = self.baseline
         done, interval = self.run.epoch + 1, options.probe_interval
         if interval and (done % interval == 0 or done == options.epochs or options.eval):
@@ -96,7 +89,7 @@ class Evaluation:
 
     @property
     def baseline(self) -> float:
-        """The loss of predicting the mean training target everywhere, under the same masks. It needs no device."""
+        """The loss of predicting the mean training target everywhere, under the same masks."""
         # Python 3.11's cached_property has one lock for all instances, on which replicas that are threads deadlock.
         if self._baseline is None:
             self._baseline = self._loss_of_the_mean_target()
@@ -109,12 +102,24 @@ class Evaluation:
             targets = model.targets(target_values(model.config, normalised_for(model, images)))[indices >= 0]
             total, count = total + targets.double().sum(dim=0), count + len(targets)
         mean = (misc.all_reduce(total) / misc.all_reduce(float(count))).float()
-        scored = []
-        for (images, keep, restore), indices in self.loader:
-            pred, mask = mean.expand(len(images), -1, -1), (restore >= keep.shape[1]).float()
-            scored.append(_named(model.losses(normalised_for(model, images), pred, mask))["loss"][indices >= 0])
-        losses = torch.cat(scored)
-        return misc.weighted_mean(losses.double().mean().item(), len(losses))
+        mean = mean.to(misc.backend().device)  # where a subclass's loss has its parameters
+
+        def losses(imgs: Tensor, keep: Tensor, restore: Tensor) -> Losses:
+            return model.losses(imgs, mean.expand(len(imgs), -1, -1), (restore >= keep.shape[1]).float())
+
+        return self._scored(losses, "fp32")[0]["loss"]
+
+    def _scored(self, losses: Callable[..., Losses], precision: str) -> tuple[dict[str, float], Outputs]:
+        """The held-out images' mean of each figure."""
+        names: list[str] = []
+
+        def columns(batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+            named = _by_image(losses, normalised_for(self.model, batch[0]), *batch[1:])
+            names[:] = sorted(named)
+            return torch.stack([named[name].float() for name in names], dim=1)
+
+        outputs = collect(self.model, self.loader, columns, precision)
+        return {name: outputs.values[:, index].double().mean().item() for index, name in enumerate(names)}, outputs
 
     def _probe(self) -> float:
         plan, labelled = self._plan, []
@@ -136,9 +141,10 @@ def _named(losses: Losses) -> Mapping[str, Tensor]:
     return losses if isinstance(losses, Mapping) else {"loss": losses}
 
 
-def _named_losses(model: nn.Module, *batch: Tensor) -> dict[str, Tensor]:
-    """Each is [batch]. A model that gives only a batch's mean gets one image at a time."""
-    if gives_image_losses(model):
-        return {name: each.expand(len(batch[0])) for name, each in _named(image_losses(model, *batch)).items()}
-    singles = [_named(batch_loss(model, *one)) for one in split_batch(batch, len(batch[0]))]
-    return {name: torch.stack([single[name].reshape(()) for single in singles]) for name in singles[0]}
+def _by_image(losses: Callable[..., Losses], *batch: Tensor) -> Mapping[str, Tensor]:
+    """Each is [batch]. What gives only a batch's mean, which would count its padding, gets one image at a time."""
+    named, count = _named(losses(*batch)), len(batch[0])
+    if all(each.shape == (count,) for each in named.values()):
+        return named
+    singles = [_named(losses(*one)) for one in split_batch(batch, count)]
+    return {name: torch.stack([single[name].mean() for single in singles]) for name in named}

@@ -34,7 +34,8 @@ TARGETS = Registry("target", pixels=Target(patchify, unpatchify))
 def register_target(name: str, draw: Drawing = as_tiles) -> Callable[[Compute], Compute]:
     """Lets `--target NAME` choose `target(imgs, size)`, which returns [batch, patches, any width].
 
-    `imgs` are whole, normalised and on the device, and the patches are `size` pixels wide, in rows from the top left.
+    `imgs` are whole and normalised: on the device in a step, and on the CPU for the baseline's mean and the picture.
+    The patches are `size` pixels wide, in rows from the top left.
     `draw(values, size, image_size)` makes [batch, 1 or 3, height, width] of such values, on any scale.
     """
     add = TARGETS.register(name)

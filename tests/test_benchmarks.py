@@ -10,7 +10,7 @@ from support import command
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import peers, time_to_accuracy
+from benchmarks import lean_step, peers, time_to_accuracy
 from benchmarks.cases import CASES, Case
 from benchmarks.peak import training_flops
 from benchmarks.racing import Contender, Timing
@@ -103,3 +103,9 @@ def test_the_shipped_configs_are_the_studys_longest_runs(name):
     assert parse_options(PretrainOptions, flags, "mae") == parse_options(
         PretrainOptions, ["--config", f"sample_{name}"], "mae"
     )
+
+
+@pytest.mark.processes
+def test_the_autoencoders_shortcuts_can_be_raced():
+    shares = lean_step.main(["--input_size", 16, "--batch_size", 2, "--steps", 1, "--rounds", 1, "--device", "cpu"])
+    assert list(shares) == list(lean_step.PATHS) and min(shares.values()) > 0

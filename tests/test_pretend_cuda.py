@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in 
 SHORT = "--device cuda --num_workers 0 --train_images 24 --log_interval 4 --ckpt_steps 5"
 RECIPES = [
     ("pretrain", "--precision bf16 --eval_steps 2 --clip_grad 1 --batch_size 4 --accum_iter 2 --max_steps 4"),
-    ("pretrain", "--cross_decoder --pred_share 0.5 --stage_sizes 8 --epochs 3 --device_augment"),
+    ("pretrain", "--cross_decoder --pred_share 0.5 --stage_sizes 8 --epochs 3 --device_augment --masking block"),
     ("pretrain", "--data_path {jpegs} --input_size 16 --device_augment --activation_checkpointing --max_steps 3"),
     ("finetune", "--precision fp16 --drop_path 0.1 --reprob 0.5 --flip_eval --max_steps 3"),
     ("finetune", f"{MULTILABEL} --balance --depth 1 --precision fp16 --max_steps 3"),

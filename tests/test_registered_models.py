@@ -6,9 +6,10 @@ from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
-from support import ROOT, assert_same_run, checkpoint, log_lines, main, train
+from support import ROOT, assert_same_run, checkpoint, in_processes, log_lines, main, train
 from torch import nn
 
 import models
@@ -68,6 +69,10 @@ def test_a_backbone_embeds_exports_and_is_asked_for_by_name_where_it_is_missing(
     assert models.load("plain").config == models.load("run").config
     with pytest.raises(ModelError, match=r'no "stem".*These formats can: safetensors, onnx'):
         main("export", "--checkpoint run --format timm --output timm")
+    main("export", "--checkpoint run --format onnx --output onnx")
+    images = torch.randn(3, 3, 16, 16)
+    [logits] = onnxruntime.InferenceSession("onnx/model.onnx").run(None, {"images": images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), models.load("run")(images))
     train("linprobe", photos, "probe", f"{NO_VIT} --model none --finetune run --max_steps 1")
     assert torch.equal(checkpoint("probe")["model"]["stem.weight"], checkpoint("run")["model"]["stem.weight"])
     with no_plugins(), pytest.raises(ModelError, match=r'"stem".*--plugin'):
@@ -143,6 +148,19 @@ def test_a_checkpoint_stands_for_its_declared_encoder_which_needs_no_plugin(phot
     torch.testing.assert_close(models.load("probe")(images, output="features"), model.teacher(images))
 
 
+def test_an_autoencoders_weights_go_into_a_plugins_vit(photos):
+    @register_model("negated")
+    class Negated(models.VisionTransformer):
+        def forward(self, imgs, output="logits"):
+            return -super().forward(imgs, output)
+
+    source = save(models.build(models.MAEConfig(**ENCODER, decoder_embed_dim=16, decoder_depth=1)))
+    for name in ("negated", "vit_micro_patch4"):
+        train("finetune", photos, name, f"--model {name} --finetune {source} --lr 0 --min_lr 0 --max_steps 1")
+    images = torch.randn(2, 3, 16, 16)
+    torch.testing.assert_close(models.load("negated#model_ema")(images), -models.load("vit_micro_patch4")(images))
+
+
 def test_weights_that_are_not_a_vits_are_not_passed_off_as_one(photos):
     @register_model("odd")
     class Odd(nn.Module):
@@ -199,3 +217,28 @@ def test_a_model_that_could_not_be_saved_or_called_is_refused_at_once():
         register_model("mine", config_class)(nn.Identity)
         with pytest.raises(ModelError, match=message):
             models.build(configure("mine", {}))
+
+
+def train_with_the_plugin(photos, output, flags):
+    return train("pretrain", photos, output, f"--plugin mine.py {flags}")
+
+
+PLUGGED = "--model power_mae --masking rows --target colour --depth 1 --max_steps 3"
+
+
+@pytest.mark.processes
+def test_two_sharded_ranks_give_one_ranks_answer(photos):
+    expected = train_with_the_plugin(photos, "one", PLUGGED)
+    flags = f"{PLUGGED} --batch_size 4 --fsdp --activation_checkpointing"
+    found = in_processes(train_with_the_plugin, photos, "two", flags, ranks=2)[0].value
+    for figure in ("val_loss", "val_loss_baseline"):
+        assert found[figure] == pytest.approx(expected[figure], rel=1e-4)
+    assert checkpoint("two")["architecture"] == checkpoint("one")["architecture"]
+
+
+@pytest.mark.xla
+@pytest.mark.processes
+def test_xla_gives_eagers_answer(photos):
+    found = in_processes(train_with_the_plugin, photos, "xla", f"{PLUGGED} --xla")[0].value
+    assert found["val_loss"] == pytest.approx(train_with_the_plugin(photos, "eager", PLUGGED)["val_loss"], rel=1e-3)
+    assert found["xla_fallbacks"] == []
