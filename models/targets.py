@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .architectures import MAEConfig, Size
 from .errors import ModelError
+from .hog import draw_hog, hog
 from .patches import patchify, unpatchify
 from .registry import Registry
 
@@ -28,7 +29,7 @@ class Target:
     draw: Drawing
 
 
-TARGETS = Registry("target", pixels=Target(patchify, unpatchify))
+TARGETS = Registry("target", pixels=Target(patchify, unpatchify), hog=Target(hog, draw_hog))
 
 
 def register_target(name: str, draw: Drawing = as_tiles) -> Callable[[Compute], Compute]:

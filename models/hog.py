@@ -1,0 +1,51 @@
+"""Histograms of oriented gradients (Dalal and Triggs 2005), as a target of masked pretraining (Wei et al. 2022)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .architectures import Size
+from .patches import patchify, unpatchify
+
+ORIENTATIONS = 6  # over half a turn
+_BORDERS = [math.tan(math.pi / 2 - math.pi * k / ORIENTATIONS) for k in range(1, ORIENTATIONS)]  # as cotangents
+
+
+def hog(imgs: Tensor, size: int) -> Tensor:
+    """[batch, patches, cells × channels × orientations]. Each channel's histogram of each cell has length 1, or 0."""
+    cell = _cell_side(size)
+    down = F.pad(imgs[:, :, 2:] - imgs[:, :, :-2], (0, 0, 1, 1))
+    right = F.pad(imgs[..., 2:] - imgs[..., :-2], (1, 1))
+    strength = (down.square() + right.square()).sqrt()
+    # Unlike an angle, this is exact for level and upright edges, which are common and lie on the bins' borders.
+    cotangent = torch.where(down == 0, math.inf, right / down)
+    beyond = [_cell_sums(strength * (cotangent <= border), cell) for border in _BORDERS]
+    totals = torch.stack([_cell_sums(strength, cell), *beyond, torch.zeros_like(beyond[0])], dim=2)
+    histograms = (totals[:, :, :-1] - totals[:, :, 1:]) / cell**2  # [batch, channels, orientations, rows, columns]
+    lengths = (histograms.square().sum(dim=2, keepdim=True) + 1e-10).sqrt()
+    return patchify((histograms / lengths).flatten(1, 2), size // cell)
+
+
+def draw_hog(values: Tensor, size: int, image_size: Size) -> Tensor:
+    """Each cell shows a stroke along each edge that it holds. Each orientation has a hue, which small cells keep."""
+    cell = _cell_side(size)
+    cells = unpatchify(values, size // cell, (image_size[0] // cell, image_size[1] // cell))
+    weights = cells.unflatten(1, (-1, ORIENTATIONS)).mean(dim=1).clamp(min=0).square()
+    angles = (torch.arange(ORIENTATIONS) + 0.5) * math.pi / ORIENTATIONS
+    offsets = torch.arange(cell) - (cell - 1) / 2
+    distances = offsets[:, None, None] * angles.sin() + offsets[:, None] * angles.cos()
+    strokes = (1.5 - distances.abs()).clamp(0, 1)
+    hues = 0.5 + 0.5 * (2 * angles[:, None] - torch.arange(3) * 2 * math.pi / 3).cos()
+    return torch.einsum("borc,yxo,ok->bkrycx", weights, strokes, hues).reshape(-1, 3, *image_size)
+
+
+def _cell_side(size: int) -> int:
+    """A patch is 2×2 cells, or one if it cannot be halved."""
+    return size if size % 2 else size // 2
+
+
+def _cell_sums(values: Tensor, cell: int) -> Tensor:
+    rows = values.unflatten(2, (-1, cell)).sum(dim=3)
+    return rows.transpose(2, 3).contiguous().unflatten(2, (-1, cell)).sum(dim=3).transpose(2, 3)
