@@ -86,7 +86,8 @@ def make_split(
 def _draw(splits: Splits, share: float, seed: int, limit: int | None) -> np.ndarray:
     images = copy.copy(splits.train)
     if splits.raw_labels is not None and images.labels is not None:
-        images.labels = splits.raw_labels.take(images.labels).strata(math.ceil(1 / share), splits.groups)
+        least = math.ceil((1 if splits.groups is None else 3) / share)  # whole groups fit small strata badly
+        images.labels = splits.raw_labels.take(images.labels).strata(least, splits.groups)
     if splits.groups is not None:
         labels = np.zeros(len(images), np.int64) if images.labels is None else images.labels
         return held_out_groups(splits.groups, labels, min(share, (limit or len(images)) / len(images)), seed)

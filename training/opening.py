@@ -30,19 +30,21 @@ def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, prec
     return (
         f"devices: {misc.backend().describe()}, {precision}\n"
         f"data: {splits.description}, {counts}{classes}\n"
-        f"{_classes_line(splits)}"
+        f"{labels_line(splits)}"
         f"model: {name}, {millions:.2f} M parameters, images of {'×'.join(map(str, shape))}\n"
         f"batch: {batches}\n"
         f"learning rate: {rates}"
     )
 
 
-def _classes_line(splits: Splits) -> str:
+def labels_line(splits: Splits) -> str:
     if not splits.class_names or splits.train.labels is None:
         return ""
     if not splits.has_classes:
-        names = some(map(printable, splits.class_names), LISTED_CLASSES)
-        return f"{splits.task}, from {splits.label_source or splits.description}: {names}\n"
+        names = list(map(printable, splits.class_names))
+        if (labels := splits.train.labels).dtype == bool and labels.shape[1:] == (len(names),):
+            names = [f"{name} {count:,}" for name, count in zip(names, labels.sum(axis=0), strict=True)]
+        return f"{splits.task}, from {splits.label_source or splits.description}: {some(names, LISTED_CLASSES)}\n"
     counts = np.bincount(splits.train.labels, minlength=len(splits.class_names))
     listed = ", ".join(
         f"{printable(name)} {count:,}" for name, count in zip(splits.class_names[:LISTED_CLASSES], counts, strict=False)

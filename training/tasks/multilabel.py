@@ -27,6 +27,8 @@ class Multilabel(Task):
     def fit(self, labels: RawLabels) -> None:
         if (columns := _flag_columns(labels)) is not None:
             self.names = columns.headings or tuple(map(str, range(columns.cells.shape[1])))
+            if len(self.names) > 1 and (_flags(columns).sum(axis=1) == 1).all():  # no refusal: a table has no other way
+                misc.warn(f"{labels.source} give each image one class. --task single takes a column of their names")
             return
         lists = labels.lists()
         self.names = number_classes([name for names in lists for name in names])[1]

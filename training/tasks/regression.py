@@ -24,10 +24,13 @@ class Regression(Task):
     metrics = (Metric("mae", False), Metric("rmse", False), Metric("r2", True), Metric("loss", False))
 
     def fit(self, labels: RawLabels) -> None:
-        cells = labels.cells
-        if cells.shape[1] == 1 and not any(character.isdigit() for text in set(labels.texts()) for character in text):
-            task = "multilabel" if any(len(names) > 1 for names in labels.lists()) else "single"
-            raise UsageError(f'the labels in {labels.source} are names, such as "{cells.max()}": give --task {task}')
+        is_text = labels.cells.shape[1] == 1 and labels.cells.dtype == object
+        if is_text and not any(is_number(item) for items in labels.lists() for item in items):
+            task = "multilabel" if any(len(items) > 1 for items in labels.lists()) else "single"
+            raise UsageError(
+                f'the labels in {labels.source} are no numbers, such as "{max(labels.texts())[:60]}". '
+                f"If they are classes, give --task {task}"
+            )
         values = (labels := labels.spread()).numbers()
         width = values.shape[1]
         self.names = labels.headings or (tuple(map(str, range(width))) if width > 1 else ("value",))
