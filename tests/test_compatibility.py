@@ -1,7 +1,10 @@
 """Checkpoints and configs of released format versions. The files under compatibility/ are never rewritten.
 
 Each was made by `train(recipe, photos, folder, "--max_steps 3")`, and outputs.safetensors by `outputs_of`.
+Those under tasks/ are fine-tunings on the fixture `table`, with their runs' own predictions.csv.
 """
+
+import csv
 
 import pytest
 import torch
@@ -39,3 +42,16 @@ def test_a_released_checkpoint_computes_the_same_and_resumes_under_its_config(fi
     assert "change the run: data_path photos -> " + str(photos) + "\n" in capsys.readouterr().err
     before, after = (saved["optimizer"]["state"] for saved in (checkpoint(file.parent), checkpoint("run")))
     assert before.keys() == after.keys() and after[0].get("step", 4) == 4
+
+
+@pytest.mark.parametrize(("task", "outputs"), [("multilabel", 4), ("regression", 2)])
+def test_a_tasks_checkpoint_predicts_the_same_and_resumes_under_its_config(task, outputs, photos, table, capsys):
+    run = ROOT / "tests/compatibility/tasks" / task
+    _, *expected = csv.reader((run / "predictions.csv").read_text().splitlines())
+    found = main("predict", f"--checkpoint {run} --input {photos}/val --output found.csv")
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours[-outputs:] == pytest.approx(tuple(map(float, theirs[-outputs:])), rel=1e-4)
+    flags = f"--config {run}/config.yaml --resume {run}/checkpoint-last.pth --data_path {table} --max_steps 4"
+    assert main("finetune", f"{flags} --output_dir run")["steps"] == 4
+    assert f"change the run: data_path labels.csv -> {table}\n" in capsys.readouterr().err
+    assert checkpoint("run")["task"] == checkpoint(run)["task"]
