@@ -119,11 +119,11 @@ def open_arrays(
             array for array in by_split[split] if labelled and not _is_images(array) and not _is_class_names(array)
         ]
         part = Part(images.in_memory_if_small(), (), str(images.stored))
-        found = (others, images.stored, len(images), names, notes)
+        given = (others, images.stored, len(images), names, notes)
         if request.labels == "raw":
-            part.raw = raw_labels_among(*found, request.options.lenient_data)
+            part.raw = raw_labels_among(*given, request.options.lenient_data)
         else:
-            part.images.labels, part.classes, part.label_source = labels_among(*found)
+            part.images.labels, part.classes, part.label_source = labels_among(*given)
         if request.group_column:
             part.groups = groups_among(by_split[split], request.group_column, len(images))
         parts.append(part)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_pipeline.raw_labels import RawLabels
+from data_pipeline.raw_labels import RawLabels, is_number
 from evaluation.metric import Metric
 from evaluation.plots import plot_scatter
 from evaluation.ranking import mean_of_defined
