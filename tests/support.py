@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import importlib
 import json
 import multiprocessing
 import os
@@ -36,16 +37,21 @@ TINY = {
 }
 MULTILABEL = "--data_path {table} --task multilabel --label_column tags"  # for the fixture `table`
 REGRESSION = "--data_path {table} --task regression --label_column hue,heat"
+EXAMPLES = {"ijepa": f"--model vit_micro_patch4 {_VIT} --patch_size 2 --predictor_depth 1 --lr 3e-3"}
 
 
 def arguments(recipe, data, output, flags=""):
-    return f"{TINY[recipe]} --precision fp32 --device cpu --data_path {data} --output_dir {output} {flags}".split()
+    tiny = (TINY | EXAMPLES)[recipe]
+    return f"{tiny} --precision fp32 --device cpu --data_path {data} --output_dir {output} {flags}".split()
 
 
 def main(name, argv):
     import vision_recipes
 
-    module = getattr(vision_recipes, f"main_{name}" if name in TINY else name)
+    if name in EXAMPLES:
+        module = importlib.import_module(f"examples.{name}")
+    else:
+        module = getattr(vision_recipes, f"main_{name}" if name in TINY else name)
     return module.main(argv.split() if isinstance(argv, str) else argv)
 
 
