@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from util import misc
 from util.errors import UsageError
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # or three decimals
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # or three decimals
 
 
 def is_number(text: str) -> bool:
@@ -94,11 +95,7 @@ class RawLabels:
         if self.cells.dtype.kind in "biuf":
             values = self.cells.astype(np.float64)
         else:
-            for column in range(self.cells.shape[1]):
-                (self.whole or self)._check_commas(column)
-            known = {
-                text: float(text.replace(",", ".")) if is_number(text) else np.nan for text in set(self.cells.flat)
-            }
+            known = (self.whole or self)._numbers_by_text
             values = np.array([known[text] for text in self.cells.flat]).reshape(self.cells.shape)
         self.require(np.isfinite(values), "a number such as 1234.5 or 1234,5")
         return values
@@ -118,14 +115,22 @@ class RawLabels:
             raise UsageError(f"{message}. To keep this task all the same, give --lenient_data")
         misc.warn(message)
 
-    def _check_commas(self, column: int) -> None:
-        texts = set(self.cells[:, column])
-        commas = sorted(text for text in texts if "," in text)
-        if commas and all(map(_THOUSANDS.fullmatch, commas)) and len(commas) < len(texts) and not self.lenient:
-            raise UsageError(
-                f'{self.source} has numbers such as "{commas[0]}", whose comma may mark thousands. '
-                "If so, remove those commas. If it is a decimal comma, give --lenient_data"
-            )
+    @cached_property
+    def _numbers_by_text(self) -> dict[str, float]:
+        for column in self.cells.T:
+            self._check_marks(set(filter(is_number, column)))
+        return {text: float(text.replace(",", ".")) if is_number(text) else np.nan for text in set(self.cells.flat)}
+
+    def _check_marks(self, numbers: set[str]) -> None:
+        """The mark in 1,200 or 1.200 may be for thousands. The column's other numbers tell."""
+        commas = {text for text in numbers if "," in text}
+        doubtful = set(filter(_THOUSANDS.fullmatch, numbers))
+        if not commas or not (doubtful := doubtful if commas <= doubtful else doubtful - commas):
+            return
+        doubt = f'{self.source} has numbers such as "{min(doubtful)}", whose comma or point may mark thousands'
+        if commas != numbers and not self.lenient:
+            raise UsageError(f"{doubt}. If so, remove those marks. If they are decimal, give --lenient_data")
+        misc.warn(f"{doubt}. It is read as decimal")
 
 
 def _is_list(text: str) -> bool:

@@ -48,6 +48,8 @@ class ClassifierOptions(ModelOptions):
 def build_classifier(
     options: ClassifierOptions, splits: Splits, weights: Weights | None, resuming: bool, probe: bool = False
 ) -> Any:
+    if options.task not in (None, splits.task):
+        raise UsageError(f"--task {options.task} needs splits from `open_data`, and this script opens its own")
     classes = len(splits.class_names)
     if options.nb_classes not in (None, classes):
         raise UsageError(f"--nb_classes is {options.nb_classes}, but {splits.description} has {classes} classes")

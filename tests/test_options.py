@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ROOT, TINY, main
+from support import MULTILABEL, REGRESSION, ROOT, TINY, main
 
 from main_biggan import BigGANOptions
 from main_finetune import FinetuneOptions
@@ -168,10 +168,11 @@ SHRUNK = {
 @pytest.mark.parametrize(
     "config", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}"
 )
-def test_every_shipped_config_takes_a_step(config, photos):
+def test_every_shipped_config_takes_a_step(config, photos, table):
     family = config.parent.name
     flags = f"--config {config} --dataset auto --data_path {photos} --batch_size 4 --max_steps 1 --train_images 12"
     flags += f" {SHRUNK.get(family, SHRUNK['finetune'])}"
     staged = {"sample_fast": " --input_size 28", "imagenet_base_fast": " --input_size 224 --patch_size 16"}
+    flags += " " + {"multilabel": MULTILABEL, "regression": REGRESSION}.get(config.stem, "").format(table=table)
     assert main({"mae": "pretrain"}.get(family, family), flags + staged.get(config.stem, ""))["steps"] == 1
     assert config.read_text().startswith("# ")

@@ -78,6 +78,11 @@ def test_every_spelling_of_numbers_gives_the_same_targets(header, rows, separato
     assert read(listed(header, rows, separator), "regression", **options) == (["age", "mass"], SIZES)
 
 
+def test_three_decimals_after_every_comma_are_read_and_remarked_on_once(capsys):
+    assert read(listed("size", ["1,250", "12,500"], ";"), "regression") == (["size"], [[1.25], [12.5]])
+    assert capsys.readouterr().err.count("read as decimal") == 1
+
+
 def test_a_held_out_table_is_matched_by_heading_and_one_without_labels_is_not_used():
     listed("age,mass", ["1,10", "3,30"], name="train.csv")
     make(Path("data"), "8.png")
@@ -132,6 +137,7 @@ def test_the_hubs_lists_of_classes_get_their_names():
         ("regression", "age", ["1", "2,5", "3"], "line 3 has 3 cells"),
         ("regression", "age", ["1", "2\n1.png,3", "3"], r"line 3 has 2 value"),
         ("regression", "price", ["950", '"1,200"', "30"], "may mark thousands"),
+        ("regression", "price", ['"9,5"', "1.200", "30"], "may mark thousands"),
         ("regression", "age", ["4", "4", "4"], "the same for every training image"),
     ],
 )
