@@ -1,7 +1,6 @@
 """One epoch and one evaluation of a masked autoencoder."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from evaluation.metric import Metric
 from evaluation.pictures import reconstruct, reconstruction_sheet
 from evaluation.probes import labels_of, ridge_accuracy
 from models import MaskedAutoencoder
-from models.protocols import Losses, batch_loss, batch_means, gives_image_losses, image_losses
+from models.protocols import Losses, batch_means, losses_of
 from models.targets import target_values
 from training.loop import train_epoch
 from training.plan import Plan
@@ -46,11 +45,11 @@ def train_one_epoch(
     `compile`. `misc.XLA_CFG["is_xla"]` selects the backend. A model returns its loss first, or alone; the loss may be
     a dict of scalars, of which "loss" is trained on and the others are logged.
     """
-    is_lean = gives_image_losses(model)
+    losses = losses_of(model)
     carded = next((module for module in model.modules() if hasattr(module, "card")), model)
 
     def loss(batch: tuple[Tensor, Tensor, Tensor]) -> Losses:
-        return batch_means(image_losses(model, *batch)) if is_lean else batch_loss(model, *batch)
+        return batch_means(losses(*batch))
 
     def prepare(batch: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return batch[0] if batch[0].is_floating_point() else normalised_for(carded, batch[0]), *batch[1:]
@@ -77,8 +76,7 @@ class Evaluation:
 
     def __call__(self) -> dict[str, Any]:
         model, options = self.model, self._plan.options
-        losses = partial(image_losses if gives_image_losses(model) else batch_loss, model)
-        means, outputs = self._scored(losses, self._plan.precision)
+        means, outputs = self._scored(losses_of(model), self._plan.precision)
         figures: dict[str, Any] = {f"val_{name}": mean for name, mean in means.items()}
         figures["val_loss_baseline"] = self.baseline
         done, interval = self.run.epoch + 1, options.probe_interval

@@ -52,7 +52,7 @@ class EncoderConfig(ImageConfig):
 
     def as_classifier(self, probe: bool = False) -> "HeadConfig":
         encoder = {field.name: getattr(self, field.name) for field in fields(EncoderConfig)}
-        return ViTConfig(**encoder | {"registered_as": ""}, global_pool=not probe)
+        return replace(ViTConfig(**encoder), registered_as="", global_pool=not probe)
 
 
 @dataclass(frozen=True, kw_only=True)

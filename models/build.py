@@ -109,7 +109,7 @@ def build(config: Config) -> nn.Module:
         except TypeError as error:  # now, and not when a run's checkpoint turns out to be unreadable
             raise ModelError(f'the config of "{name}" may hold only numbers, text and tuples: {error}') from None
         model.config, model.card = getattr(model, "config", config), getattr(model, "card", ModelCard())
-        if isinstance(config, HeadConfig) and not (isinstance(model, Classifier) and takes_output(model)):
+        if isinstance(config, HeadConfig) and not (takes_output(model) and isinstance(model, Classifier)):
             raise ModelError(f'the classifier "{name}" needs get_classifier() and forward(imgs, output): see Backbone')
         if (part := MODELS[name].encoder) and not hasattr(dict(model.named_modules()).get(part), "config"):
             raise ModelError(f'the model "{name}" has no submodule "{part}" with a config, to be its encoder')

@@ -2,18 +2,26 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
+from .architectures import MAEConfig
 from .errors import ModelError
 
 Losses = Tensor | Mapping[str, Tensor]  # of each image. With names, "loss" is trained on and the others are logged
+_ADVICE = (
+    'a forward that takes `output` or **keywords must give each image\'s loss for output="losses", as a tensor or as '
+    '"loss" in a dict. To return (loss, pred, mask) alone, declare it as forward(self, imgs, ids_keep, ids_restore)'
+)
 
 
 @runtime_checkable
 class Autoencoder(Protocol):
     """Called with images and masks it gives `(loss, pred, mask)`, and with `output="losses"` each image's loss."""
+
+    config: MAEConfig
 
     def losses(self, imgs: Tensor, pred: Tensor, mask: Tensor) -> Losses: ...
 
@@ -49,27 +57,33 @@ def features(model: Any, imgs: Tensor) -> Tensor:
     return model.features(imgs)
 
 
-def gives_image_losses(model: nn.Module) -> bool:
-    return isinstance(wrapping(model)[-1], Autoencoder) and takes_output(model)
+def losses_of(model: nn.Module) -> Callable[..., Losses]:
+    """A function of images and masks. It gives each image's loss where the model can, and else the batch's."""
+    layers = wrapping(model)
+    if not (isinstance(layers[-1], Autoencoder) and takes_output(model)):
+        return partial(_first_result, model)
+    forwards = [layer.forward for layer in layers[:-1] if not type(layer).__module__.startswith("torch.")]
+    knows = all("output" in inspect.signature(forward).parameters for forward in (*forwards, layers[-1].forward))
+    return partial(_each_images_loss, model, knows)
 
 
-def image_losses(model: Callable[..., Any], *batch: Tensor) -> Losses:
-    """For a model that `gives_image_losses`."""
-    advice = 'a forward that takes `output` or **keywords must give each image\'s loss for output="losses"'
-    try:
-        losses = model(*batch, output="losses")
-    except ValueError as error:  # as when it unpacks (loss, pred, mask)
-        error.add_note(advice)
-        raise
-    if not isinstance(losses, (Tensor, Mapping)):
-        raise ModelError(f"{advice}, not a {type(losses).__name__}. Without those parameters it is not asked to")
-    return losses
-
-
-def batch_loss(model: Callable[..., Any], *batch: Tensor) -> Losses:
-    """For any other, which returns its loss, alone or as the first of several things."""
+def _first_result(model: nn.Module, *batch: Tensor) -> Losses:
     returned = model(*batch)
     return returned if isinstance(returned, (Tensor, Mapping)) else returned[0]
+
+
+def _each_images_loss(model: nn.Module, knows_output: bool, *batch: Tensor) -> Losses:
+    """A forward that only passes `output` on may take the losses for `(loss, pred, mask)`, and keep the first."""
+    try:
+        losses = model(*batch, output="losses")
+    except ValueError as error:
+        if not knows_output:
+            error.add_note(_ADVICE)
+        raise
+    loss = losses.get("loss") if isinstance(losses, Mapping) else losses
+    if not isinstance(loss, Tensor) or (loss.ndim == 0 and not knows_output):
+        raise ModelError(_ADVICE)
+    return losses
 
 
 def batch_means(losses: Losses) -> Losses:

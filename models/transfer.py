@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .architectures import EncoderConfig, MAEConfig
+from .architectures import EncoderConfig, MAEConfig, NamedNetConfig
 from .errors import ModelError
 from .formats.weights import Weights
 from .patches import resize_positions
@@ -66,7 +66,8 @@ def _resized_positions(weights: Weights, state: dict[str, Tensor], model: Any) -
             table = state["decoder_pos_embed"]
             resized["decoder_pos_embed"] = resize_positions(table, old.decoder_grid, new.decoder_grid)
         return resized
-    if state["pos_embed"].ndim != 3 or not hasattr(model, "num_prefix_tokens") or "img_size" in old.model_args:
+    is_timms = isinstance(old, NamedNetConfig) and "img_size" not in old.model_args
+    if not is_timms or state["pos_embed"].ndim != 3 or not hasattr(model, "num_prefix_tokens"):
         return {}
     from timm.layers import resample_abs_pos_embed
 

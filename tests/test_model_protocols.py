@@ -10,7 +10,7 @@ from torch import nn
 
 import models
 from engine_pretrain import train_one_epoch
-from models import MAEConfig, MaskedAutoencoder, ModelError, NamedNetConfig
+from models import MAEConfig, MaskedAutoencoder, NamedNetConfig
 from models.patches import masks_from_noise
 from training.options import RunOptions
 from training.placement import place, seeded
@@ -83,13 +83,16 @@ def test_a_subclass_trains_on_its_own_loss_in_any_wrapper(model_class, wrapper):
         assert figures["plain"] == pytest.approx(plain["loss"])
 
 
-def test_a_forward_that_ignores_what_it_is_asked_for_is_refused():
-    class Deaf(MaskedAutoencoder):
-        def forward(self, *inputs, **ignored):
-            return super().forward(*inputs)
+@pytest.mark.parametrize(
+    "misread", [lambda result: result[0], lambda result: (2 * result[0], *result[1:]), lambda result: dict([result])]
+)
+def test_a_forward_that_passes_output_on_and_misreads_the_result_is_refused(misread):
+    class Unaware(MaskedAutoencoder):
+        def forward(self, *inputs, **keywords):
+            return misread(super().forward(*inputs, **keywords))
 
-    with pytest.raises(ModelError, match="each image's loss"):
-        one_step(Deaf)
+    with pytest.raises(ValueError, match="each image's loss"):
+        one_step(Unaware)
 
 
 @pytest.mark.parametrize("cross_decoder", [False, True])

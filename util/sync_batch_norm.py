@@ -90,6 +90,6 @@ def synchronise_batch_norm(model: nn.Module, across_ranks: bool = True) -> nn.Mo
             module.batch_norm = partial(batch_norm, across_ranks=across_ranks)  # BigGAN's norms offer this hook
         elif isinstance(module, _BatchNorm):
             if type(module).forward is not _forward:
-                module.__class__ = _synchronised(module.__class__)
+                module.__class__ = _synchronised(module.__class__)  # type: ignore[arg-type]  # a class is hashable
             vars(module)["across_ranks"] = across_ranks
     return model
