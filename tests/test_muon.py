@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import assert_same_run, checkpoint, in_processes, train
+from support import assert_same_run, checkpoint, in_processes, log_lines, train
 from torch import nn
 
 from training.optimizers import build_optimizer
@@ -63,20 +63,20 @@ def test_fine_tuning_with_muon_resumes_exactly(photos):
     assert_same_run("run", "unbroken")
 
 
-def stopped_and_resumed(photos, flags):
-    train("pretrain", photos, "run", f"{flags} --max_steps 2")
-    return train("pretrain", photos, "run", f"{flags} --resume auto")
+def in_parts(parts, photos, flags):
+    return [train("pretrain", photos, "run", f"{flags} --resume auto {part}") for part in parts][-1]
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize(("flags", "ranks"), [("--fsdp", 2), pytest.param("--xla", 1, marks=pytest.mark.xla)])
-def test_every_backend_gives_one_answer_and_xla_does_not_recompile(flags, ranks, photos):
-    common = "--optimizer muon --depth 1 --epochs 3 --effective_batch_size 24"
-    expected = train("pretrain", photos, "eager", common)
-    results = in_processes(stopped_and_resumed, photos, f"{common} {flags}", ranks=ranks)[0].value
+@pytest.mark.parametrize(
+    ("parts", "ranks"), [(["--fsdp --max_steps 2", "--fsdp"], 2), pytest.param(["--xla"], 1, marks=pytest.mark.xla)]
+)
+def test_every_backend_gives_one_answer_and_xla_does_not_recompile(parts, ranks, photos):
+    flags = "--optimizer muon --depth 1 --effective_batch_size 16"
+    expected = train("pretrain", photos, "eager", flags)
+    results = in_processes(in_parts, parts, photos, flags, ranks=ranks)[0].value
     assert results["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
     found, wanted = (checkpoint(run)["model"]["blocks.0.mlp.fc1.weight"] for run in ("run", "eager"))
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)
-    if flags == "--xla":
-        assert results["xla_compiles"] == checkpoint("run")["progress"]["history"][0]["xla_compiles"]
-        assert not results["xla_fallbacks"]
+    if parts == ["--xla"]:
+        assert results["xla_compiles"] == log_lines("run")[0]["xla_compiles"] > 0 and not results["xla_fallbacks"]

@@ -18,6 +18,7 @@ RECIPES = [
     ("finetune", "--precision fp16 --drop_path 0.1 --reprob 0.5 --flip_eval --max_steps 3"),
     ("finetune", f"{MULTILABEL} --balance --depth 1 --precision fp16 --max_steps 3"),
     ("linprobe", f"{REGRESSION} --depth 1 --precision bf16"),
+    ("finetune", "--precision fp16 --optimizer muon"),
     ("linprobe", "--precision fp16 --optimizer lars"),
     ("linprobe", "--cache_features --optimizer adamw"),
     ("cifar", "--precision fp16 --optimizer muon --device_augment"),
