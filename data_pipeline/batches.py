@@ -13,6 +13,7 @@ from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet, TensorImages
 from data_pipeline.images import UnreadableImage
 from data_pipeline.views import Size, View
+from util.misc import derive_seed
 
 # What a recipe's step takes, made from images (uint8, or normalised floats),
 # their labels (zeros where there are none) and their randomness.
@@ -41,7 +42,7 @@ class BatchMaker(Dataset):
         assert self.view is not None
         unreadable: Unreadable = {}
         crops, shown, held, held_bytes = [], [], [], 0
-        for image, index in self.read(self.images.read, draws, unreadable):
+        for image, index in self.read(self.drawn(draws).read, draws, unreadable):
             held.append(image)
             shown.append(index)
             held_bytes += image.nbytes
@@ -49,6 +50,9 @@ class BatchMaker(Dataset):
                 crops.append(self.view.each(held, replace(draws, indices=draws.indices[: len(shown)][-len(held) :])))
                 held, held_bytes = [], 0
         return self.collated(torch.cat(crops) if crops[1:] else crops[0], np.array(shown), draws), unreadable
+
+    def drawn(self, draws: Draws) -> ImageSet:
+        return self.images.drawn(derive_seed(draws.seed, draws.epoch, "transform"))
 
     def from_memory(self, pixels: Tensor, draws: Draws) -> Any:
         return self._viewed(

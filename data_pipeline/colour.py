@@ -1,7 +1,6 @@
 """timm's RandAugment and colour jitter, seeded for each sample and applied to any number of channels."""
 
 import random
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -16,8 +15,7 @@ from data_pipeline.draws import Draws
 from data_pipeline.normalisation import LEVELS_PER_DEVIATION, MID_GREY
 from data_pipeline.views import Size, View
 from util.errors import UsageError
-
-_GLOBAL_GENERATORS = threading.Lock()  # timm draws from Python's and NumPy's, and XLA replicas can be threads
+from util.process_state import GLOBAL_GENERATORS, random_state_kept
 
 
 @dataclass(frozen=True)
@@ -44,12 +42,9 @@ class ColourView(View):
     def _coloured(self, crops: Tensor, draws: Draws) -> Tensor:
         pixels = crops.permute(0, 2, 3, 1).numpy()
         augment = self._augment_floats if crops.is_floating_point() else self._augment
-        with _GLOBAL_GENERATORS:
-            before = random.getstate(), np.random.get_state()
+        with GLOBAL_GENERATORS, random_state_kept():  # timm draws from Python's and NumPy's
             seeds = draws.bits("colour")[:, 0] % 2**32
             augmented = [augment(image, int(seed)) for image, seed in zip(pixels, seeds, strict=True)]
-            random.setstate(before[0])
-            np.random.set_state(before[1])
         return torch.from_numpy(np.stack(augmented)).permute(0, 3, 1, 2)
 
     def _augment(self, image: np.ndarray, seed: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from data_pipeline.options import DataOptions
 from data_pipeline.sources.groups import divided_groups, held_out_groups
 from data_pipeline.sources.selection import held_out_indices, sample_indices
 from util import misc
+from util.calls import is_dataset, length_named
 from util.errors import UsageError
 
 LIST = "held_out.txt"
@@ -124,6 +125,13 @@ def _check_drawn_again(origin: Origin, listed: list[str], is_own: bool) -> None:
 
 def warn_of_training_images(images: ImageSet, origin: Origin) -> None:
     """For data that is scored whole, and may be a copy of the run's own."""
+    if is_dataset(then := origin.options.get("data_path")):
+        if origin.listed and len(images) >= length_named(str(then)):
+            misc.warn(
+                "these images are not those of the run's own Dataset, so all are scored. If they are the same under "
+                "another transform, most were trained on: that Dataset itself has the held-out ones scored alone"
+            )
+        return
     tails = {tuple(line.split("/")[-2:]) for line in origin.listed or ()}
     if tails and len(images) > len(tails) and tails <= {tuple(line.split("/")[-2:]) for line in _lines(images)}:
         misc.warn(
@@ -157,4 +165,4 @@ def _digest(lines: list[str]) -> str:
 
 
 def _resolved(path: str | None) -> str | None:
-    return path and str(Path(path).expanduser().resolve())
+    return path if is_dataset(path) else path and str(Path(path).expanduser().resolve())

@@ -1,5 +1,6 @@
 """What every source of images looks like to the rest of the project."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -25,6 +26,7 @@ class ImageSet(ABC):
     channels: int
     labels: np.ndarray | None  # for each image: an int64 index into the class names or raw labels, or its target
     is_encoded = False  # whether `read` decodes a file each time
+    is_random = False  # whether `read` gives other pixels once the set is `drawn` anew
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -88,6 +90,10 @@ class ImageSet(ABC):
             digest.update(stamp)
         return digest.hexdigest()
 
+    def drawn(self, seed: int) -> "ImageSet":
+        """The same images, under other draws of the random transforms that a user's Dataset may have."""
+        return self
+
     def subset(self, indices: np.ndarray) -> "ImageSet":
         return Subset(self, indices)
 
@@ -98,7 +104,7 @@ class ImageSet(ABC):
 class Subset(ImageSet):
     def __init__(self, whole: ImageSet, indices: np.ndarray) -> None:
         self.whole, self.indices = whole, indices
-        self.channels, self.is_encoded = whole.channels, whole.is_encoded
+        self.channels, self.is_encoded, self.is_random = whole.channels, whole.is_encoded, whole.is_random
         self.labels = None if whole.labels is None else whole.labels[indices]
 
     def __len__(self) -> int:
@@ -112,6 +118,11 @@ class Subset(ImageSet):
 
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
         return self.whole.read(int(self.indices[index]), at_least)
+
+    def drawn(self, seed: int) -> "Subset":
+        twin = copy.copy(self)
+        twin.whole = self.whole.drawn(seed)
+        return twin
 
     def encoded(self, index: int) -> bytes | None:
         return self.whole.encoded(int(self.indices[index]))

@@ -57,7 +57,7 @@ def decode_image(file: PathOrStream, channels: int, at_least: tuple[int, int] | 
         image, orientation = photographs.load(stream, at_least, ignore_exif)
         if photographs.is_deep_grey(image):
             return _upright(_shown(photographs.deep_grey(image), channels), orientation)
-        return _upright(_converted(image, channels), orientation)
+        return _upright(pixels_of(image, channels), orientation)
 
 
 def decode_values(file: PathOrStream, channels: int, at_least: tuple[int, int] | None, ignore_exif: bool) -> Tensor:
@@ -125,7 +125,7 @@ def _stored(stream: IO[bytes], channels: int, at_least: tuple[int, int] | None, 
     elif photographs.is_deep_png(stream):
         raster = photographs.deep_png(stream)
     else:
-        values = np.atleast_3d(_converted(image, channels))
+        values = np.atleast_3d(pixels_of(image, channels))
         raster = Raster(values, 255, colours=min(values.shape[2], 3), has_alpha=channels == 4)
     return replace(raster, orientation=orientation)
 
@@ -134,10 +134,10 @@ def _shown(raster: Raster, channels: int) -> np.ndarray:
     pixels = raster.bytes(channels)
     if pixels.shape[2] == channels:
         return pixels
-    return _converted(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), channels)
+    return pixels_of(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), channels)
 
 
-def _converted(image: Image.Image, channels: int) -> np.ndarray:
+def pixels_of(image: Image.Image, channels: int) -> np.ndarray:
     if channels not in MODES:
         raise OSError(f"it is a plain picture, but {channels} bands are needed (by --in_chans or the checkpoint)")
     if channels != 4 and image.has_transparency_data:

@@ -23,7 +23,7 @@ CHUNK = 2000  # images; a second of decoding, which is worth a worker
 
 def in_memory(images: ImageSet, num_workers: int | None = None) -> tuple[ImageSet, list[str]]:
     """Small images of one size as one tensor, and the errors of those left out. Other sets stay as they are."""
-    if isinstance(images, TensorImages):
+    if isinstance(images, TensorImages) or images.is_random:
         return images, []
     shape = _first_shape(images)
     if max(shape[1:]) > SMALL_SIDE or len(images) * shape.numel() > SMALL_BYTES:

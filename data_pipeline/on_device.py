@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset
 
 from data_pipeline.batches import BatchMaker, Unreadable
 from data_pipeline.draws import Draws
+from data_pipeline.image_set import ImageSet
 from data_pipeline.images import is_plain_jpeg
 from data_pipeline.views import Size
 from util import misc
@@ -28,12 +30,13 @@ class PackedFiles(Dataset):
 
     def __getitem__(self, draws: Draws) -> tuple[Packed, Unreadable]:
         unreadable: Unreadable = {}
-        parts, shown = zip(*self.maker.read(self._read, draws, unreadable), strict=True)
+        parts, shown = zip(
+            *self.maker.read(partial(self._read, self.maker.drawn(draws)), draws, unreadable), strict=True
+        )
         flat = torch.cat([part.flatten() for part in parts])
         return (flat, [tuple(part.shape) for part in parts], list(shown)), unreadable
 
-    def _read(self, index: int, at_least: Size | None) -> Tensor:
-        images = self.maker.images
+    def _read(self, images: ImageSet, index: int, at_least: Size | None) -> Tensor:
         content = images.encoded(index)
         if content and is_plain_jpeg(content, images.channels):
             return torch.frombuffer(bytearray(content), dtype=torch.uint8)

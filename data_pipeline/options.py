@@ -29,6 +29,7 @@ class SourceOptions(ReadingOptions):
     label_key: str | None = option(None, "where tar shards keep labels: a key of .json members, or a member's suffix")
     lenient_data: bool = option(False, "only warn of labels that do not look like the task's, and of repeated rows")
     group_column: str | None = option(None, "a column or key, such as a patient's id, that no made split may divide")
+    val_data: str | None = option(None, "held-out images, in place of the data's own split or a made one")
 
     @property
     def cache_path(self) -> Path:

@@ -1,6 +1,7 @@
 """From the data options to the training and held-out images that a run uses, the same on every rank."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -13,8 +14,11 @@ from data_pipeline.in_memory import SMALL_SIDE, in_memory
 from data_pipeline.loaders import check_unreadable
 from data_pipeline.options import DataOptions, SourceOptions
 from data_pipeline.sources import balanced_indices, download, open_source
+from data_pipeline.sources.request import Request
 from data_pipeline.sources.selection import sample_indices
+from data_pipeline.sources.val_data import with_val_data
 from util import misc
+from util.calls import is_dataset
 from util.errors import UsageError
 
 DEFAULT_DOWNLOADS = "data"
@@ -88,11 +92,13 @@ def find_splits(
 ) -> Splits:
     if options.mirror and options.dataset == "auto":
         raise UsageError("--mirror needs a --dataset to download")
-    path = options.data_path or (None if options.dataset == "auto" else DEFAULT_DOWNLOADS)
+    if options.val_data and getattr(options, "hold_out", False):
+        raise UsageError("--hold_out and --val_data both choose the held-out images: give one of them")
 
-    def find() -> Splits:
-        return open_source(
-            options.dataset,
+    def find(dataset: str, path: str | None, channels: int | None, deep: bool | None, scoring: bool) -> Splits:
+        opening = partial(
+            open_source,
+            dataset,
             path,
             channels=channels,
             ignore_exif=options.ignore_exif,
@@ -100,22 +106,34 @@ def find_splits(
             options=options,
             labels=labels,
             scoring=scoring,
-            full_precision=full_precision,
+            full_precision=deep,
         )
+        if path is None or is_dataset(path):  # every rank has it
+            return opening()
+        if dataset == "auto":
+            return misc.on_master(opening)  # listing a large tree is slow, and slower with every rank at it
+        with misc.master_first():  # one download for each host: the others then find the files
+            download(dataset, path, options.mirror)
+        return opening()
 
-    if path is None:
-        return find()
-    if options.dataset == "auto":
-        return misc.on_master(find)  # listing a large tree is slow, and slower with every rank at it
-    with misc.master_first():  # one download for each host: the others then find the files
-        download(options.dataset, path, options.mirror)
-    return find()
+    if options.val_data and scoring:
+        return find("auto", options.val_data, channels, full_precision, scoring)
+    path = options.data_path or (None if options.dataset == "auto" else DEFAULT_DOWNLOADS)
+    splits = find(options.dataset, path, channels, full_precision, scoring)
+    if not options.val_data:
+        return splits
+    val = find("auto", options.val_data, splits.train.channels, splits.train.is_deep, scoring=True)
+    return with_val_data(splits, val, Request(options, labels))
 
 
 def native_size(images: ImageSet) -> tuple[int, int] | None:
     """The size of a set of small images that all have one size."""
     if isinstance(images, TensorImages) and max(images.shape[2:]) <= SMALL_SIDE:
         return images.shape[2], images.shape[3]
+    if images.is_random:  # and so not in memory
+        sizes = {images.read(index).shape[1:] for index in sample_indices(len(images), 16).tolist()}
+        (height, width), *others = sizes
+        return None if others or max(height, width) > SMALL_SIDE else (height, width)
     return None
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from util import cluster, misc
+from util.process_state import GLOBAL_GENERATORS
 from util.signals import STOP_SIGNALS
 
 _MOST_FOR_A_DEVICE, _MOST_FOR_A_PROCESS = 24, 64  # each worker holds two batches in shared memory
@@ -37,7 +38,7 @@ def in_order(items: Dataset, keys: Sequence[Any], workers: int, pin_memory: bool
         worker_init_fn=_leave_signals_to_the_parent,
         generator=torch.Generator(),  # or each epoch would draw a seed from the global stream
     )
-    with _FORKING:
+    with _FORKING, GLOBAL_GENERATORS:  # nor a lock that another thread holds
         iterator = iter(loader)
     try:
         yield from iterator

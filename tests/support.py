@@ -38,6 +38,15 @@ TINY = {
 MULTILABEL = "--data_path {table} --task multilabel --label_column tags"  # for the fixture `table`
 REGRESSION = "--data_path {table} --task regression --label_column hue,heat"
 EXAMPLES = {"ijepa": f"--model vit_micro_patch4 {_VIT} --patch_size 2 --predictor_depth 1 --lr 3e-3"}
+_AS_KEYWORDS = {"embed_dim": 16, "depth": 2, "num_heads": 2, "epochs": 2, "warmup_epochs": 0.5, "batch_size": 8}
+TINY_KEYWORDS = {  # the same runs, for `api`
+    recipe: {"precision": "fp32", "device": "cpu"} | keywords
+    for recipe, keywords in {
+        "pretrain": dict(_AS_KEYWORDS, model="mae_vit_micro_patch4", decoder_embed_dim=8, decoder_num_heads=2, lr=3e-3),
+        "finetune": dict(_AS_KEYWORDS, model="vit_micro_patch4", lr=1e-2, mixup=0.8),
+        "biggan": {"config": "quickstart", "G_ch": 2, "D_ch": 2, "dim_z": 8, "batch_size": 8},
+    }.items()
+}
 
 
 def arguments(recipe, data, output, flags=""):

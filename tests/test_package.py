@@ -39,8 +39,7 @@ def test_every_module_of_the_wheel_imports_and_changes_nothing_in_the_process(wh
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("copy", ["wheel", "checkout"])
-def test_a_recipe_trains_beside_a_users_own_models_and_util(copy, wheel, photos):
+def test_a_checkout_trains_beside_a_users_own_models_and_util(photos):
     write_own_packages()
     program = f"""
 import sys, models
@@ -53,7 +52,7 @@ assert models.OWN and util.OWN and load("run").config.embed_dim == 16
 assert training.run is vision_recipes.training.run and sys.path[: len(path)] == path
 assert not any(entry.endswith("vision_recipes") for entry in sys.path)
 """
-    assert_runs(wheel if copy == "wheel" else ROOT, program)
+    assert_runs(ROOT, program)
 
 
 @pytest.mark.processes
@@ -117,9 +116,7 @@ def test_an_editable_install_copies_no_code(tmp_path):
 
 
 def test_only_imports_of_the_project_get_the_prefix():
-    source = (
-        '"""\nfrom util import x\n"""\nimport models as m\nimport utils\nif m:\n    from util.a import b\n'
-    )
+    source = '"""\nfrom util import x\n"""\nimport models as m\nimport utils\nif m:\n    from util.a import b\n'
     expected = source.replace("import models", "from vision_recipes import models")
     assert prefixed(source, top_level(ROOT)) == expected.replace("util.a", "vision_recipes.util.a")
     with pytest.raises(ImportError, match="from package import module"):

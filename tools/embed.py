@@ -5,7 +5,6 @@ import numpy as np
 
 from evaluation.inference import features_of
 from tools.inputs import InferenceOptions
-from util import misc
 from util.config import parse_options
 from util.files import write_arrays
 from util.launch import launch
@@ -23,8 +22,7 @@ def embed(options: EmbedOptions) -> dict[str, np.ndarray]:
     outputs = features_of(model, images, options, options.batch_size, options.resolved_precision())
     paths = np.array([images.name(index) for index in outputs.indices.tolist()])
     arrays = {"paths": paths, "features": outputs.values.numpy()}
-    options.write(lambda file: write_arrays(file, arrays))
-    misc.say(f"wrote {len(paths):,} × {outputs.values.shape[1]} features to {options.output}")
+    options.write(lambda file: write_arrays(file, arrays), f"{len(paths):,} × {outputs.values.shape[1]} features")
     return arrays
 
 

@@ -57,6 +57,8 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.output:  # a call from Python needs none
+            return
         if Path(self.output).suffix.lower() != self.suffix:
             raise UsageError(f"--output must end in {self.suffix}, and is {self.output}")
         if self.output.lower().startswith(("http://", "https://")):
@@ -85,9 +87,11 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
             warn_of_misfit(images, card.mean, card.std, self.checkpoint)
         return images
 
-    def write(self, writer: Callable[[Path], None]) -> None:
+    def write(self, writer: Callable[[Path], None], what: str = "") -> None:
         """Has the master make the output with `writer`, which takes a local path."""
-        misc.on_master(lambda: _write(Location(self.output), writer))
+        if self.output:
+            misc.on_master(lambda: _write(Location(self.output), writer))
+            misc.say(f"wrote {what and f'{what} to '}{self.output}")
 
 
 def _write(output: Location, writer: Callable[[Path], None]) -> None:

@@ -6,7 +6,6 @@ from data_pipeline.loaders import EvalLoader
 from evaluation.inference import centre_view, collect, normalised_for
 from tools.inputs import InferenceOptions
 from training.tasks import task_of
-from util import misc
 from util.config import parse_options
 from util.errors import UsageError
 from util.files import write_csv
@@ -36,8 +35,7 @@ def predict(options: PredictOptions) -> list[Prediction]:
     )
     columns = task.predict(outputs.values)
     rows = list(zip(map(images.name, outputs.indices.tolist()), *columns.values(), strict=True))
-    options.write(lambda file: write_csv(file, [("path", *columns), *rows]))
-    misc.say(f"wrote {len(rows):,} predictions to {options.output}")
+    options.write(lambda file: write_csv(file, [("path", *columns), *rows]), f"{len(rows):,} predictions")
     return rows
 
 

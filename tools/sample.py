@@ -102,7 +102,7 @@ def sample(options: SampleOptions) -> dict[str, np.ndarray]:
     G, output = options.load_model(), Path(options.output)
     if not isinstance(G, Generator):
         raise UsageError(f"{options.checkpoint} holds no BigGAN generator")
-    if output.suffix.lower() not in (".npz", ".png"):
+    if options.output and output.suffix.lower() not in (".npz", ".png"):
         if output.is_file() or any(output.glob("*")):  # images of an earlier call would be scored with these
             raise UsageError(f"{output} is not an empty folder, and does not end in .npz or .png")
         if G.config.channels not in (1, 3, 4):
@@ -120,8 +120,9 @@ def sample(options: SampleOptions) -> dict[str, np.ndarray]:
     arrays = {"images": images.permute(0, 2, 3, 1).numpy(), "labels": labels.numpy()}
     named = card.class_names and options.layout != "mixed"
     row_names = [card.class_names[label][:20] for label in labels[::columns]] if named else []
-    misc.on_master(lambda: write(output, images, arrays, columns, row_names))
-    misc.say(f"wrote {len(images):,} images to {output}")
+    if options.output:  # a call from Python needs none
+        misc.on_master(lambda: write(output, images, arrays, columns, row_names))
+        misc.say(f"wrote {len(images):,} images to {output}")
     return arrays
 
 

@@ -48,7 +48,6 @@ def visualize(options: VisualizeOptions) -> Image.Image:
     rows = reconstruct(model, *masks(torch.cat(shown), indices, Draws(options.seed, 0, indices.numpy())))
     picture = reconstruction_sheet(rows, model.config.norm_pix_loss)
     options.write(lambda file: write_picture(file, picture))
-    misc.say(f"wrote {options.output}")
     return picture
 
 

@@ -100,6 +100,10 @@ class CheckpointWriter:
         if writing:
             writing.result()
 
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.wait()
+
     def raise_if_failed(self) -> None:
         if not self.is_busy:
             self.wait()

@@ -1,6 +1,5 @@
 """Putting a model on its devices."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,16 +11,16 @@ from models.transformer import Recomputable
 from training.options import RunOptions
 from util import misc
 from util.errors import UsageError
+from util.process_state import GLOBAL_GENERATORS
 from util.sync_batch_norm import synchronise_batch_norm
 
 Module = TypeVar("Module", bound=nn.Module)
-_GLOBAL_GENERATOR = threading.RLock()  # XLA replicas can be threads
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """For building a model: the same initial weights on every backend."""
-    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
+    with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 

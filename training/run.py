@@ -1,5 +1,6 @@
 """The front that a recipe talks to, so that it is only its data, model and optimizer. Each job is a part's."""
 
+import json
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -32,8 +33,9 @@ from training.saving import Saver
 from training.state import TrainingState
 from training.stopping import Best, Clock
 from util import misc
+from util.calls import CURRENT
 from util.errors import Diverged, Interrupted, NotFinite, RunError, UsageError
-from util.files import write_text
+from util.files import to_json, write_text
 from util.options import plain_values
 from util.signals import handling_stop_signals
 
@@ -79,7 +81,7 @@ class Run(Monitor):
             if misc.is_main_process():
                 self.writer = Report(folder.path, self.options, folder.place, folder.events)
                 stack.callback(self.writer.close)
-            stack.callback(self._saver.wait)
+            stack.callback(self._saver.close)
             stack.callback(self.close_bar)
             self._cleanup = stack.pop_all()
         return self
@@ -254,11 +256,12 @@ class Run(Monitor):
         line = {"epoch": self.epoch, **{f"train_{name}": value for name, value in means.items()}}
         line |= _scalars(self.figures) if self._evaluated_at == self.step or not is_whole else {}
         line |= {"xla_compiles": misc.backend().compilations()} if options.xla else {}
+        line |= {} if is_whole else {"partial": True}
         if is_whole:
             self.history.append(line)
         self._epoch_is_ended, self._epoch_is_closed = True, is_whole
         if self.writer:
-            self.writer.write_log(self.history if is_whole else [*self.history, line | {"partial": True}])
+            self.writer.write_log(self.history if is_whole else [*self.history, line])
         if self.stopped_by == "patience" or (is_last and options.patience and self._best.since):
             self._return_to_best()
         if not self.stopped_by and not is_last:
@@ -266,6 +269,17 @@ class Run(Monitor):
         numbered = is_last or self._ends_epoch_of(options.ckpt_interval, options.keep_every)
         if numbered or self.stopped_by or self._is_best or self._save_is_due or self._saver.is_affordable():
             self._save()
+        self._tell_caller(line)
+
+    def _tell_caller(self, line: Figures) -> None:
+        if self.writer and (call := CURRENT.get()) and call.on_epoch:
+            self._saver.wait()  # the callback may read the checkpoint
+            try:
+                call.on_epoch(json.loads(to_json(line)))
+            except BaseException:
+                if misc.get_world_size() == 1:  # the epoch's work is sound
+                    self._save()
+                raise
 
     def _ends_epoch_of(self, *intervals: int | None) -> bool:
         is_whole = self.epoch_step == self.epoch_steps

@@ -48,6 +48,9 @@ class Saver:
         """Returns once the latest checkpoint is on the disk."""
         self._writer.wait()
 
+    def close(self) -> None:
+        self._writer.close()
+
     def flush(self) -> None:
         """Returns once it is in the bucket too."""
         self._writer.wait()

@@ -10,8 +10,9 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import yaml
 
+from util.calls import Keyword, is_dataset
 from util.config_files import SHIPPED, find_config, read_with_bases, reading
-from util.errors import UsageError
+from util.errors import UsageError, did_you_mean
 from util.options import Spec, plain_values, read_option, specs, spellings
 from util.plugins import load_plugins
 from util.storage import Location
@@ -21,6 +22,7 @@ AUTOMATIC = ("auto", "automatic")  # values of --resume
 
 # Two ways to say one thing: giving the key clears what an earlier layer said with the other.
 CLEARS = {"blr": "lr", "batch_size": "effective_batch_size", "effective_batch_size": "batch_size"}
+CLEARS |= {"data_path": "val_data"}  # and other data has other held-out images
 # What a bare `--resume` never takes from the run: its limits, its job, its folders, its code and its devices.
 _FOR_ONE_START = {
     *("max_steps", "max_hours", "eval", "lr_find", "resume", "start_epoch", "output_dir", "log_dir", "plugin"),
@@ -35,9 +37,12 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_options(options_class: type[Options], argv: Sequence[object] | None, family: str | None = None) -> Options:
     """`family` is a recipe's folder under `configs/`. Tools have none, and take no config file."""
-    words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
-    parsed, unknown = _parser(options_class, family).parse_known_args([_underscored(word) for word in words])
-    given, declared = vars(parsed), specs(cast(type, options_class))
+    argv = sys.argv[1:] if argv is None else argv
+    words = [_underscored(str(word)) for word in argv if not isinstance(word, Keyword)]
+    parsed, unknown = _parser(options_class, family).parse_known_args(words)
+    keywords = [word for word in argv if isinstance(word, Keyword)]
+    given, declared = vars(parsed) | _as_typed(options_class, keywords, family), specs(cast(type, options_class))
+    waived = {keyword.name for keyword in keywords if keyword.value is ...}
     for word in unknown:
         if word.startswith("--"):
             read_option(options_class, word[2:].partition("=")[0], "")  # raises, with a suggestion
@@ -46,12 +51,16 @@ def parse_options(options_class: type[Options], argv: Sequence[object] | None, f
         if spec is None:
             raise UsageError(f'unexpected argument "{unknown[0]}": options look like --name value')
         given[spec.name] = unknown if spec.is_sequence or unknown[1:] else unknown[0]
-    if missing := [f"--{name}" for name, spec in declared.items() if spec.declared.required and name not in given]:
+    required = [name for name, spec in declared.items() if spec.declared.required and name not in waived]
+    if missing := [f"--{name}" for name in required if name not in given]:
         raise UsageError(f"{' and '.join(missing)} must be given")
     config, print_config = (given.pop(name, None) if family else None for name in ("config", "print_config"))
     if "plugin" in declared:  # first, since the other options may name what it registers
-        load_plugins(given.get("plugin") or _plugins_of(config, family))
+        named = declared["plugin"].convert(given.get("plugin", []))
+        load_plugins(named if "plugin" in given else _plugins_of(config, family))
     flags = dict(read_option(options_class, key, text) for key, text in given.items())
+    if is_dataset(flags.get("data_path")) and flags.setdefault("dataset", "auto") != "auto":
+        raise UsageError(f'dataset="{flags["dataset"]}" is a download, and a Dataset is given too: leave one out')
 
     layers, habits = _config_layers(options_class, config, family, flags) if family else ([], {})
     values: dict[str, Any] = {}
@@ -78,6 +87,18 @@ def to_yaml(values: dict[str, Any]) -> str:
     )
 
 
+def _as_typed(options_class: type, keywords: list[Keyword], family: str | None) -> dict[str, Any]:
+    known, given = spellings(options_class), dict[str, Any]()
+    for keyword in keywords:
+        if family and keyword.name == "config":
+            given["config"] = keyword.value and str(keyword.value)
+        elif keyword.name not in known:
+            raise UsageError(f'unknown option "{keyword.name}".{did_you_mean(keyword.name, [*known, "config"])}')
+        elif keyword.value is not ...:
+            given[keyword.name] = keyword.text(known[keyword.name][0])
+    return given
+
+
 def _plugins_of(config: str | None, family: str | None) -> list[str]:
     """Only a config that the user names may ask for one. A run's folder never does."""
     layers = read_with_bases(find_config(config, family=family)) if config and family else []
@@ -91,16 +112,20 @@ def _config_layers(
     """The files' values and, for a bare `--resume`, that run's way of running, to be kept where the devices allow."""
     if config:
         return read_config(options_class, find_config(config, family=family)), {}
-    if "dataset" in flags or "data_path" in flags:
+    resume, data, names_data = flags.get("resume"), flags.get("data_path"), "dataset" in flags or "data_path" in flags
+    if names_data and not is_dataset(data):  # a run cannot keep its Dataset, so resuming names that again
         return [], {}
-    resume = flags.get("resume")
     if saved := _config_beside(flags.get("output_dir") if resume in AUTOMATIC else resume):
         declared = specs(options_class)
         values = {name: value for layer in read_config(options_class, saved) for name, value in layer.items()}
+        if names_data and values.get("data_path") != data:
+            return [], {}
+        if values.get("val_data"):
+            flags.setdefault("val_data", values["val_data"])  # which naming the data would clear
         habits = {name: values.pop(name) for name in list(values) if declared[name].declared.runtime}
         return [values], {name: value for name, value in habits.items() if name not in _FOR_ONE_START}
     quickstart = SHIPPED / family / "quickstart.yaml"  # a user's own recipe has only its defaults
-    return read_config(options_class, quickstart) if quickstart.is_file() else [], {}
+    return read_config(options_class, quickstart) if quickstart.is_file() and not names_data else [], {}
 
 
 def _config_beside(source: str | None) -> Location | None:

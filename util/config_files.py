@@ -29,6 +29,7 @@ def find_config(name: str | File, *, beside: File | None = None, family: str = "
                 if path.is_file():
                     return path
     shipped = [str(path.relative_to(SHIPPED.parent)) for path in SHIPPED.rglob("*.yaml")]
+    shipped += [path.stem for path in (SHIPPED / family).glob("*.yaml")]
     raise UsageError(f"there is no config file {places[0]}.{did_you_mean(str(name), shipped)}")
 
 

@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 
-from util import cluster, misc, ranks
+from util import calls, cluster, misc, ranks
 from util.cli import outliving_the_reader, report
 from util.cluster import first_slurm_host as first_slurm_host
 from util.cluster import usable_cores as usable_cores
@@ -29,6 +29,7 @@ from util.signals import ListenOnArrival, reclaim_stop_signals
 
 Result = TypeVar("Result")
 Options = TypeVar("Options", bound="DeviceOptions")
+Work = Callable[[Callable[[Exception], None]], object]  # a rank's job, which takes `on_failure`
 MEETING_PLACE = "VISION_RECIPES_MEETING_PLACE"
 
 
@@ -76,14 +77,21 @@ def launch(job: Callable[[Options], Result], options: Options) -> Result:
         raise UsageError("--nproc starts processes itself: leave it out under torchrun or srun")
     if options.spmd and (launched or options.nproc > 1):
         raise UsageError("--spmd is one process over all devices: start it without torchrun or --nproc")
+    if options.xla:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or SPMD repeats a deprecation notice at every compilation
+    call = calls.CURRENT.get()
     if options.xla and not options.spmd and _has_xla_replicas(options):
-        start = _start_xla_replicas
-    elif options.nproc > 1:
-        start = _start_processes
+        start: Callable[[Work, Path], None] = _start_xla_replicas
+    elif options.nproc > 1 or (options.spmd and call):  # a process cannot leave SPMD again
+        start = partial(_start_processes, options.nproc)
     else:
         return _run_here(job, options, on_failure=report if launched else lambda error: None)
     with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder:
-        start(job, options, Path(folder))
+        work: Work = partial(_run_here, job, options)
+        if call:
+            sent = replace(call, on_epoch=call.on_epoch and partial(ranks.leave_line, Path(folder)))
+            work = calls.packed(work, sent, Path(folder) / "call")
+        start(work, Path(folder))
         return ranks.outcome(Path(folder))
 
 
@@ -149,10 +157,10 @@ def _explained(error: Exception, options: DeviceOptions) -> Exception:
     return error
 
 
-def _worker(index: int, job: Callable[[Options], object], options: Options, outcomes: Path, _: object = None) -> None:
+def _worker(index: int, work: Work, outcomes: Path, _: object = None) -> None:
     """One rank, which leaves its result or its error in `outcomes` for the process that started it."""
     reclaim_stop_signals()
-    ranks.run_as_child(index, partial(_run_here, job, options), outcomes)
+    ranks.run_as_child(index, work, outcomes)
 
 
 def _has_xla_replicas(options: DeviceOptions) -> bool:
@@ -170,29 +178,29 @@ def _has_xla_replicas(options: DeviceOptions) -> bool:
     return True
 
 
-def _start_xla_replicas(job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
+def _start_xla_replicas(work: Work, outcomes: Path) -> None:
     from util.backends import xla
 
     strangers = set(multiprocessing.active_children())
-    with ThreadPool(1) as pool:
-        launching = pool.apply_async(xla.launch, (_worker, (job, options, outcomes, ListenOnArrival())))
+    with calls.main_not_run_again(), ThreadPool(1) as pool:
+        launching = pool.apply_async(xla.launch, (_worker, (work, outcomes, ListenOnArrival())))
         ranks.supervise(lambda: set(multiprocessing.active_children()) - strangers, launching.ready, outcomes)
     if not ranks.any_failed(outcomes):
         launching.get()
 
 
-def _start_processes(job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
+def _start_processes(count: int, work: Work, outcomes: Path) -> None:
     context = multiprocessing.get_context("spawn")
-    local = [context.Process(target=_local_rank, args=(rank, job, options, outcomes)) for rank in range(options.nproc)]
-    for process in local:
-        process.start()
+    local = [context.Process(target=_local_rank, args=(rank, count, work, outcomes)) for rank in range(count)]
+    with calls.main_not_run_again():
+        for process in local:
+            process.start()
     ranks.supervise(lambda: local, lambda: not any(process.is_alive() for process in local), outcomes)
 
 
-def _local_rank(rank: int, job: Callable[[Options], object], options: Options, outcomes: Path) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    os.environ.update(WORLD_SIZE=str(options.nproc), LOCAL_WORLD_SIZE=str(options.nproc))
+def _local_rank(rank: int, count: int, work: Work, outcomes: Path) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ[MEETING_PLACE] = (outcomes / "meeting").as_uri()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(cluster.own_cores())
-    _worker(rank, job, options, outcomes)
+    _worker(rank, work, outcomes)

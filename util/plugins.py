@@ -10,6 +10,7 @@ from pathlib import Path
 from util.errors import UsageError
 from util.options import option
 
+LOADED: list[Path] = []  # for the ranks that a later call starts
 _IMPORTING = threading.RLock()  # XLA replicas can be threads
 
 
@@ -27,6 +28,7 @@ def load_plugins(files: Iterable[str]) -> None:
                 raise UsageError(f"--plugin {file} is not a Python file on this machine's disk")
             if not _is_imported(path):
                 _import(path)
+                LOADED.append(path)
 
 
 def _is_imported(path: Path) -> bool:

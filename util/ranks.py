@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from util.calls import CURRENT
 from util.errors import Interrupted, RunError
 from util.files import replacing
 from util.lifeline import GRACE_SECONDS, LostPeer
@@ -46,6 +47,25 @@ def _leave(file: Path, content: object) -> None:
         partial.write_bytes(pickle.dumps(content))
 
 
+def leave_line(outcomes: Path, line: dict[str, Any]) -> None:
+    """The master's `on_epoch`, in place of the caller's."""
+    _leave(outcomes / f"line-{time.monotonic_ns():020}", line)
+
+
+def _pass_on_lines(outcomes: Path) -> Exception | None:
+    """Returns what the caller's `on_epoch` raised."""
+    call = CURRENT.get()
+    for file in sorted(outcomes.glob("line-*")):
+        line = pickle.loads(file.read_bytes())
+        file.unlink()
+        try:
+            assert call and call.on_epoch
+            call.on_epoch(line)
+        except Exception as error:
+            return error
+    return None
+
+
 def _die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
@@ -67,6 +87,7 @@ def outcome(outcomes: Path) -> Any:
 def supervise(current: Callable[[], Iterable[BaseProcess]], finished: Callable[[], bool], outcomes: Path) -> None:
     """Waits for the ranks, passes a stop signal on, and ends them all if one fails or dies."""
     ranks: dict[BaseProcess, bool] = {}  # whether each has been told to stop
+    raised: Exception | None = None
 
     def deaths() -> list[tuple[int, int]]:
         return [(rank, process.exitcode) for rank, process in enumerate(ranks) if process.exitcode]
@@ -74,7 +95,8 @@ def supervise(current: Callable[[], Iterable[BaseProcess]], finished: Callable[[
     try:
         with handling_stop_signals():
             while True:
-                stop = requested_stop()
+                raised = raised or _pass_on_lines(outcomes)
+                stop = requested_stop() or (signal.SIGTERM if raised else 0)
                 for process in current():
                     if stop and not ranks.get(process) and process.pid and process.is_alive():
                         with suppress(ProcessLookupError):
@@ -90,6 +112,8 @@ def supervise(current: Callable[[], Iterable[BaseProcess]], finished: Callable[[
     finally:
         for process in ranks:
             process.kill()
+    if raised := raised or _pass_on_lines(outcomes):
+        raise raised
     if dead and not any(outcomes.glob("error-0-*")):
         raise Interrupted(f"{signal.Signals(stop).name}, without saving", 128 + stop) if stop else _death(*dead[0])
 

@@ -174,7 +174,7 @@ def _image_sets(arrays: list[StoredArray], notes: list[str], full_precision: boo
         )
     if full_precision:
         return [ArrayImages(array, _axes(array, notes), (0, white_of(array.dtype)), is_deep=True) for array in arrays]
-    ranges = {dtype: _value_range(group, *extremes[dtype], notes) for dtype, group in groups.items()}
+    ranges = {dtype: value_range(dtype, some(group), *extremes[dtype], notes) for dtype, group in groups.items()}
     return [ArrayImages(array, _axes(array, notes), ranges[array.dtype]) for array in arrays]
 
 
@@ -182,15 +182,19 @@ def _axes(array: StoredArray, notes: list[str]) -> tuple[int, ...]:
     channels_first, channels_last = (0, 1, 2, 3), (0, 3, 1, 2)
     if len(array.shape) == 3:  # N×H×W, unless it is one colour image, H×W×C
         return channels_last if array.shape[2] in (1, 3) else (1, 0, 2, 3)
-    _, first, middle, last = array.shape
+    _, first, _, last = array.shape
     if first == last and first > 1:
         raise UsageError(f"{array} has shape {array.shape}, in which the channels could be the second or the last axis")
-    # The channels are the shorter end, unless both ends are long and the other two axes make a square.
-    by_square = min(first, last) > 4 and middle in (first, last)
-    is_last = first == middle if by_square else last < first
+    is_last = has_channels_last(array.shape[1:])
     if (channels := last if is_last else first) not in (1, 3):
         notes.append(f"{array} is read as {'N×H×W×C' if is_last else 'N×C×H×W'}, with {channels} channels")
     return channels_last if is_last else channels_first
+
+
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    """An image's channels are its shorter end, unless both ends are long and the other two axes make a square."""
+    first, middle, last = shape
+    return first == middle if min(first, last) > 4 and middle in (first, last) else last < first
 
 
 def _extremes(arrays: list[StoredArray]) -> tuple[float, float]:
@@ -202,9 +206,8 @@ def _extremes(arrays: list[StoredArray]) -> tuple[float, float]:
     return extremes.min(), extremes.max()
 
 
-def _value_range(arrays: list[StoredArray], low: float, high: float, notes: list[str]) -> tuple[int, int]:
+def value_range(dtype: np.dtype, where: str, low: float, high: float, notes: list[str]) -> tuple[int, int]:
     """The values of black and white, for reading at 8 bits."""
-    dtype, where = arrays[0].dtype, some(arrays)
     if dtype == np.uint8:
         return 0, 255
     if dtype.kind == "u" and dtype.itemsize == 2:

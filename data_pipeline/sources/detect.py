@@ -9,6 +9,8 @@ from data_pipeline.images import SUFFIXES
 from data_pipeline.options import ReadingOptions, SourceOptions
 from data_pipeline.sources.arrays import array_images, open_arrays, with_label_file
 from data_pipeline.sources.combined import Chained, with_channels
+from data_pipeline.sources.dataset_images import DatasetImages
+from data_pipeline.sources.dataset_labels import open_dataset
 from data_pipeline.sources.fetch import refuse_url
 from data_pipeline.sources.files import EncodedImages, ImageFiles, Reading
 from data_pipeline.sources.folders import all_images
@@ -21,6 +23,8 @@ from data_pipeline.sources.request import LabelFault, LabelUse, Request
 from data_pipeline.sources.shards import ShardImages, common_folder, expand_braces, open_shards
 from data_pipeline.sources.tables import join_tables, open_tables, table_images
 from data_pipeline.sources.tree import ARCHIVES, ARRAYS, PARQUET, SHARDS, TABLES, Folder, has_suffix, scan
+from util import misc
+from util.calls import is_dataset
 from util.errors import UsageError, did_you_mean
 
 MAX_PREVIEWS = 10  # image files that may lie beside Parquet files, and are not the data
@@ -49,7 +53,10 @@ def open_source(
     `full_precision` reads images as float32 in place of uint8; None does so if the data has more than 8 bits.
     """
     refuse_url(data_path)
-    if dataset != "auto":
+    if is_dataset(data_path):
+        request = Request(options or SourceOptions(), labels, scoring)
+        splits = open_dataset(str(data_path), Reading(channels, ignore_exif, full_precision), request)
+    elif dataset != "auto":
         check_name(dataset)
         if data_path is None:
             raise UsageError(f"--dataset {dataset} needs --data_path, the folder to keep it in")
@@ -96,13 +103,15 @@ def open_inputs(
 ) -> ImageSet:
     """Every image at `path`, in file order and whatever its split, without labels."""
     refuse_url(path)
-    path, reading, given = (
-        Path(path).expanduser(),
-        Reading(channels, ignore_exif, full_precision),
-        options or ReadingOptions(),
-    )
+    reading, given, notes = Reading(channels, ignore_exif, full_precision), options or ReadingOptions(), list[str]()
+    if is_dataset(path):  # none is left out, or the rows of a result would not be the items'
+        dataset = DatasetImages(str(path), reading, given.path_column, notes, skips_unreadable=False)
+        for note in notes:
+            misc.warn(note)
+        return dataset
+    path = Path(path).expanduser()
     request = Request(SourceOptions(path_column=given.path_column, encoding=given.encoding), "ignored")
-    files, notes = _files_at(path), list[str]()
+    files = _files_at(path)
     if path.is_dir():
         if name := _named_set(path):
             splits = open_named(name, path)

@@ -32,7 +32,6 @@ def _has_tpu() -> bool:
 
 
 os.environ.setdefault("PJRT_DEVICE", "TPU" if _has_tpu() else "CPU")  # torch_xla reads it on import
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or SPMD repeats a deprecation notice at every compilation
 try:
     import torch_xla
     import torch_xla.core.xla_model as xm
