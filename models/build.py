@@ -10,6 +10,7 @@ from torch import nn
 from .architectures import EncoderConfig, HeadConfig, ImageConfig, MAEConfig, NamedNetConfig, ViTConfig, named_sizes
 from .biggan import BigGANConfig, Generator
 from .card import ModelCard
+from .dinov2 import Dinov2, Dinov2Config
 from .errors import ModelError
 from .mae import MaskedAutoencoder
 from .named_nets import OWN_NAMES, build_named_net
@@ -34,6 +35,7 @@ MODELS = Registry(
     "model",
     mae=Kind(MaskedAutoencoder, MAEConfig),
     vit=Kind(VisionTransformer, ViTConfig),
+    dinov2=Kind(Dinov2, Dinov2Config),
     named=Kind(build_named_net, NamedNetConfig),
     biggan=Kind(Generator, BigGANConfig),
 )

@@ -21,6 +21,7 @@ from .formats.folders import WEIGHT_SUFFIXES, main_file
 from .formats.foreign import read_foreign
 from .formats.statistics import statistics
 from .formats.timm_folder import read_timm
+from .formats.transformers_dinov2 import MODEL_TYPES, read_dinov2
 from .formats.transformers_vit import read_transformers
 from .formats.weights import Weights
 from .transfer import summarise, transfer
@@ -155,9 +156,10 @@ def _own_config(architecture: dict[str, Any], source: str) -> Config:
 
 def _folder_weights(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
     config = read_json(folder / "config.json")
-    if "architecture" not in config and (kind := config.get("model_type")) not in ("vit_mae", "vit"):
-        raise ModelError(f"{source} is a {kind} model: only vit_mae, vit and timm's models are read")
-    weights = (read_timm if "architecture" in config else read_transformers)(folder, source, hints)
+    readers = dict.fromkeys(("vit_mae", "vit"), read_transformers) | dict.fromkeys(MODEL_TYPES, read_dinov2)
+    if "architecture" not in config and (kind := config.get("model_type")) not in readers:
+        raise ModelError(f"{source} is a {kind} model: only {', '.join(readers)} and timm's models are read")
+    weights = (read_timm if "architecture" in config else readers[kind])(folder, source, hints)
     return dataclasses.replace(weights, card=dataclasses.replace(weights.card, **config.get("vision_recipes_task", {})))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .architectures import EncoderConfig, MAEConfig, NamedNetConfig
+from .dinov2 import Dinov2Config
 from .errors import ModelError
 from .formats.weights import Weights
 from .patches import resize_positions
@@ -58,7 +59,7 @@ def transfer(weights: Weights, model: Any, *, leave_out: tuple[str, ...] = ()) -
 
 def _resized_positions(weights: Weights, state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     old, new = weights.config, model.config
-    if old.input_size == new.input_size or "pos_embed" not in state:
+    if old.input_size == new.input_size or "pos_embed" not in state or isinstance(old, Dinov2Config):
         return {}
     if isinstance(old, EncoderConfig):
         resized = {"pos_embed": resize_positions(state["pos_embed"], old.grid, new.grid)}

@@ -132,6 +132,8 @@ class PatchEmbed(nn.Module):
 class Encoder(nn.Module):
     """What the autoencoder and the classifier share."""
 
+    block_class = Block
+
     def __init__(self, config: EncoderConfig, learn_positions: bool, drop_path: float = 0.0) -> None:
         super().__init__()
         self.image_shape = (config.in_chans, *config.input_size)
@@ -140,7 +142,9 @@ class Encoder(nn.Module):
         self.pos_embed = nn.Parameter(sincos_positions(config.grid, config.embed_dim), requires_grad=learn_positions)
         self.patch_embed = PatchEmbed(config)
         rates = [drop_path * index / max(config.depth - 1, 1) for index in range(config.depth)]
-        self.blocks = nn.ModuleList(Block(config, config.embed_dim, config.num_heads, rate) for rate in rates)
+        self.blocks = nn.ModuleList(
+            self.block_class(config, config.embed_dim, config.num_heads, rate) for rate in rates
+        )
 
     def initialise(self) -> None:
         nn.init.xavier_uniform_(self.patch_embed.proj.weight.detach().flatten(1))

@@ -46,9 +46,7 @@ class DecoderOptions:
     cross_decoder: bool | None = option(None, "CrossMAE's decoder: hidden patches attend only to visible ones")
     pred_share: float | None = option(None, "with it, train on this share of the hidden patches", above=0, high=1)
     norm_pix_loss: bool | None = option(None, "standardise each target patch; unset: the checkpoint's, or false")
-    target: str | None = option(
-        None, "what to predict; unset: the checkpoint's, or pixels", registry=TARGETS
-    )
+    target: str | None = option(None, "what to predict; unset: the checkpoint's, or pixels", registry=TARGETS)
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ def _architecture(options: AutoencoderOptions, splits: Splits, weights: Weights 
         fields = plugin_fields(kind, options, given, splits)
     elif weights is None:
         fields = MAE_SIZES[name] | fields_from_data(MAE_SIZES[name] | given, splits)
-    elif isinstance(weights.config, EncoderConfig):
+    elif isinstance(weights.config, EncoderConfig) and stored_kind != "dinov2":
         free = _MASKING | {"norm_pix_loss"}
         if not resuming:
             free |= _DECODER_LAYOUT | {"input_size"} | (field_names(config_class) - field_names(MAEConfig))

@@ -67,9 +67,9 @@ def layer_decay_groups(model: nn.Module, weight_decay: float, layer_decay: float
     groups: dict[tuple[int, bool], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         part, _, rest = name.partition(".")
-        is_embedding = part in ("cls_token", "pos_embed", "patch_embed")
+        is_embedding = part in ("cls_token", "reg_token", "pos_embed", "patch_embed")
         distance = depth + 1 if is_embedding else depth - int(rest.partition(".")[0]) if part == "blocks" else 0
-        decays = parameter.ndim > 1 and part not in ("cls_token", "pos_embed")
+        decays = parameter.ndim > 1 and part not in ("cls_token", "reg_token", "pos_embed")
         settings = {"params": [], "lr_scale": layer_decay**distance, "weight_decay": weight_decay * decays}
         groups.setdefault((distance, decays), settings)["params"].append(parameter)
     return list(groups.values())

@@ -14,14 +14,16 @@ from ..architectures import EncoderConfig, MAEConfig, NamedNetConfig, ViTConfig
 from ..biggan import BigGANConfig, Generator
 from ..build import MODELS, describe, kind_of
 from ..card import ModelCard
+from ..dinov2 import Dinov2Config
 from ..errors import ModelError
 from ..named_nets import OWN_NAMES, head_name, timm_recipe
 from .onnx_export import write_onnx
+from .transformers_dinov2 import dinov2_to_transformers
 from .transformers_vit import to_transformers
 
 TIMM_EPS = 1e-6
 _PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}  # as transformers names them
-_WRITES_TO_RESIDUAL = ("cls_token", "pos_embed", "patch_embed.", ".attn.proj.", ".mlp.fc2.")
+_WRITES_TO_RESIDUAL = ("cls_token", "reg_token", "pos_embed", "patch_embed.", ".attn.proj.", ".mlp.fc2.")
 
 
 def obstacles(model: Any) -> dict[str, str | None]:
@@ -30,6 +32,9 @@ def obstacles(model: Any) -> dict[str, str | None]:
     if (kind := kind_of(config, model)) in MODELS.added:
         unknown = f'it has no "{kind}", which is a plugin\'s'
         return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
+    if isinstance(config, Dinov2Config):
+        joint = "its ViT has no head on both the class token and the patches" if config.joint_pool else None
+        return {"timm": joint, "transformers": None, "safetensors": None, "onnx": None}
     foreign = isinstance(config, BigGANConfig) or getattr(config, "model", None) in OWN_NAMES
     transformers = None
     if not isinstance(config, EncoderConfig):
@@ -78,7 +83,10 @@ def _write_timm(model: Any, folder: Path) -> list[str]:
             "global_pool": "avg" if is_mae or config.global_pool else "token",
             "fc_norm": not is_mae and config.global_pool,
         }
-        theirs["vision_recipes"] = {"num_heads": config.num_heads, "input_size": config.input_size}
+        if isinstance(config, Dinov2Config):
+            state = _as_timms_dinov2(model, state, theirs)
+        else:
+            theirs["vision_recipes"] = {"num_heads": config.num_heads, "input_size": config.input_size}
         if is_mae:
             state = {key: value for key, value in state.items() if not key.startswith(("decoder", "mask_token"))}
             notes.append("timm has no decoder, so this is the encoder. It returns the features that `embed` does")
@@ -102,8 +110,19 @@ def _write_timm(model: Any, folder: Path) -> list[str]:
     return notes
 
 
+def _as_timms_dinov2(model: Any, state: dict[str, Tensor], theirs: dict[str, Any]) -> dict[str, Tensor]:
+    """Adds to `theirs`. timm keeps positions at the input size, and with registers has none for the class token."""
+    config, positions = model.config, model.positions().detach()
+    theirs["architecture"] = f"vit_{'giant' if config.swiglu else 'small'}_patch14_reg4_dinov2"
+    theirs["model_args"] |= {"reg_tokens": config.registers, "fc_norm": False}
+    if config.swiglu:
+        theirs["model_args"]["mlp_ratio"] = (2 * config.gated_width + 0.5) / config.embed_dim  # it rounds down
+    return state | {"cls_token": state["cls_token"] + positions[:, :1], "pos_embed": positions[:, 1:]}
+
+
 def _write_transformers(model: Any, folder: Path) -> list[str]:
-    tensors, config, preprocessor = to_transformers(model.config, _plain_state(model), model.card)
+    convert: Any = dinov2_to_transformers if isinstance(model.config, Dinov2Config) else to_transformers
+    tensors, config, preprocessor = convert(model.config, _plain_state(model), model.card)
     config |= _task(model.card)
     if model.card.task in _PROBLEM_TYPES:
         config["problem_type"] = _PROBLEM_TYPES[model.card.task]

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..architectures import MAEConfig, ViTConfig
+from ..architectures import ImageConfig, MAEConfig, ViTConfig
 from ..card import INTERPOLATIONS, ModelCard
 from ..errors import ModelError
 from .files import read_folder_state, read_json
 from .statistics import statistics
 from .weights import Weights
 
-_FIELDS = {
+FIELDS = {
     "input_size": "image_size",
     "in_chans": "num_channels",
     "patch_size": "patch_size",
@@ -64,6 +64,28 @@ def _renamed(key: str, prefixes: dict[str, str], parts: dict[str, str]) -> str:
     return next((key.replace(old, new) for old, new in parts.items() if old in key), key)
 
 
+def joined_state(stored: dict[str, Tensor], prefixes: dict[str, str], parts: dict[str, str]) -> dict[str, Tensor]:
+    """Their tensors under our names, with queries, keys and values as one. The tables go from our names to theirs."""
+    prefixes, parts = ({new: old for old, new in table.items()} for table in (prefixes, parts))
+    state = {}
+    for key, value in stored.items():
+        if ".query." in key:
+            value = torch.cat([stored[key.replace(".query.", name)] for name in _PROJECTIONS])
+        if not any(name in key for name in (".key.", ".value.", "pooler.")):
+            state[_renamed(key, prefixes, parts)] = value
+    return state
+
+
+def split_state(state: dict[str, Tensor], prefixes: dict[str, str], parts: dict[str, str]) -> dict[str, Tensor]:
+    """The other way."""
+    tensors: dict[str, Tensor] = {}
+    for key, value in state.items():
+        name = _renamed(key, prefixes, parts)
+        pieces = zip(_PROJECTIONS, value.chunk(3), strict=True) if ".query." in name else [(".query.", value)]
+        tensors |= {name.replace(".query.", projection): piece.clone() for projection, piece in pieces}
+    return tensors
+
+
 def _published_name(key: str) -> str:
     for pattern, replacement in _OTHER_SPELLINGS.items():
         key = re.sub(pattern, replacement, key)
@@ -75,15 +97,9 @@ def read_transformers(folder: Path, source: str, hints: dict[str, Any] | None = 
     if theirs.get("hidden_act", "gelu") != "gelu" or not theirs.get("qkv_bias", True):
         raise ModelError(f"{source} must use hidden_act gelu and qkv_bias, as MAE does")
     stored = {_published_name(key): value for key, value in read_folder_state(folder).items()}
-    prefixes, parts = ({new: old for old, new in table.items()} for table in (_PREFIXES, _IN_BLOCK))
-    state = {}
-    for key, value in stored.items():
-        if ".query." in key:
-            value = torch.cat([stored[key.replace(".query.", name)] for name in _PROJECTIONS])
-        if not any(name in key for name in (".key.", ".value.", "pooler.")):
-            state[_renamed(key, prefixes, parts)] = value
+    state = joined_state(stored, _PREFIXES, _IN_BLOCK)
 
-    fields = {ours: theirs[name] for ours, name in _FIELDS.items() if name in theirs}
+    fields = {ours: theirs[name] for ours, name in FIELDS.items() if name in theirs}
     fields = {"norm_eps": 1e-12, "mlp_ratio": theirs["intermediate_size"] / theirs["hidden_size"], **fields}
     config: MAEConfig | ViTConfig
     if "decoder_embed.weight" in state:
@@ -93,11 +109,11 @@ def read_transformers(folder: Path, source: str, hints: dict[str, Any] | None = 
     labels = theirs.get("id2label", {}) if "head.weight" in state else {}
     names = tuple(labels[index] for index in sorted(labels, key=int))
     return Weights(
-        config, state, _card(folder / "preprocessor_config.json", config.in_chans, names, hints or {}), source
+        config, state, read_card(folder / "preprocessor_config.json", config.in_chans, names, hints or {}), source
     )
 
 
-def _card(file: Path, channels: int, class_names: tuple[str, ...], hints: dict[str, Any]) -> ModelCard:
+def read_card(file: Path, channels: int, class_names: tuple[str, ...], hints: dict[str, Any]) -> ModelCard:
     theirs = read_json(file) if file.exists() else {}
     default = ModelCard() if channels == 3 else ModelCard((0.5,) * channels, (0.5,) * channels)
     stored = {"mean": theirs.get("image_mean"), "std": theirs.get("image_std")}
@@ -116,14 +132,8 @@ def to_transformers(
     config: MAEConfig | ViTConfig, state: dict[str, Tensor], card: ModelCard
 ) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, Any]]:
     """The contents of model.safetensors, config.json and preprocessor_config.json."""
-    tensors: dict[str, Tensor] = {}
-    for key, value in state.items():
-        name = _renamed(key, _PREFIXES, _IN_BLOCK)
-        pieces = zip(_PROJECTIONS, value.chunk(3), strict=True) if ".query." in name else [(".query.", value)]
-        tensors |= {name.replace(".query.", projection): piece.clone() for projection, piece in pieces}
-
     height, width = config.input_size
-    theirs: dict[str, Any] = {name: getattr(config, ours) for ours, name in _FIELDS.items()}
+    theirs: dict[str, Any] = {name: getattr(config, ours) for ours, name in FIELDS.items()}
     theirs |= {
         "image_size": height if height == width else [height, width],
         "intermediate_size": round(config.embed_dim * config.mlp_ratio),
@@ -135,10 +145,18 @@ def to_transformers(
         theirs["decoder_intermediate_size"] = round(config.decoder_embed_dim * config.mlp_ratio)
         theirs |= {"model_type": "vit_mae", "architectures": ["ViTMAEForPreTraining"]}
     else:
-        names = card.class_names or [str(index) for index in range(config.nb_classes)]
-        theirs |= {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
-        theirs |= {"model_type": "vit", "architectures": ["ViTForImageClassification" if names else "ViTModel"]}
+        architecture = "ViTForImageClassification" if config.nb_classes else "ViTModel"
+        theirs |= labels_of(card, config.nb_classes) | {"model_type": "vit", "architectures": [architecture]}
+    return split_state(state, _PREFIXES, _IN_BLOCK), theirs, preprocessor_of(config, card)
 
+
+def labels_of(card: ModelCard, classes: int) -> dict[str, Any]:
+    names = card.class_names or [str(index) for index in range(classes)]
+    return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+
+
+def preprocessor_of(config: ImageConfig, card: ModelCard) -> dict[str, Any]:
+    height, width = config.input_size
     resized = {"height": int(height / card.crop_pct), "width": int(width / card.crop_pct)}
     preprocessor = {
         # ViT's own processor squeezes an image to size. This one resizes and crops the centre, as evaluation does.
@@ -153,4 +171,4 @@ def to_transformers(
     }
     if card.full_precision:
         preprocessor |= {"full_precision": True, "do_rescale": False}
-    return tensors, theirs, preprocessor
+    return preprocessor
