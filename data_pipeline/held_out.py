@@ -1,19 +1,17 @@
 """A split that a run makes is kept by the images' names, so that no later figure is partly of training images."""
 
-import copy
 import hashlib
 import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.images import UnreadableImage
 from data_pipeline.options import DataOptions
-from data_pipeline.sources.groups import divided_groups, held_out_groups
 from data_pipeline.sources.selection import held_out_indices, sample_indices
 from util import misc
 from util.calls import is_dataset, length_named
@@ -25,12 +23,13 @@ FINGERPRINTED = 16  # images whose pixels tell apart two sets with the same name
 
 @dataclass(frozen=True)
 class Origin:
-    """What the checkpoint that a run resumes or scores knows of its data."""
+    """What the checkpoint that a run resumes, scores or starts from knows of its data."""
 
     name: str
     options: dict[str, Any]
     record: dict[str, Any] | None  # from `record_of`; the first release kept none
     listed: list[str] | None  # the lines of the list beside it
+    starts_new_run: bool = False  # which is warned where a resumed or scored one is refused
 
     def trained_on(self, options: DataOptions) -> bool:
         """Whether the options name that data: in the same words, since a project may move, or at the same place."""
@@ -46,81 +45,114 @@ class Origin:
             return self.record["held_out"] is None
         return has_val and not self.options.get("hold_out")
 
+    def refuse_or_warn(self, problem: str, way_out: str, is_own: bool) -> None:
+        if is_own and not self.starts_new_run:
+            raise UsageError(f"{problem}: {way_out}")
+        misc.warn(f"{problem}, so the split is new, and may hold images that it was trained on")
 
-def record_of(options: DataOptions, listed: list[str] | None, limit: int | None) -> dict[str, Any]:
+
+class MadeSplit(NamedTuple):
+    train: ImageSet
+    val: ImageSet
+    listed: list[str]
+    record: dict[str, Any]  # what it adds to `record_of`
+
+
+def record_of(options: DataOptions) -> dict[str, Any]:
     """A checkpoint's `data` entry."""
-    return {"path": _resolved(options.data_path), "held_out": listed and _digest(listed), "limit": limit}
+    return {"path": _resolved(options.data_path), "held_out": None, "limit": None}
 
 
-def make_split(
-    splits: Splits, options: DataOptions, origin: Origin | None, limit: int | None
-) -> tuple[ImageSet, ImageSet, list[str]]:
-    """The training images, the held-out ones and their list: `origin`'s if it has one, and otherwise drawn."""
+def if_recorded(listed: list[str] | None, record: dict[str, Any] | None) -> list[str] | None:
+    """A checkpoint that was copied may lie beside another run's list."""
+    return listed if listed and (record is None or record["held_out"] == _digest(listed)) else None
+
+
+def make_split(splits: Splits, options: DataOptions, origin: Origin | None, limit: int | None) -> MadeSplit:
+    """`origin`'s split if it has one, and otherwise a new one, of `limit` images at most."""
     images = splits.train
     if len(images) < 2:
         raise UsageError(f"{splits.description} holds {len(images)} image, which is too few to train on")
     lines = _lines(images)
     is_own = origin is not None and origin.trained_on(options)
+    alike = _alike(images, lines, origin) if origin else []
+    is_copy = origin and alike and all(alike) and set(origin.listed or ()).issubset(lines)
+    if origin and origin.starts_new_run and not (is_own or is_copy):
+        origin = None
     if origin and is_own and origin.held_nothing_out(splits.val is not None):
-        raise UsageError(
-            f"{origin.name} was trained on all the training images of {splits.description}, so none can be held out "
-            "now: score it on other images, and leave out --hold_out"
+        problem = f"{origin.name} was trained on all the training images of {splits.description}"
+        origin.refuse_or_warn(
+            problem, "none can be held out now. Score it on other images, and leave out --hold_out", is_own
         )
-    listed = _still_there(origin, lines, is_own) if origin and origin.listed is not None else None
+        origin = None
+    if origin:
+        limit = origin.record["limit"] if origin.record else None
+    listed = _still_there(origin, lines, is_own, alike) if origin and origin.listed else None
     if listed is None:
         settings: dict[str, Any] = {"val_share": options.val_share, "split_seed": options.split_seed}
         settings |= {name: origin.options[name] for name in settings if origin and name in origin.options}
-        listed = [lines[index] for index in _draw(splits, settings["val_share"], settings["split_seed"], limit)]
+        drawn = held_out_indices(images, settings["val_share"], settings["split_seed"])
+        listed = [lines[index] for index in drawn[sample_indices(len(drawn), limit or len(drawn))].tolist()]
         misc.say(f"held out: {len(listed):,} of the training images (--val_share {settings['val_share']})")
         if origin and origin.listed is None:
-            _check_drawn_again(origin, listed, is_own)
-    wanted = set(listed)
-    is_held = np.fromiter((line in wanted for line in lines), bool, len(lines))
+            _check_drawn_again(origin, listed, is_own, alike)
+    is_held = np.fromiter(map(set(listed).__contains__, lines), bool, len(lines))
     if is_held.all():
         raise UsageError(f"every image of {splits.description} is held out, and none is left to train on")
-    if splits.groups is not None:  # a list is kept even so, since the rest has been trained on
-        for warning in divided_groups(splits.groups[~is_held], splits.groups[is_held]):
-            misc.warn(warning)
-    return images.subset(np.flatnonzero(~is_held)), images.subset(np.flatnonzero(is_held)), listed
+    held, digest, before = np.flatnonzero(is_held), _digest(listed), (origin and origin.record) or {}
+    # The first start's values stay, so that every later one is warned of a change.
+    if not (brightness := before.get("held_out") == digest and before.get("brightness")):
+        spread = held[np.linspace(0, len(held) - 1, FINGERPRINTED).astype(int)].tolist()
+        brightness = {lines[index]: _brightness(images, index) for index in spread}
+    record = {"held_out": digest, "limit": limit, "brightness": brightness}
+    return MadeSplit(images.subset(np.flatnonzero(~is_held)), images.subset(held), listed, record)
 
 
-def _draw(splits: Splits, share: float, seed: int, limit: int | None) -> np.ndarray:
-    images = copy.copy(splits.train)
-    if splits.raw_labels is not None and images.labels is not None:
-        least = math.ceil((1 if splits.groups is None else 3) / share)  # whole groups fit small strata badly
-        images.labels = splits.raw_labels.take(images.labels).strata(least, splits.groups)
-    if splits.groups is not None:
-        labels = np.zeros(len(images), np.int64) if images.labels is None else images.labels
-        return held_out_groups(splits.groups, labels, min(share, (limit or len(images)) / len(images)), seed)
-    drawn = held_out_indices(images, share, seed)
-    return drawn[sample_indices(len(drawn), limit or len(drawn))]
-
-
-def _still_there(origin: Origin, lines: list[str], is_own: bool) -> list[str] | None:
+def _still_there(origin: Origin, lines: list[str], is_own: bool, alike: list[bool]) -> list[str] | None:
     """The whole list, so that a file that comes back is held out again. None if this is other data altogether."""
-    assert origin.listed is not None
-    found = len(set(origin.listed).intersection(lines))
-    gone = len(set(origin.listed)) - found
+    listed = set(origin.listed or ())
+    found = len(listed.intersection(lines))
     if not found:
         problem = f"none of the images in the {LIST} of {origin.name} is in this data"
-        if is_own:
-            raise UsageError(f"{problem}, so those that it was not trained on cannot be told: put them back")
-        misc.warn(f"{problem}, so the split is new, and may hold images that it was trained on")
+        origin.refuse_or_warn(problem, "put them back, or those that it was not trained on cannot be told", is_own)
         return None
-    misc.say(f"held out: {found:,} images, as the run's {LIST} lists them")
-    if gone:
+    misc.say(f"held out: {found:,} images, as the {LIST} of {origin.name} lists them, whatever --split_seed says")
+    if gone := len(listed) - found:
         misc.warn(f"{gone:,} of the images in {LIST} are gone. One that has only moved now counts as a training image")
+    _warn_if_renumbered(origin, alike)
     return origin.listed
 
 
-def _check_drawn_again(origin: Origin, listed: list[str], is_own: bool) -> None:
+def _check_drawn_again(origin: Origin, listed: list[str], is_own: bool, alike: list[bool]) -> None:
     if origin.record is None:
         misc.warn(f"{origin.name} has no {LIST}: this is its split only if no file was added, moved or removed since")
     elif origin.record["held_out"] not in (None, _digest(listed)):
-        problem = f"the data is not what {origin.name} was trained on, and its {LIST} is not beside it"
-        if is_own:
-            raise UsageError(f"{problem}: copy that file from the run's folder, or the split cannot be kept")
-        misc.warn(f"{problem}, so the split is new, and may hold images that it was trained on")
+        problem = f"the split of {origin.name} cannot be drawn again from this data, and its {LIST} is not beside it"
+        origin.refuse_or_warn(problem, "copy that file from the run's folder, unchanged", is_own)
+    else:
+        _warn_if_renumbered(origin, alike)
+
+
+def _warn_if_renumbered(origin: Origin, alike: list[bool]) -> None:
+    if not all(alike):
+        misc.warn(
+            f"{alike.count(False)} of {len(alike)} held-out images that were checked are not the pictures that "
+            f"{origin.name} held out under these names. If rows or files were renumbered, they may have been trained on"
+        )
+
+
+def _alike(images: ImageSet, lines: list[str], origin: Origin) -> list[bool]:
+    """For a few held-out names that `images` have: whether it is the same picture, perhaps resized or saved anew."""
+    then = (origin.record or {}).get("brightness", {})
+    pairs = [(then[line], _brightness(images, index)) for index, line in enumerate(lines) if line in then]
+    return [math.isclose(*pair, rel_tol=0.01) for pair in pairs if None not in pair]
+
+
+def _brightness(images: ImageSet, index: int) -> Any:
+    try:
+        return images.read(index).double().mean().item() / (1 if images.is_deep else 255)
+    except UnreadableImage:
+        return None
 
 
 def warn_of_training_images(images: ImageSet, origin: Origin) -> None:
@@ -133,7 +165,9 @@ def warn_of_training_images(images: ImageSet, origin: Origin) -> None:
             )
         return
     tails = {tuple(line.split("/")[-2:]) for line in origin.listed or ()}
-    if tails and len(images) > len(tails) and tails <= {tuple(line.split("/")[-2:]) for line in _lines(images)}:
+    lines = _lines(images) if tails else []
+    shared, alike = tails.intersection(tuple(line.split("/")[-2:]) for line in lines), _alike(images, lines, origin)
+    if len(images) > len(shared) > len(tails) / 2 and 2 * sum(alike) >= len(alike):
         misc.warn(
             f"these files are named like the run's own. If they are a copy, most were trained on: "
             f"--data_path {origin.options.get('data_path')} scores the held-out ones alone"
@@ -157,7 +191,7 @@ def fingerprint(splits: Splits) -> str | None:
 
 
 def _lines(images: ImageSet) -> list[str]:
-    return [images.key(index).replace("\n", "\\n").replace("\r", "\\r") for index in range(len(images))]
+    return [key.replace("\n", "\\n").replace("\r", "\\r") for key in images.all_keys()]
 
 
 def _digest(lines: list[str]) -> str:

@@ -39,6 +39,10 @@ class ImageSet(ABC):
         """The image's lasting name: relative to the data's root, and so the same wherever the data is mounted."""
         return str(index)
 
+    def all_keys(self) -> Iterable[str]:
+        """A source may give them faster than one by one."""
+        return map(self.key, range(len(self)))
+
     @abstractmethod
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
         """uint8 [channels, height, width], or float32 if `is_deep`, in any memory layout. Raises `UnreadableImage`.

@@ -37,8 +37,8 @@ def open_splits(
     for note in splits.notes:
         misc.warn(note.removeprefix("warning: "))
     if needs_split(splits, options, evaluates):
-        train, val, _ = make_split(splits, options, None, None)
-        splits = replace(splits, train=train, val=val)
+        made = make_split(splits, options, None, None)
+        splits = replace(splits, train=made.train, val=made.val)
     if labelled:
         require_classes(splits)
     return ready_splits(splits if evaluates else replace(splits, val=None), options, seed)

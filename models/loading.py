@@ -137,7 +137,9 @@ def _own_weights(checkpoint: dict[str, Any], source: str, entry: str | None, for
     if part:
         prefix = f"{part['name']}."
         state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    return Weights(_own_config(architecture, source), state, card_of(checkpoint), source, keeps_pooling=bool(part))
+    config = _own_config(architecture, source)
+    run = {name: checkpoint[name] for name in ("recipe", "args", "data") if name in checkpoint}
+    return Weights(config, state, card_of(checkpoint), source, keeps_pooling=bool(part), run=run)
 
 
 def _own_config(architecture: dict[str, Any], source: str) -> Config:

@@ -210,3 +210,8 @@ def test_on_two_xla_replicas_the_sample_is_stopped_and_finished_from_a_bucket(bu
     results = ended.value
     assert (results["devices"], results["steps"], results["stopped_by"]) == (2, 8, None)
     assert "built-in sample" in ended.output and [line["epoch"] for line in log_lines("stored")] == [0, 1]
+
+
+def test_a_folder_that_fsspec_would_take_for_a_pattern_is_refused(photos):
+    with pytest.raises(UsageError, match="for a pattern"):
+        train("pretrain", photos, "memory://runs/try[1]")

@@ -87,10 +87,39 @@ def test_a_checkpoint_without_its_list_is_scored_only_while_the_split_can_be_dra
         main("linprobe", f"--eval --resume alone.pth --data_path {data}")
 
 
-def test_images_that_were_trained_on_cannot_be_held_out_afterwards(photos):
+def test_a_checkpoint_beside_another_runs_list_keeps_its_own_split(data, opened):
+    train("linprobe", data, "run", f"{SPLIT} --max_steps 1")
+    train("linprobe", data, "other", "--max_steps 1")
+    shutil.copy("run/checkpoint-last.pth", "other/copied.pth")
+    main("linprobe", f"--eval --resume other/copied.pth --data_path {data}")
+    assert opened[2] == opened[0] != opened[1]
+
+
+def test_a_classifier_that_is_trained_further_keeps_its_split_on_its_own_images_alone(data, opened):
+    train("linprobe", data, "run", f"{SPLIT} --max_steps 1")
+    shutil.copytree(data, "copy")
+    write_photos(Path("namesake"), {"red": 12, "green": 12, "blue": 12}, seed=5)
+    for path in (data, "copy", "namesake"):
+        train("linprobe", path, f"on_{path}", "--finetune run --split_seed 1 --max_steps 1")
+    assert opened[0] == opened[1] == opened[2] and len(opened[3][1]) == 4
+
+
+def test_rows_that_shift_under_a_kept_split_are_warned_of_at_every_start(capsys):
+    images, labels = np.arange(20, dtype=np.uint8).repeat(256).reshape(20, 16, 16) * 10, np.arange(20) % 2
+    np.savez("set.npz", images=images[:-1], labels=labels[:-1])
+    train("linprobe", "set.npz", "run", f"{SPLIT} --max_steps 1")
+    for steps, rows, is_shifted in ((2, slice(None), False), (3, slice(1, None), True), (4, slice(1, None), True)):
+        np.savez("set.npz", images=images[rows], labels=labels[rows])
+        train("linprobe", "set.npz", "run", f"{SPLIT} --resume auto --max_steps {steps}")
+        assert ("were renumbered" in capsys.readouterr().err) == is_shifted
+
+
+def test_images_that_were_trained_on_cannot_be_held_out_afterwards(photos, capsys):
     train("linprobe", photos, "run", "--max_steps 1")
     with pytest.raises(UsageError, match="was trained on all"):
         main("linprobe", "--eval --resume run --hold_out")
+    train("linprobe", photos, "further", "--finetune run --hold_out --max_steps 1")
+    assert "was trained on all" in capsys.readouterr().err
 
 
 def test_pretraining_holds_out_no_more_than_it_scores_and_only_what_fine_tuning_will(data, opened):

@@ -1,8 +1,6 @@
 """The images of a run. One that resumes or scores a checkpoint keeps that checkpoint's split and classes."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from data_pipeline import held_out
 from data_pipeline.held_out import LIST, Origin
@@ -10,7 +8,6 @@ from data_pipeline.image_set import Splits
 from data_pipeline.splits import find_splits, needs_split, ready_splits
 from models.formats.files import is_url
 from models.formats.weights import Weights
-from models.loading import open_source
 from training.labels import choose_task, with_targets
 from training.options import RunOptions
 from training.released import continue_as_begun
@@ -28,12 +25,10 @@ _HOW_IT_IS_READ = ("ignore_exif", "path_column", "label_column", "label_key", "e
 
 def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = False, limit: int | None = None) -> Splits:
     """`weights` are those that the run starts from. A split that has to be made holds out `limit` images at most."""
-    options, origin = run.options, _origin(run, weights)
+    options, origin = run.options, _origin(run, weights, labelled)
     is_own = origin is not None and origin.trained_on(options)
     if origin and is_own and options.eval:
         options = _read_as_before(options, origin)
-    if origin:
-        limit = origin.record and origin.record["limit"]  # type: ignore[assignment]
     asks_for_split = options.hold_out and not (origin and origin.options.get("hold_out"))
     is_other_data = options.eval and not is_own and not asks_for_split
 
@@ -51,32 +46,35 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
     )
     for note in splits.notes:
         misc.warn(note.removeprefix("warning: "))
-    listed = None
-    if is_other_data:
-        if origin:
-            held_out.warn_of_training_images(splits.held_out, origin)
-    elif needs_split(splits, options):
-        train, val, listed = held_out.make_split(splits, options, origin, limit)
-        splits = replace(splits, train=train, val=val)
-        run.files[LIST] = "".join(f"{line}\n" for line in listed)
-    run.entries["data"] = held_out.record_of(options, listed, limit)
+    run.entries["data"] = held_out.record_of(options)
+    if is_other_data and origin:
+        held_out.warn_of_training_images(splits.held_out, origin)
+    elif is_other_data and weights:
+        misc.say(f"{weights.source} does not say what it was trained on: leave any such images out of --data_path")
+    elif not is_other_data and needs_split(splits, options):
+        made = held_out.make_split(splits, options, origin, limit)
+        splits = replace(splits, train=made.train, val=made.val)
+        run.files[LIST] = "".join(f"{line}\n" for line in made.listed)
+        run.entries["data"] |= made.record
 
     if task:
         splits = with_targets(splits, task, fixed, may_lack=options.eval)
     return with_statistics(ready_splits(splits, options, options.seed), options, weights, is_fixed)
 
 
-def _origin(run: Run, weights: Weights | None) -> Origin | None:
-    content: dict[str, Any] | Path
-    if run.resumed is not None:
-        source, content = str(run.resume_from), run.resumed
-    elif weights and run.options.eval:
-        source, content = weights.source, open_source(weights.source)
-    else:
+def _origin(run: Run, weights: Weights | None, labelled: bool) -> Origin | None:
+    """A new run has one if its weights have learnt what it measures: pretraining has seen no labels."""
+    content = run.resumed or (weights.run if weights else None)
+    if not content or "recipe" not in content:  # another program's
         return None
-    if not isinstance(content, dict) or "recipe" not in content:  # another program's
+    is_new = run.resumed is None and not run.options.eval
+    has_learnt_labels = weights is not None and getattr(weights.config, "nb_classes", 0) > 0
+    if is_new and not (has_learnt_labels if labelled else content["recipe"] == run.recipe):
         return None
-    return Origin(source, saved_options(content), content.get("data"), misc.on_master(lambda: _list_beside(source)))
+    source = weights.source if weights and run.resumed is None else str(run.resume_from)
+    record = content.get("data")
+    listed = misc.on_master(lambda: _list_beside(source))
+    return Origin(source, saved_options(content), record, held_out.if_recorded(listed, record), is_new)
 
 
 def _list_beside(source: str) -> list[str] | None:

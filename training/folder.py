@@ -108,6 +108,8 @@ class RunFolder:
         return folder
 
     def _stage(self, bucket: Location, purpose: str = "") -> Uploads:
+        if set("*[") & set(bucket.url):  # it would move and delete other files than those that are meant
+            raise UsageError(f"fsspec takes a * or a [ in {bucket} for a pattern: name the folder without them")
         digest = hashlib.sha256(f"{bucket.resolve()}{purpose}".encode()).hexdigest()[:16]
         folder = self._options.cache_path / "uploads" / digest
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -54,6 +54,9 @@ class PackedNames:
         start = self.ends.item(index - 1) + 1 if index % len(self.ends) else 0
         return os.fsdecode(self.text.data[start : self.ends.item(index)].tobytes())
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(os.fsdecode(self.text.tobytes()).split("\0")[:-1])
+
 
 class EncodedImages(ImageSet):
     is_encoded = True
@@ -165,6 +168,9 @@ class ImageFiles(EncodedImages):
 
     def key(self, index: int) -> str:
         return self.names[index].replace(os.sep, "/")
+
+    def all_keys(self) -> Iterator[str]:
+        return (name.replace(os.sep, "/") for name in self.names)
 
     def file(self, index: int) -> str:
         return self.name(index)

@@ -32,6 +32,10 @@ class PackedImages(EncodedImages):
     def key(self, index: int) -> str:
         return f"{self.shard_keys[self.places[index, 0]]}:{self.names[index]}"
 
+    def all_keys(self) -> Iterator[str]:
+        shards = self.places[:, 0].tolist()
+        return (f"{self.shard_keys[shard]}:{name}" for shard, name in zip(shards, self.names, strict=True))
+
     def stamp(self, index: int) -> bytes:
         shard, offset, _ = self.places[index].tolist()
         return self._stamp_of(self.shards[shard], offset)

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -14,3 +15,4 @@ class Weights:
     source: str
     notes: tuple[str, ...] = ()  # choices made in reading, which the user should hear of
     keeps_pooling: bool = False  # a probe does not turn to the class token
+    run: dict[str, Any] | None = None  # the `recipe`, `args` and `data` of the run of ours that saved them
