@@ -19,7 +19,7 @@ from pathlib import Path
 import yaml
 
 FAMILIES = {"pretrain": "mae", "finetune": "finetune", "linprobe": "linprobe", "cifar": "cifar", "biggan": "biggan"}
-PACKAGES = ("data_pipeline", "evaluation", "models", "tools", "training", "util", "vision_recipes")
+PACKAGES = ("data_pipeline", "evaluation", "models", "recipes", "tools", "training", "util", "vision_recipes")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 REQUIRED = "<required>"
 

@@ -63,10 +63,6 @@ def test_fine_tuning_with_muon_resumes_exactly(photos):
     assert_same_run("run", "unbroken")
 
 
-def in_parts(parts, photos, flags):
-    return [train("pretrain", photos, "run", f"{flags} --resume auto {part}") for part in parts][-1]
-
-
 @pytest.mark.processes
 @pytest.mark.parametrize(
     ("parts", "ranks"), [(["--fsdp --max_steps 2", "--fsdp"], 2), pytest.param(["--xla"], 1, marks=pytest.mark.xla)]
@@ -74,7 +70,8 @@ def in_parts(parts, photos, flags):
 def test_every_backend_gives_one_answer_and_xla_does_not_recompile(parts, ranks, photos):
     flags = "--optimizer muon --depth 1 --effective_batch_size 16"
     expected = train("pretrain", photos, "eager", flags)
-    results = in_processes(in_parts, parts, photos, flags, ranks=ranks)[0].value
+    for part in parts:
+        results = in_processes(train, "pretrain", photos, "run", f"{flags} --resume auto {part}", ranks=ranks)[0].value
     assert results["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
     found, wanted = (checkpoint(run)["model"]["blocks.0.mlp.fc1.weight"] for run in ("run", "eager"))
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)

@@ -1,27 +1,37 @@
 """Muon (Jordan 2024) for a network's hidden layers, scaled to take AdamW's rate and decay (Liu et al. 2025)."""
 
 from collections import defaultdict
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from models.protocols import Classifier
 from util import misc
 from util.backends.eager import whole
 
 _MOMENTUM, _ITERATIONS = 0.95, 5
+_A, _B, _C = 3.4445, -4.7750, 2.0315  # a step takes each singular value s to As + Bs³ + Cs⁵
 _ADAMW_RMS = 0.2  # about that of AdamW's updates
 _STACK_ELEMENTS = 1 << 25  # bounds the memory of the matrices that are orthogonalised together
 
 
 def with_muon(adamw: Optimizer, model: nn.Module) -> Optimizer:
     """`adamw`, with Muon taking over the hidden matrices before each of its steps. Its groups stay as they are."""
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d)]
-    # The first layer reads pixels and the last writes classes. A depthwise filter bank is no matrix.
-    hidden = {layer.weight for layer in layers[1:-1] if getattr(layer, "groups", 1) == 1}
+    hidden = _hidden_matrices(model)
     adamw.register_step_pre_hook(lambda optimizer, *_: _update_matrices(optimizer, hidden))
     return adamw
+
+
+def _hidden_matrices(model: nn.Module) -> set[Tensor]:
+    """Not the first layer's, which reads pixels, nor the head's. A grouped filter bank is no one matrix."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d)]
+    heads: Any = model.get_classifier() if isinstance(model, Classifier) else tuple(layers[-1:])
+    outputs = set(nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).modules())
+    hidden = [layer for layer in layers if layer not in outputs][1:]
+    return {layer.weight for layer in hidden if getattr(layer, "groups", 1) == 1}
 
 
 @torch.no_grad()
@@ -68,7 +78,19 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalised(matrices.mT).mT
     x = matrices / matrices.square().sum(dim=(1, 2), keepdim=True).sqrt().clamp(min=1e-20)
+    if x.is_cpu and x.shape[2] >= 2 * x.shape[1]:  # half the work, but only true fp32 is precise enough for it
+        return _steps_on_the_gram_matrix(x @ x.mT) @ x
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return x
+
+
+def _steps_on_the_gram_matrix(gram: Tensor) -> Tensor:
+    """Each step multiplies by a polynomial of the Gram matrix. This is the product of them all."""
+    factors: list[Tensor] = []
+    for _ in range(_ITERATIONS):
+        gram = factors[-1] @ gram @ factors[-1] if factors else gram
+        factors.append(torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(_A)
+    return reduce(torch.matmul, reversed(factors))
