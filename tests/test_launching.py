@@ -3,6 +3,7 @@
 import os
 import pty
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -188,3 +189,17 @@ def test_the_batch_file_requeues_only_a_run_that_it_stopped_and_only_after_the_s
     assert subprocess.run(["bash", ROOT / "docs/pretrain.sbatch"], env=variables, timeout=30).returncode == status
     Path("events").touch()
     assert Path("events").read_text().splitlines() == events
+
+
+def launch_three_times():
+    return [launch(lambda _: misc.all_gather(misc.get_rank()), CPU) for _ in range(3)]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("meeting", ["file", "port"])
+def test_a_launchers_ranks_launch_one_job_after_another(meeting):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = {"VISION_RECIPES_MEETING_PLACE": "env://", "MASTER_ADDR": "127.0.0.1"}
+        port["MASTER_PORT"] = free.getsockname()[1]
+    ranks = Processes(launch_three_times, ranks=2, env=port if meeting == "port" else None)
+    assert [ended.value for ended in ranks.wait(120)] == [[[0, 1]] * 3] * 2

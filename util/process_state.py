@@ -36,6 +36,7 @@ def left_as_found() -> Iterator[None]:
         stack.enter_context(random_state_kept())
         stack.enter_context(warnings.catch_warnings())
         stack.callback(_restore_environment, dict(os.environ))
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch.distributed wraps it
         stack.callback(misc.XLA_CFG.update, dict(misc.XLA_CFG))
         stack.callback(vars(misc.backend()).update, dict(vars(misc.backend())))
         if CURRENT.get() is None:  # or a run goes on, whose `on_epoch` has made this call

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -88,7 +90,8 @@ class EagerBackend:
         if world_size == 1 or _grouped():
             return
         rank = int(os.environ["RANK"])
-        dist.init_process_group(kind, init_method=dist_url, rank=rank, world_size=world_size, timeout=_USUAL_WAIT)
+        store = _fresh_store(dist_url, rank, world_size)
+        dist.init_process_group(kind, store=store, rank=rank, world_size=world_size, timeout=_USUAL_WAIT)
         self._owns_group = True
         if kind != "gloo":
             self._host_group = dist.new_group(backend="gloo", timeout=_USUAL_WAIT)
@@ -298,6 +301,19 @@ def whole(tensor: Tensor) -> Tensor:
 
 def is_sharded(module: nn.Module) -> bool:
     return any(hasattr(inner, "set_requires_gradient_sync") for inner in module.modules())
+
+
+def _fresh_store(url: str, rank: int, world_size: int) -> dist.Store:
+    """The ranks meet once. Each launch gets keys of its own there, or it would read the last one's addresses."""
+    store, launches = _meeting(url, rank, world_size, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
+    return dist.PrefixStore(f"launch-{next(launches)}", store)
+
+
+@cache
+def _meeting(url: str, rank: int, world_size: int, *address: str | None) -> tuple[dist.Store, Iterator[int]]:
+    store, _, _ = next(dist.rendezvous(url, rank, world_size, timeout=_USUAL_WAIT))
+    store.set_timeout(_USUAL_WAIT)
+    return store, count()
 
 
 def _grouped() -> bool:
