@@ -69,7 +69,7 @@ class Audit:
 
     def _class_table(self) -> list[str]:
         if not (classes := self.splits["train"].per_class):
-            return ["No labels."]
+            return [] if self.label_source else ["No labels."]
         heading = f"{len(classes):,} classes"
         width = max(len(heading), *map(len, classes))
         rows = [

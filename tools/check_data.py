@@ -1,31 +1,47 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from data_pipeline.audit import audit, contact_sheet
+from data_pipeline.image_set import Splits
 from data_pipeline.options import SourceOptions
 from data_pipeline.splits import find_splits
 from evaluation.pictures import legible
+from training.labels import with_targets
+from training.opening import labels_line
+from training.tasks import TASKS
 from util.config import parse_options
 from util.errors import UsageError
 from util.files import write_picture
 from util.options import option
+from util.plugins import PluginOptions
 
 
 @dataclass(frozen=True)
-class CheckDataOptions(SourceOptions):
+class CheckDataOptions(SourceOptions, PluginOptions):
     """Read every image, and report classes, counts, sizes, channel statistics and problems."""
 
     output: str = option("contact_sheet.png", "where the contact sheet goes")
     strict: bool = option(False, "exit with status 2 if there is a problem")
+    task: str = option("single", "the kind of label", registry=TASKS)
+
+
+def _open(options: CheckDataOptions) -> Splits:
+    """Labels other than classes are checked as a run would, and summed up in a note."""
+    if TASKS[options.task].reads_classes:
+        return find_splits(options, options.in_chans, full_precision=None)
+    splits = find_splits(options, options.in_chans, labels="raw", full_precision=None)
+    checked = with_targets(replace(splits, val=splits.val or splits.train), options.task, None, may_lack=False)
+    splits.train.labels = (splits.val or splits.train).labels = None
+    return replace(splits, notes=[*splits.notes, labels_line(checked).strip()])
 
 
 def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
     options = parse_options(CheckDataOptions, argv)
     if not options.output.lower().endswith((".png", ".jpg")):
         raise UsageError(f"--output must end in .png or .jpg, and is {options.output}")
-    splits = find_splits(options, options.in_chans, full_precision=None)
+    splits = _open(options)
     findings = audit(splits)
     print(findings.report())
     output = Path(options.output).resolve()

@@ -360,8 +360,9 @@ class Fid(_Plugin, _Device, _IgnoreExif, _Seed, _ExtractorWeights, _BatchSize, t
     size: int | None
 
 
-class CheckData(_IgnoreExif, _PathColumn, _Dataset, _Mirror, _Output, total=False):
+class CheckData(_Plugin, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Output, total=False):
     strict: bool
+    task: str
 
 
 class Sweep(_OutputDir, total=False):

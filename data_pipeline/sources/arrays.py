@@ -124,8 +124,8 @@ def open_arrays(
             part.raw = raw_labels_among(*given, request.options.lenient_data)
         else:
             part.images.labels, part.classes, part.label_source = labels_among(*given)
-        if request.group_column:
-            part.groups = groups_among(by_split[split], request.group_column, len(images))
+        if request.options.group_column:
+            part.groups = groups_among(by_split[split], request.options.group_column, len(images))
         parts.append(part)
     return join(parts, where, notes) if parts[0].raw is None else join_parts(parts, where, notes, request)
 

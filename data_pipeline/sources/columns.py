@@ -120,8 +120,10 @@ class Columns:
         return candidates
 
     def group(self, request: Request) -> int | None:
-        name = request.group_column
-        return column_named(name, "--group_column", self.header, self.width, self.where) if name else None
+        """Images that are only scored need no groups."""
+        if not (name := request.options.group_column) or (request.scoring and not self.matching(name)):
+            return None
+        return column_named(name, "--group_column", self.header, self.width, self.where)
 
     def _named(self, text: str) -> list[int]:
         """One heading, which may have a comma, or else several with commas between them."""

@@ -1,6 +1,7 @@
 """Opens a user's Dataset with its labels, which are taken without decoding an image wherever it lists them."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,14 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from data_pipeline.image_set import Splits
+from data_pipeline.raw_labels import RawLabels
+from data_pipeline.sources.cells import as_text
 from data_pipeline.sources.dataset_images import DatasetImages
 from data_pipeline.sources.dataset_items import item_of, label_key, plain
 from data_pipeline.sources.files import Reading
-from data_pipeline.sources.labels import Part, class_name, join_listed, labels_from_text
+from data_pipeline.sources.groups import groups_from_text
+from data_pipeline.sources.labels import Part, class_name, labels_from_text
+from data_pipeline.sources.raw import join_parts, packed_labels
 from data_pipeline.sources.request import LabelFault, Request
 from data_pipeline.workers import in_order, useful_workers
 from util import misc
@@ -23,13 +28,43 @@ def open_dataset(name: str, reading: Reading, request: Request) -> Splits:
     notes: list[str] = []
     images = DatasetImages(name, reading, request.options.path_column, notes)
     part, first = Part(images, (), name), next(iter(images.probed.values()))
-    if (key := label_key(first, request.options.label_column, _class_columns(images.dataset))) is not None:
-        part.label_source = f'the items\' "{key}"' if isinstance(key, str) else "the items' second part"
+    group, asked = request.options.group_column, request.options.label_column
+    if group and isinstance(first, Mapping) and group in first:
+        part.groups = groups_from_text(list(map(as_text, _values(images, group, request))), images.name)
+    is_several = request.labels == "raw" and asked and isinstance(first, Mapping) and asked not in first
+    columns = [column.strip() for column in asked.split(",")] if asked and is_several else [asked]
+    found = [label_key(first, column, _class_columns(images.dataset)) for column in columns]
+    if keys := [key for key in found if key is not None]:
+        named = ", ".join(f'"{key}"' if isinstance(key, str) else "second part" for key in keys)
+        part.label_source = f"the items' {named}"
         try:
-            _add_classes(part, images, key, notes, request)
+            if request.labels == "raw":
+                part.raw = _raw_labels(images, keys, part.label_source, request)
+            else:
+                _add_classes(part, images, keys[0], notes, request)
         except LabelFault as fault:
             request.give_up_labels(str(fault), notes)
-    return join_listed([part], name, notes, request)
+    return join_parts([part], name, notes, request)
+
+
+def _raw_labels(images: DatasetImages, keys: list[str | int], source: str, request: Request) -> RawLabels | None:
+    """The Dataset's class names stand for its numbers, or else head its rows of 0 and 1."""
+    columns, headings = [], [key for key in keys if isinstance(key, str)]
+    for key in keys:
+        values, names = _values(images, key, request), _distinct(_class_names(images.dataset, key))
+        is_rows = all(isinstance(value, list) and len(value) == len(names) for value in values)
+        if names and is_rows and len(keys) == 1 and not _features(images.dataset):
+            return packed_labels(
+                names, [list(map(as_text, each)) for each in zip(*values, strict=True)], images, source, request
+            )
+        columns.append([as_text(_with_names(value, names)) for value in values])
+    return packed_labels(headings, columns, images, source, request)
+
+
+def _with_names(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_with_names(item, names) for item in value]
+    return names[value] if type(value) is int and 0 <= value < len(names) else value
 
 
 def _add_classes(part: Part, images: DatasetImages, key: str | int, notes: list[str], request: Request) -> None:
@@ -54,7 +89,8 @@ def _class_of(value: Any, where: str) -> Any:
     elif isinstance(value, list) and value.count(1) == 1 and value.count(0) == len(value) - 1:
         value = value.index(1)
     if not isinstance(value, str | int | float | None):
-        raise LabelFault(f"the label of {where} is {str(value)[:40]}, and a class is one number or one name")
+        hint = ". A list is for --task multilabel or --task regression" if isinstance(value, list) else ""
+        raise LabelFault(f"the label of {where} is {str(value)[:40]}, and a class is one number or one name{hint}")
     return value
 
 
@@ -123,7 +159,8 @@ def _class_names(dataset: Any, key: str | int) -> list[Any]:
             raise LabelFault("the parts of the ConcatDataset have different classes, so a label means several things")
         return first
     if key in _features(dataset):
-        return getattr(dataset.features[key], "names", [])
+        feature = dataset.features[key]
+        return getattr(getattr(feature, "feature", feature), "names", [])  # a list's are those of its items
     names = plain(getattr(dataset, "classes", None))
     return names if isinstance(names, list) and getattr(dataset, "target_transform", None) is None else []
 

@@ -79,7 +79,7 @@ def open_source(
     if options and options.group_column and splits.groups is None and not scoring:
         raise UsageError(
             f'{splits.description} has no groups under "{options.group_column}". --group_column names a column of a '
-            "table or of Parquet, a key of shards' .json members, or an array"
+            "table or of Parquet, a key in shards or in a Dataset's items, or an array"
         )
     if labels == "raw" and splits.class_names:
         splits = classes_as_raw_labels(splits, bool(options and options.lenient_data))

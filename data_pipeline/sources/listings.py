@@ -30,7 +30,7 @@ def open_tree(tree: Folder, reading: Reading, notes: list[str], request: Request
         folder_notes.append(f"{tree.path} has its images in one folder: using {tree.filled[0].path}{ignored}")
         levels.append(tree := tree.filled[0])
     files = [file for level in levels for file in table_files(level)]
-    names_column = request.options.label_column or request.options.path_column or request.group_column
+    names_column = request.options.label_column or request.options.path_column or request.options.group_column
     if (names_column or request.labels == "raw") and (tables := listings(files, notes, request)):
         return _open_listings(tables, reading, notes, request)
     splits = open_folders(tree, reading, folder_notes, request)

@@ -32,6 +32,19 @@ def packed_labels(
     return raw
 
 
+def joined(train: RawLabels, val: RawLabels) -> RawLabels:
+    """The held-out rows below the training rows, column for column."""
+    width, headings = train.cells.shape[1], [{name.casefold() for name in each.headings} for each in (train, val)]
+    if width > 1 and headings[0] and headings[0] <= headings[1]:
+        val = val.in_order(train.headings)
+    elif width != val.cells.shape[1] or (width > 1 and all(headings)):
+        raise UsageError(f"the held-out labels, {val.source}, have other columns than {train.source}")
+    cells = [train.cells, val.cells]
+    if object in (train.cells.dtype, val.cells.dtype):
+        cells = [each if each.dtype == object else each.astype(str).astype(object) for each in cells]
+    return replace(train, cells=np.concatenate(cells), places=[*train.places, *val.places])
+
+
 def join_parts(parts: Sequence[Part], description: object, notes: list[str], request: Request) -> Splits:
     """As `join_listed`, and for raw labels too: each image's label is then its row in them."""
     if (raw := parts[0].raw) is None:
@@ -42,13 +55,7 @@ def join_parts(parts: Sequence[Part], description: object, notes: list[str], req
         notes.append(f"{val.where} is not used: unlike {train.where}, it has no labels")
         val = None
     elif val and val.raw is not None:
-        if (width := val.raw.cells.shape[1]) != raw.cells.shape[1]:
-            raise UsageError(f"{val.where} has {width} labels for an image, and {train.where} {raw.cells.shape[1]}")
-        val.images.labels = len(raw) + np.arange(len(val.raw))
-        cells = [raw.cells, val.raw.cells]
-        if object in (raw.cells.dtype, val.raw.cells.dtype):
-            cells = [each if each.dtype == object else each.astype(str).astype(object) for each in cells]
-        raw = replace(raw, cells=np.concatenate(cells), places=[*raw.places, *val.raw.places])
+        raw, val.images.labels = joined(raw, val.raw), len(raw) + np.arange(len(val.raw))
     if val and train.groups is not None and val.groups is not None:
         notes.extend(divided_groups(train.groups, val.groups))
     held_out = val.images if val else None

@@ -30,11 +30,6 @@ class Request:
     def needs_labels(self) -> bool:
         return self.labels in ("needed", "raw")
 
-    @property
-    def group_column(self) -> str | None:
-        """Data that is only scored is not split."""
-        return None if self.scoring else self.options.group_column
-
     def give_up_labels(self, fault: str, notes: list[str]) -> None:
         """Refuses the data if its labels matter. Otherwise the caller goes on without them."""
         if self.refuses_faults:

@@ -73,8 +73,8 @@ def open_shards(
         if request.labels == "raw":
             columns = [images.values(each, request) for each in _keys(request)]
             part.raw = packed_labels(list(filter(None, _keys(request))), columns, images, source, request)
-        if request.group_column:
-            part.groups = groups_from_text(images.values(request.group_column, request), images.name)
+        if request.options.group_column:
+            part.groups = groups_from_text(images.values(request.options.group_column, request), images.name)
         notes.extend(images.notes)
         if labelled and not images.classes and part.raw is None:
             keys = some((f'"{name}"' for name in images.label_keys), limit=20)

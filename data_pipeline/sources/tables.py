@@ -89,7 +89,7 @@ class _Listing:
             rows.paths.append(path if path.startswith("/") else prefix + path)
             for place, label in enumerate(labels):
                 rows.labels[place].append(label)
-            if self.request.group_column:
+            if self.request.options.group_column:
                 rows.groups.append("" if group_column is None else cell_at(cells, group_column))
             rows.lines.append(line)
             rows.tables.append(table)

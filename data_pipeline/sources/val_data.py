@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from data_pipeline.image_set import Splits
 from data_pipeline.normalisation import measure_statistics, misfit
-from data_pipeline.raw_labels import RawLabels
+from data_pipeline.sources.groups import divided_groups
 from data_pipeline.sources.labels import Part, join
+from data_pipeline.sources.raw import joined
 from data_pipeline.sources.request import Request
 from util.calls import is_dataset
-from util.errors import UsageError
 
 _OTHER_SCALE = 3  # as `misfit` counts
 
@@ -22,8 +20,10 @@ def with_val_data(splits: Splits, other: Splits, request: Request) -> Splits:
         notes.append(f"{other.description} is held out, in place of the split that {splits.description} has")
     if val.is_deep and misfit(measure_statistics(val, 64), *measure_statistics(splits.train, 64)) > _OTHER_SCALE:
         notes.append(f"the values of {other.description} seem to be on another scale than the training images'")
+    if splits.groups is not None and other.groups is not None:
+        notes += divided_groups(splits.groups, other.groups)
     if raw is not None and other.raw_labels is not None and val.labels is not None:
-        raw, val.labels = _joined(raw, other.raw_labels), val.labels + len(raw)
+        raw, val.labels = joined(raw, other.raw_labels), val.labels + len(raw)
     elif splits.class_names and other.class_names:
         training = Part(splits.train, splits.class_names, splits.description)
         join([training, Part(val, _classes(other, splits), other.description)], splits.description, notes, request)
@@ -39,12 +39,3 @@ def _classes(val: Splits, train: Splits) -> tuple[str, ...]:
     if are_datasets and numbered.keys() >= set(val.class_names) and not any(map(str.isdigit, train.class_names)):
         return tuple(numbered[name] for name in val.class_names)
     return val.class_names
-
-
-def _joined(train: RawLabels, val: RawLabels) -> RawLabels:
-    if (columns := train.cells.shape[1]) != val.cells.shape[1] or (columns > 1 and train.headings != val.headings):
-        raise UsageError(f"the held-out labels, {val.source}, have other columns than {train.source}")
-    cells = [train.cells, val.cells]
-    if (train.cells.dtype == object) != (val.cells.dtype == object):
-        cells = [each.astype(str).astype(object) for each in cells]
-    return replace(train, cells=np.concatenate(cells), places=[*train.places, *val.places], whole=None)

@@ -9,14 +9,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from layouts import greys, make, opened, png, shard
-from support import train
+from support import TINY_KEYWORDS, main, train
+from test_datasets import opened as opened_dataset
 
 from data_pipeline.held_out import make_split
 from data_pipeline.options import DataOptions
 from data_pipeline.sources.groups import held_out_groups
+from data_pipeline.splits import find_splits
 from training.labels import with_targets
 from util.errors import UsageError
+from vision_recipes import api
 
 PETS = [[1, 0], [1, 1], [0, 0], [0, 1]]  # cat, dog
 SIZES = [[0.5, 10], [1.25, -20], [2, 30], [1234.5, 45]]  # age, mass
@@ -31,7 +35,10 @@ def listed(header, rows, separator=",", name="list.csv"):
 
 def read(path, task, **options):
     """The outputs' names, and each training image's labels in their own units."""
-    splits = pickle.loads(pickle.dumps(opened(path, "raw", **options)))
+    return in_own_units(pickle.loads(pickle.dumps(opened(path, "raw", **options))), task)
+
+
+def in_own_units(splits, task):
     splits = with_targets(replace(splits, val=splits.val or splits.train), task, None, may_lack=False)
     assert greys(splits.train) == list(range(len(splits.train)))
     values = splits.train.labels * np.array(splits.fitted.get("std", 1)) + splits.fitted.get("mean", 0)
@@ -115,7 +122,12 @@ def test_the_hubs_lists_of_classes_get_their_names():
     datasets = pytest.importorskip("datasets")
     rows = {"image": [{"bytes": png(grey), "path": None} for grey in range(4)], "pets": [[1], [0, 1], [], [0]]}
     features = {"image": datasets.Image(), "pets": datasets.Sequence(datasets.ClassLabel(names=["dog", "cat"]))}
-    datasets.Dataset.from_dict(rows, datasets.Features(features)).to_parquet("pets.parquet")
+    dataset = datasets.Dataset.from_dict(rows, datasets.Features(features))
+    dataset.to_parquet("pets.parquet")
+    assert in_own_units(opened_dataset(dataset, labels="raw", label_column="pets"), "multilabel") == (
+        ["cat", "dog"],
+        PETS,
+    )
     assert read("pets.parquet", "multilabel") == (["cat", "dog"], PETS)
 
 
@@ -207,3 +219,50 @@ def test_a_given_split_that_divides_a_group_is_reported_and_a_made_one_is_listed
     )
     held = [int(Path(line).stem) // 4 for line in Path("made/held_out.txt").read_text().split()]
     assert len(held) == 8 and len(set(held)) == 2 and "both splits" not in capsys.readouterr().err
+
+
+def test_val_data_is_matched_by_heading_and_its_groups_are_compared():
+    listed("age,mass,patient", ["1,10,a", "3,30,b"])
+    make(Path("other"), "0.png")
+    Path("other/list.csv").write_text("patient,mass,path,age\nb,40,0.png,1")
+    options = DataOptions(data_path="data", val_data="other/list.csv", group_column="patient")
+    splits = with_targets(find_splits(options, None, labels="raw"), "regression", None, may_lack=False)
+    assert splits.val.labels.tolist() == [[-1, 2]] and 'both splits, such as "b"' in "".join(splits.notes)
+
+
+class Items(list):
+    """A Dataset that can have `classes`."""
+
+
+@pytest.mark.parametrize(
+    ("task", "names", "rows"), [("multilabel", ["cat", "dog"], PETS), ("regression", ["age", "mass"], SIZES)]
+)
+def test_a_dataset_gives_what_a_table_does(task, names, rows):
+    def found(data, **options):
+        splits = opened_dataset(data, labels="raw", **options)
+        return in_own_units(splits, task)
+
+    images = [np.full((8, 8), grey, np.uint8) for grey in range(4)]
+    pairs = Items(zip(images, torch.tensor(rows).float(), strict=True))
+    assert found(pairs) == (["0", "1"], rows)
+    with pytest.raises(UsageError, match=f"--task {task}"):
+        opened_dataset(pairs)
+    pairs.classes = names
+    records = [{"image": image, **dict(zip(names, row, strict=True))} for image, row in zip(images, rows, strict=True)]
+    assert found(pairs) == found(records, label_column=",".join(names)) == (names, rows)
+
+
+def test_the_api_trains_on_a_datasets_numbers_and_keeps_its_groups_whole():
+    items = [{"image": np.full((8, 8), 10 * n, np.uint8), "label": n / 4, "site": n // 4} for n in range(20)]
+    options = TINY_KEYWORDS["linprobe"] | {"epochs": 1, "val_share": 0.2, "output_dir": "run"}
+    assert api.linprobe(items, task="regression", group_column="site", **options)["mae"] > 0
+    held = list(map(int, Path("run/held_out.txt").read_text().split()))
+    assert len(held) == 4 and len({index // 4 for index in held}) == 1
+    assert [len(row) for row in api.predict("run", items[:2])] == [2, 2]
+
+
+def test_check_data_reads_the_labels_as_the_task_does(capsys):
+    main("check_data", f"--data_path {listed('tags', ['cat', 'cat dog', 'cat'])} --task multilabel")
+    assert "cat 3, dog 1" in (shown := capsys.readouterr().out) and "No labels" not in shown
+    with pytest.raises(UsageError, match="line 3"):
+        main("check_data", f"--data_path {listed('age', ['1', 'old', '2'])} --task regression")
