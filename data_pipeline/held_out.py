@@ -1,5 +1,6 @@
 """A split that a run makes is kept by the images' names, so that no later figure is partly of training images."""
 
+import copy
 import hashlib
 import math
 from contextlib import suppress
@@ -12,6 +13,7 @@ import numpy as np
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.images import UnreadableImage
 from data_pipeline.options import DataOptions
+from data_pipeline.sources.groups import divided_groups, held_out_groups
 from data_pipeline.sources.selection import held_out_indices, sample_indices
 from util import misc
 from util.calls import is_dataset, length_named
@@ -91,14 +93,18 @@ def make_split(splits: Splits, options: DataOptions, origin: Origin | None, limi
     if listed is None:
         settings: dict[str, Any] = {"val_share": options.val_share, "split_seed": options.split_seed}
         settings |= {name: origin.options[name] for name in settings if origin and name in origin.options}
-        drawn = held_out_indices(images, settings["val_share"], settings["split_seed"])
-        listed = [lines[index] for index in drawn[sample_indices(len(drawn), limit or len(drawn))].tolist()]
+        listed = [
+            lines[index] for index in _draw(splits, settings["val_share"], settings["split_seed"], limit).tolist()
+        ]
         misc.say(f"held out: {len(listed):,} of the training images (--val_share {settings['val_share']})")
         if origin and origin.listed is None:
             _check_drawn_again(origin, listed, is_own, alike)
     is_held = np.fromiter(map(set(listed).__contains__, lines), bool, len(lines))
     if is_held.all():
         raise UsageError(f"every image of {splits.description} is held out, and none is left to train on")
+    if splits.groups is not None:  # a list is kept even so, since the rest has been trained on
+        for warning in divided_groups(splits.groups[~is_held], splits.groups[is_held]):
+            misc.warn(warning)
     held, digest, before = np.flatnonzero(is_held), _digest(listed), (origin and origin.record) or {}
     # The first start's values stay, so that every later one is warned of a change.
     if not (brightness := before.get("held_out") == digest and before.get("brightness")):
@@ -106,6 +112,18 @@ def make_split(splits: Splits, options: DataOptions, origin: Origin | None, limi
         brightness = {lines[index]: _brightness(images, index) for index in spread}
     record = {"held_out": digest, "limit": limit, "brightness": brightness}
     return MadeSplit(images.subset(np.flatnonzero(~is_held)), images.subset(held), listed, record)
+
+
+def _draw(splits: Splits, share: float, seed: int, limit: int | None) -> np.ndarray:
+    images = copy.copy(splits.train)
+    if splits.raw_labels is not None and images.labels is not None:
+        least = math.ceil((1 if splits.groups is None else 3) / share)  # whole groups fit small strata badly
+        images.labels = splits.raw_labels.take(images.labels).strata(least, splits.groups)
+    if splits.groups is not None:
+        labels = np.zeros(len(images), np.int64) if images.labels is None else images.labels
+        return held_out_groups(splits.groups, labels, min(share, (limit or len(images)) / len(images)), seed)
+    drawn = held_out_indices(images, share, seed)
+    return drawn[sample_indices(len(drawn), limit or len(drawn))]
 
 
 def _still_there(origin: Origin, lines: list[str], is_own: bool, alike: list[bool]) -> list[str] | None:

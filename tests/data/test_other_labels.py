@@ -254,8 +254,8 @@ def test_a_dataset_gives_what_a_table_does(task, names, rows):
 
 def test_the_api_trains_on_a_datasets_numbers_and_keeps_its_groups_whole():
     items = [{"image": np.full((8, 8), 10 * n, np.uint8), "label": n / 4, "site": n // 4} for n in range(20)]
-    options = TINY_KEYWORDS["linprobe"] | {"epochs": 1, "val_share": 0.2, "output_dir": "run"}
-    assert api.linprobe(items, task="regression", group_column="site", **options)["mae"] > 0
+    options = TINY_KEYWORDS["finetune"] | {"epochs": 1, "val_share": 0.2, "output_dir": "run"}
+    assert api.finetune(items, task="regression", group_column="site", **options)["mae"] > 0
     held = list(map(int, Path("run/held_out.txt").read_text().split()))
     assert len(held) == 4 and len({index // 4 for index in held}) == 1
     assert [len(row) for row in api.predict("run", items[:2])] == [2, 2]
