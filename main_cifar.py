@@ -62,7 +62,7 @@ def make_optimizer(model: Any, args: Any, effective_batch: int) -> torch.optim.O
     if args.optimizer == "sgd":
         fused = (trained[0].is_cuda and not args.fsdp) or None
         return torch.optim.SGD(trained, args.lr, args.momentum, 0, args.weight_decay, nesterov=True, fused=fused)
-    if not isinstance(model, FastNet) or not args.lr:
+    if not hasattr(model, "fit_whitening") or not args.lr:
         raise UsageError("--optimizer muon is for --model fastnet, at a rate above zero: use sgd or adamw")
     groups = [{"params": [p for p in trained if p.ndim == 4], "orthogonal": True, "momentum": args.muon_momentum}]
     for ndim, rate in ((1, args.bias_lr), (2, args.head_lr)):
@@ -84,7 +84,7 @@ def train_cifar(options: CifarOptions) -> dict[str, Any]:
         splits = open_data(run, weights, labelled=True)
         plan = make_plan(options, len(splits.train))
         model = build_classifier(options, splits, weights, resuming=bool(run.resumed))
-        if isinstance(model, FastNet) and weights is None:
+        if hasattr(model, "fit_whitening") and weights is None:
             fit_whitening(model, splits.train, options)
         model = place(model, options)
         ema = options.average_of(model)

@@ -14,7 +14,11 @@ class WeightAverage:
 
     def __init__(self, model: nn.Module, average: nn.Module, decay: float, start: int = 0) -> None:
         self.model, self.average, self.decay, self.start = model, average.requires_grad_(False).eval(), decay, start
-        self.average.load_state_dict(model.state_dict())
+        state, backend = model.state_dict(), misc.backend()
+        if misc.XLA_CFG["is_xla"]:  # a copy there shares its buffer, which an update would take from a frozen weight
+            own = average.state_dict(keep_vars=True)
+            state = {key: backend.like(value, own[key]) for key, value in backend.fetch(state).items()}
+        self.average.load_state_dict(state)
 
     @torch.no_grad()
     def update(self, step: int) -> None:
