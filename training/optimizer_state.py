@@ -54,7 +54,8 @@ def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any], name: str) ->
     if len(numbers) != len(parameters):
         raise UsageError(f"the checkpoint's {name} is for {len(numbers)} tensors, and this run has {len(parameters)}")
 
-    state, own = {key: value for key, value in saved["state"].items() if isinstance(key, str)}, {}
+    state: dict[Any, Any] = {key: value for key, value in saved["state"].items() if isinstance(key, str)}
+    own = {}
     for place, (number, parameter) in enumerate(zip(numbers, parameters, strict=True)):
         if moments := saved["state"].get(number):
             if EVOLVED not in saved and not _is_usual(moments, parameter):  # the original programs', perhaps
