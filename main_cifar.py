@@ -6,29 +6,24 @@ from typing import Any, Literal
 
 import torch
 
-from data_pipeline.image_set import ImageSet
-from data_pipeline.loaders import EvalLoader
 from data_pipeline.mixing import Mixer
-from data_pipeline.splits import at_most
 from data_pipeline.views import ShiftView
 from engine_finetune import Evaluation, fit
-from evaluation.inference import centre_view, normalised_for
+from evaluation.inference import centre_view
 from models.fastnet import FastNet
 from recipes.classifier import TrainedClassifierOptions, build_classifier
+from recipes.whitening import WHITENING_IMAGES, fit_whitening  # noqa: F401
 from training.architecture import starting_weights
 from training.data import open_data
 from training.optimizers import OPTIMIZERS, Muon, build_optimizer, decay_groups
 from training.placement import place
 from training.plan import make_plan
 from training.run import Run
-from util import misc
 from util.cli import exit_with
 from util.config import parse_options
 from util.errors import UsageError
 from util.launch import launch
 from util.options import option, redefault
-
-WHITENING_IMAGES = 5000
 
 
 @dataclass(frozen=True)
@@ -70,12 +65,6 @@ def make_optimizer(model: Any, args: Any, effective_batch: int) -> torch.optim.O
         settings = {"lr_scale": rate * effective_batch / args.lr, "weight_decay": args.weight_decay / rate}
         groups.append({"params": [p for p in trained if p.ndim == ndim], **settings})
     return Muon(groups, args.momentum)
-
-
-def fit_whitening(model: FastNet, images: ImageSet, args: CifarOptions) -> None:
-    loader = EvalLoader(at_most(images, WHITENING_IMAGES), centre_view(model), args, batch_size=WHITENING_IMAGES)
-    (pixels, _), indices = next(iter(loader))
-    model.fit_whitening(normalised_for(model, misc.all_gather_cat(pixels[indices >= 0])))
 
 
 def train_cifar(options: CifarOptions) -> dict[str, Any]:

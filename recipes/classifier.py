@@ -57,7 +57,7 @@ def build_classifier(
     if weights and is_whole:
         _require_matching_head(weights, splits)
         probe = getattr(weights.config, "probe_head", False)
-    config = _architecture(options, splits, weights, resuming, probe)
+    config = choose_architecture(options, splits, weights, resuming, probe)
     with seeded(options.seed):
         model: Any = models.build(config)
 
@@ -97,7 +97,7 @@ def _require_matching_head(weights: Weights, splits: Splits) -> None:
         raise UsageError(f"{weights.source} has {_head_size(weights)} classes, and the data {len(splits.class_names)}")
 
 
-def _architecture(
+def choose_architecture(
     options: ClassifierOptions, splits: Splits, weights: Weights | None, resuming: bool, probe: bool
 ) -> HeadConfig:
     name = (options.model or options.default_model).removeprefix("timm/")

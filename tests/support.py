@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_flatten_with_path
 
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = ROOT / "tests" / "reference"
+TEACHER = ROOT / "tests/compatibility/v1/pretrain/checkpoint-last.pth"
 
 _VIT = "--embed_dim 16 --depth 2 --num_heads 2 --epochs 2 --warmup_epochs 0.5 --batch_size 8"
 TINY = {
@@ -34,6 +35,7 @@ TINY = {
     "linprobe": f"--model vit_micro_patch4 {_VIT} --lr 1",
     "cifar": "--config quickstart --widths 8 8 --epochs 2 --batch_size 8",
     "biggan": "--config quickstart --G_ch 2 --D_ch 2 --dim_z 8 --epochs 2 --batch_size 8 --ema_start 2",
+    "distill": f"--teacher {TEACHER} --model vit_micro_patch4 {_VIT} --lr 3e-3",
 }
 MULTILABEL = "--data_path {table} --task multilabel --label_column tags"  # for the fixture `table`
 REGRESSION = "--data_path {table} --task regression --label_column hue,heat"

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import MULTILABEL, REGRESSION, ROOT, TINY, main
+from support import MULTILABEL, REGRESSION, ROOT, TEACHER, TINY, main
 
 from main_biggan import BigGANOptions
 from main_finetune import FinetuneOptions
@@ -161,6 +161,7 @@ SHRUNK = {
     "--decoder_num_heads 2 --patch_size 4 --input_size 16",
     "finetune": "--embed_dim 16 --depth 1 --num_heads 2 --patch_size 4 --input_size 16",
     "cifar": "",
+    "distill": f"--teacher {TEACHER}",
     "biggan": "--G_ch 4 --D_ch 4 --resolution 32 --extractor none --num_D_accumulations 2 --num_G_accumulations 2",
 }
 

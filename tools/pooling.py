@@ -17,7 +17,7 @@ from util.config_files import reading
 from util.errors import UsageError
 from util.storage import Location
 
-_WEIGHT_OPTIONS = ("finetune", "init", "checkpoint")
+_WEIGHT_OPTIONS = ("finetune", "init", "checkpoint", "teacher")
 # A `runtime` option is about logging, saving or workers, and is ignored, unless it can move a figure as these can.
 _MOVE_FIGURES = {"eval", "lr_find", "on_nonfinite", "precision", "G_fp16", "D_fp16", "extractor_weights"}
 _MOVE_FIGURES |= {"device", "xla", "spmd", "tensor_parallel", "nproc", "fsdp", "compile", "device_augment"}

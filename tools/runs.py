@@ -12,6 +12,7 @@ from typing import Any
 from evaluation.plots import History
 from main_biggan import main as biggan
 from main_cifar import main as cifar
+from main_distill import main as distill
 from main_finetune import main as finetune
 from main_linprobe import main as linprobe
 from main_pretrain import main as pretrain
@@ -27,8 +28,10 @@ RECIPES = {  # the options class, and the folder under configs/
     "linprobe": ("ProbeOptions", "linprobe"),
     "cifar": ("CifarOptions", "cifar"),
     "biggan": ("BigGANOptions", "biggan"),
+    "distill": ("DistillOptions", "distill"),
 }
-_MAINS = (pretrain, finetune, linprobe, cifar, biggan)  # in a wheel, `import main_x` would bring in the short names
+# In a wheel, `import main_x` would bring in the short names.
+_MAINS = (pretrain, finetune, linprobe, cifar, biggan, distill)
 SCRIPTS = {recipe: sys.modules[main.__module__] for recipe, main in zip(RECIPES, _MAINS, strict=True)}
 MAX_RECORD_BYTES = 128 << 20
 

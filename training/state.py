@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves
 from models.formats.files import state_of
 from training.optimizer_state import EVOLVED, GroupSettings, restore_optimizer
 from util import misc
-from util.backends.eager import is_sharded
 from util.errors import UsageError
 
 
@@ -30,7 +29,8 @@ class TrainingState:
 
     def snapshot(self) -> dict[str, Any]:
         """A copy for the master to save. Every rank must call it, since each may hold a shard."""
-        if misc.is_main_process() or is_sharded(self.model) or misc.XLA_CFG["is_xla"]:
+        holds_shards = any(hasattr(parameter, "placements") for parameter in self.model.parameters())
+        if misc.is_main_process() or holds_shards or misc.XLA_CFG["is_xla"]:
             states = {name: part.state_dict() for name, part in self.parts.items()}
             for name, settings in self._optimizers.items():
                 states[name][EVOLVED] = settings.evolved()

@@ -13,6 +13,8 @@ from evaluation.metric import Metric
 from main_biggan import main as _biggan
 from main_cifar import CifarOptions
 from main_cifar import main as _cifar
+from main_distill import DistillOptions
+from main_distill import main as _distill
 from main_finetune import FinetuneOptions
 from main_finetune import main as _finetune
 from main_linprobe import ProbeOptions
@@ -52,6 +54,7 @@ __all__ = [
     "check_data",
     "cifar",
     "compare",
+    "distill",
     "embed",
     "export",
     "fid",
@@ -108,6 +111,18 @@ def linprobe(
 ) -> Results:
     """Trains a head on the frozen encoder that `finetune` names."""
     return call(_linprobe, options, on_epoch, data_path=data, val_data=val_data)
+
+
+@takes(DistillOptions)
+def distill(
+    data: Data | None = None,
+    *,
+    val_data: Data | None = None,
+    on_epoch: OnEpoch | None = None,
+    **options: Unpack[keywords.Distill],
+) -> Results:
+    """Trains the student that `model` names to predict the features of `teacher`."""
+    return call(_distill, options, on_epoch, data_path=data, val_data=val_data)
 
 
 @takes(CifarOptions)

@@ -149,6 +149,12 @@ class _Flip(TypedDict, total=False):
     flip: bool
 
 
+class _ValImages(TypedDict, total=False):
+    val_images: int
+    probe_interval: int | None
+    probe_images: int
+
+
 class _Smoothing(TypedDict, total=False):
     smoothing: float
     reprob: float
@@ -171,13 +177,20 @@ class _Finetune(TypedDict, total=False):
     finetune: Text | None
     global_pool: bool | None
     nb_classes: int | None
-    drop_path: float
     crop_pct: float | None
     flip_eval: bool
     dist_eval: bool
     lr_find: bool
     task: str | None
     balance: bool
+
+
+class _DropPath(TypedDict, total=False):
+    drop_path: float
+
+
+class _CacheFeatures(TypedDict, total=False):
+    cache_features: bool
 
 
 class _ExtractorWeights(TypedDict, total=False):
@@ -200,7 +213,7 @@ class _Num(TypedDict, total=False):
     num: int
 
 
-class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _MinCrop, _Flip, total=False):
+class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _MinCrop, _Flip, _ValImages, total=False):
     decoder_embed_dim: int | None
     decoder_depth: int | None
     decoder_downsampling: int | None
@@ -215,20 +228,25 @@ class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _M
     stage_ends: float | Sequence[float] | None
     max_crop: float
     use_byol_crop: bool
-    val_images: int
-    probe_interval: int | None
-    probe_images: int
 
 
-class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, total=False):
+class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _DropPath, total=False):
     layer_decay: float
 
 
-class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, total=False):
-    cache_features: bool
+class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _DropPath, _CacheFeatures, total=False):
+    pass
 
 
-class Cifar(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, total=False):
+class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Init, _MinCrop, _Flip, _ValImages, _DropPath, _CacheFeatures, total=False):
+    teacher: Text | None
+    teacher_input_size: int | Sequence[int] | None
+    teacher_min_side: int | None
+    teacher_bands: int | Sequence[int] | None
+    teacher_num_heads: int | None
+
+
+class Cifar(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _DropPath, total=False):
     widths: int | Sequence[int] | None
     shift: int
     padding: Literal["zeros", "reflect"]

@@ -1,0 +1,136 @@
+"""One step and one evaluation of a student, and the teacher's features that both compare it with."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_pipeline.draws import Draws
+from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.loaders import EvalLoader, TrainLoader, check_unreadable
+from data_pipeline.splits import at_most, native_size
+from data_pipeline.views import CentreView, Size, View
+from evaluation.feature_cache import cached_outputs
+from evaluation.inference import Outputs, centre_view, collect, features_of, normalised_for
+from evaluation.metric import Metric
+from evaluation.probes import labels_of, ridge_accuracy
+from recipes.student import Pupil
+from recipes.teacher import Teacher
+from training.phase import Phase
+from training.plan import Plan
+from training.run import Run
+from util import misc
+from util.errors import UsageError
+
+MAX_CACHED_BYTES = 2 << 30  # each rank holds the features in memory
+STATISTICS_FROM = 1000  # training images
+
+
+class Lessons:
+    """Images with the teacher's features: those of the whole image, computed once, or those of each crop."""
+
+    def __init__(self, teacher: Teacher, student_size: Size, train: ImageSet, plan: Plan[Any]) -> None:
+        self.teacher, self._train, self._plan = teacher, train, plan
+        self._view = _SameCentre(teacher.size, student_size[0] / student_size[1])
+        self.is_cached = plan.options.cache_features and not plan.options.eval
+        if self.is_cached:
+            width = self._computed(at_most(train, 8)).values.shape[1]
+            if 4 * width * len(train) > MAX_CACHED_BYTES:
+                misc.warn(f"the teacher's features pass {MAX_CACHED_BYTES >> 30} GB, so it sees each crop instead")
+                self.is_cached = False
+        sample = train if self.is_cached else at_most(train, STATISTICS_FROM)
+        self.train_features = self.features_of(sample)
+        check_unreadable(self.train_features.left_out, len(train), plan.options.max_unreadable)
+
+    def features_of(self, images: ImageSet) -> Outputs:
+        plan, options = self._plan, self._plan.options
+        if not options.cache_features:
+            return self._computed(images)
+        key = self.teacher.identity, self._view, options.ignore_exif, plan.precision
+        return cached_outputs(lambda: self._computed(images), images, key, options.cache_path, "teacher")
+
+    def _computed(self, images: ImageSet) -> Outputs:
+        loader = self._plan.eval_loader(images, self._view)
+        return collect(self.teacher, loader, lambda batch: self.teacher(batch[0]), self._plan.precision)
+
+    def loader(self, view: View) -> TrainLoader:
+        """Of the student's images with the cached features, or else with the teacher's images."""
+        if self.is_cached:
+            return self._plan.loader(with_targets(self._train, self.train_features), view)
+        stored = native_size(self._train)
+        has_more_detail = stored is None or min(stored) > min(view.size)
+        zoom = max(1, min(self.teacher.size) / min(view.size)) if has_more_detail else 1
+        larger = replace(view, size=(round(view.size[0] * zoom), round(view.size[1] * zoom)))
+        return self._plan.loader(self._train, larger, _InTwoSizes(view.size, self.teacher.size))
+
+    def phase(self, pupil: Pupil, optimizer: torch.optim.Optimizer) -> Phase:
+        def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
+            with torch.no_grad():
+                targets = batch[1] if self.is_cached else self.teacher(batch[1])
+            return pupil(batch[0], targets).mean()
+
+        def prepare(batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            return normalised_for(pupil, batch[0]), batch[1]
+
+        return self._plan.phase(pupil, optimizer, loss, prepare=prepare)
+
+
+def with_targets(images: ImageSet, features: Outputs) -> ImageSet:
+    """The images that could be read, with their features for labels: a substitute then brings its own."""
+    images = images.subset(features.indices.numpy()) if features.left_out else copy.copy(images)
+    images.labels = features.values.numpy()
+    return images
+
+
+@dataclass(frozen=True)
+class _SameCentre(View):
+    """The part of an image that the student is scored on, which has its `aspect`, at another size."""
+
+    aspect: float  # height over width
+
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        centre = CentreView((self.size[0], max(1, round(self.size[0] / self.aspect))))(images)
+        return CentreView(self.size, squash=True)(centre)
+
+
+@dataclass(frozen=True)
+class _InTwoSizes:
+    student: Size
+    teacher: Size
+
+    def __call__(self, crops: Tensor, labels: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        return CentreView(self.student, squash=True)(crops), CentreView(self.teacher, squash=True)(crops)
+
+
+class Evaluation:
+    """The share of the teacher's variance in held-out images that is left unexplained, and now and then a probe."""
+
+    def __init__(self, pupil: Pupil, lessons: Lessons, splits: Splits, run: Run, plan: Plan[Any]) -> None:
+        self.pupil, self.run, self.plan, options = pupil, run, plan, plan.options
+        self.train, self.val = at_most(splits.train, options.probe_images), at_most(splits.held_out, options.val_images)
+        self.metrics = [Metric("val_loss", higher_is_better=False)]
+        if options.probe_interval:
+            if splits.train.labels is None or self.val.labels is None:
+                raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
+            self.metrics.append(Metric("probe_acc1", higher_is_better=True))
+            run.also_evaluate_every.append(options.probe_interval)
+        self.targets = lessons.features_of(self.val)
+        self.loader: EvalLoader = plan.eval_loader(with_targets(self.val, self.targets), centre_view(pupil))
+        self.teacher_acc1 = self._probe(lessons.features_of(self.train), self.targets) if self.metrics[1:] else None
+
+    def __call__(self) -> dict[str, Any]:
+        pupil, plan, options = self.pupil, self.plan, self.plan.options
+        losses = collect(pupil, self.loader, lambda b: pupil(normalised_for(pupil, b[0]), b[1]), plan.precision)
+        figures = {"val_loss": losses.values.double().mean().item()}
+        done, interval = self.run.epoch + 1, options.probe_interval
+        if interval and (done % interval == 0 or done == options.epochs or options.eval):
+            encoding = options, plan.batches.per_rank, plan.precision
+            own = (features_of(pupil, images, *encoding) for images in (self.train, self.val))
+            figures |= {"probe_acc1": self._probe(*own), "teacher_probe_acc1": self.teacher_acc1}
+        return figures | {"n": len(losses.values), "left_out": self.targets.left_out + losses.left_out}
+
+    def _probe(self, train: Outputs, val: Outputs) -> Any:
+        labels = labels_of(self.train, train.indices), labels_of(self.val, val.indices)
+        return ridge_accuracy(train.values, labels[0], val.values, labels[1])

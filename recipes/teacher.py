@@ -1,0 +1,114 @@
+"""The frozen model that distillation learns from, and how it is shown images that were read for another."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import models
+from data_pipeline import sample
+from data_pipeline.normalisation import misfit, normalise
+from data_pipeline.views import Size
+from evaluation.feature_cache import digest_of
+from models import ModelCard
+from models.architectures import as_size
+from models.formats.weights import Weights
+from models.loading import read_weights
+from models.protocols import features
+from training.run import Run
+from training.size_limits import MAX_HEADS, MAX_SIDE
+from training.statistics import GOOD_FIT
+from util import misc
+from util.errors import UsageError
+from util.options import option
+
+SAMPLE_TEACHER = Path(sample.__file__).with_name("teacher.safetensors")
+_LUMA = [0.299, 0.587, 0.114]
+
+
+@dataclass(frozen=True)
+class TeacherOptions:
+    teacher: str | None = option(None, "a file, a folder, a URL or a Hub name; the built-in sample has its own")
+    teacher_input_size: tuple[int, ...] = option((), "one side or both; unset: its own", low=1, high=MAX_SIDE)
+    teacher_min_side: int | None = option(
+        None, "or else the student's size, enlarged to this side, if that is below its own", low=1, high=MAX_SIDE
+    )
+    teacher_bands: tuple[int, ...] = option((), "the images' channels that it is shown, counted from 0", low=0)
+    teacher_num_heads: int | None = option(None, "for original weights of an unpublished size", low=1, high=MAX_HEADS)
+
+
+class Teacher(nn.Module):
+    """Takes images of its own `size`, but with the student's channels: as bytes, or normalised for the student."""
+
+    def __init__(self, model: Any, student: ModelCard, bands: tuple[int, ...]) -> None:
+        super().__init__()
+        self.model, self.student_card, self.size = model.requires_grad_(False), student, model.config.input_size
+        mixing = _mixing(len(student.mean), model.config.in_chans, bands, model.source)  # [its channels, the images']
+        centre, spread = (torch.tensor(values) for values in (student.mean, student.std))
+        own = tuple((mixing @ centre).tolist()), tuple((mixing @ spread).tolist())
+        statistics = model.card.mean, model.card.std
+        if student.full_precision != model.card.full_precision and misfit(own, *statistics) > GOOD_FIT:
+            misc.say("teacher: takes the student's statistics, since its own are for values on another scale")
+            statistics = own
+        # Undoing one normalisation, choosing channels and applying the other is one affine map.
+        mean, std = (torch.tensor(values) for values in statistics)
+        self.scale = nn.Buffer((mixing * spread / std[:, None])[:, :, None, None])
+        self.shift = nn.Buffer(((mixing @ centre - mean) / std)[:, None, None])
+        self.identity = digest_of(self.state_dict(), (model.config, student.mean, student.std)).hex()
+        self.weights_digest = digest_of(model.state_dict()).hex()
+
+    def forward(self, images: Tensor) -> Tensor:
+        values = normalise(images, self.student_card.mean, self.student_card.std)
+        return features(self.model, (values[:, None] * self.scale).sum(dim=2) + self.shift).float()
+
+
+def load_teacher(options: TeacherOptions, student: Any) -> Teacher:
+    source = options.teacher or SAMPLE_TEACHER
+    hints = {"decoder_num_heads": 1} | ({"num_heads": options.teacher_num_heads} if options.teacher_num_heads else {})
+    with misc.master_first():  # one download for each host
+        size = _input_size(options, read_weights(source, hints), student.config.input_size)
+    model: Any = models.load(source, input_size=size, **hints)
+    millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
+    shape = "×".join(map(str, (model.config.in_chans, *size)))
+    misc.say(f"teacher: {model.source}, {millions:.2f} M parameters, images of {shape}")
+    return Teacher(model, student.card, options.teacher_bands).eval().to(misc.backend().device)
+
+
+def require_same_teacher(run: Run, teacher: Teacher) -> None:
+    """A path may come to hold other weights, as the folder of a run that goes on does."""
+    run.entries["teacher"] = teacher.weights_digest
+    if run.resumed is None:
+        return
+    if "teacher" not in run.resumed:
+        raise UsageError(f"{run.resume_from} is no checkpoint of distill: use it as --teacher, or as --init")
+    if run.resumed["teacher"] != teacher.weights_digest:
+        raise UsageError(
+            f"{run.resume_from} learnt from other weights than {teacher.model.source} holds: "
+            "give those as --teacher, or start a new run from the student with --init"
+        )
+
+
+def _input_size(options: TeacherOptions, weights: Weights, students: Size) -> Size:
+    own = weights.config.input_size
+    if options.teacher_input_size or not options.teacher_min_side:
+        return as_size(options.teacher_input_size or own)
+    stem = weights.state.get("patch_embed.proj.weight")  # of our ViTs and timm's
+    patch, zoom = 1 if stem is None else stem.shape[-1], max(1, options.teacher_min_side / min(students))
+    size = as_size([math.ceil(round(side * zoom) / patch) * patch for side in students])
+    return size if math.prod(size) < math.prod(own) else own
+
+
+def _mixing(have: int, wanted: int, bands: tuple[int, ...], source: str) -> Tensor:
+    if bands and (max(bands) >= have or len(bands) not in (1, wanted)):
+        raise UsageError(f"--teacher_bands takes {wanted} of the channels 0 to {have - 1}, as {source} does, or one")
+    if bands or have in (1, wanted):
+        return torch.eye(have)[list(bands or range(have))].expand(wanted, -1)
+    if (have, wanted) == (3, 1):
+        return torch.tensor([_LUMA])
+    raise UsageError(
+        f"{source} takes {wanted} channels, and the images have {have}: "
+        f"choose those that it is shown with --teacher_bands, such as {' '.join(str(n % have) for n in range(wanted))}"
+    )
