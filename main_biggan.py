@@ -104,6 +104,8 @@ def train_biggan(options: BigGANOptions, cautions: Sequence[str] = ()) -> dict[s
                 f"a run of BigGAN-PyTorch's cannot be resumed: start from its weights, --init {run.folder}"
             )
         splits = open_splits(options, options.seed, evaluates=False)
+        if len(splits.class_names) < 2:
+            misc.say(f"classes: {splits.description} gives none, so this GAN is unconditional")
         args, batches = resolve(options, len(splits.train))
         config = architecture(options, splits, run.resumed)
         start = replace(options, init=None, load_weights=None) if run.resumed else options  # they may be gone by now

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +27,7 @@ SUFFIXES = (
 )
 
 PathOrStream = str | os.PathLike[str] | IO[bytes]
+Seen = Callable[[Raster], None]  # is shown what a file stores, unless it goes straight to Pillow's 8 bits
 
 
 class UnreadableImage(OSError):
@@ -47,23 +48,31 @@ def read_image(
     return decode_image(file, channels, at_least, ignore_exif).contiguous()
 
 
-def decode_image(file: PathOrStream, channels: int, at_least: tuple[int, int] | None, ignore_exif: bool) -> Tensor:
+def decode_image(
+    file: PathOrStream, channels: int, at_least: tuple[int, int] | None, ignore_exif: bool, seen: Seen | None = None
+) -> Tensor:
     """As `read_image`, but laid out with its channels last, which spares a copy and resizes faster."""
     if channels < 1:
         raise ValueError(f"an image has at least one channel, not {channels}")
     with _reading(file) as stream:
-        if raster := read_raster(stream, channels, as_shown=True):
-            return _upright(_shown(raster, channels), raster.orientation)
-        image, orientation = photographs.load(stream, at_least, ignore_exif)
-        if photographs.is_deep_grey(image):
-            return _upright(_shown(photographs.deep_grey(image), channels), orientation)
-        return _upright(pixels_of(image, channels), orientation)
+        if not (raster := read_raster(stream, channels, as_shown=True)):
+            image, orientation = photographs.load(stream, at_least, ignore_exif)
+            if not photographs.is_deep_grey(image):
+                return _upright(pixels_of(image, channels), orientation)
+            raster = replace(photographs.deep_grey(image), orientation=orientation)
+        if seen:
+            seen(raster)
+        return _upright(_shown(raster, channels), raster.orientation)
 
 
-def decode_values(file: PathOrStream, channels: int, at_least: tuple[int, int] | None, ignore_exif: bool) -> Tensor:
+def decode_values(
+    file: PathOrStream, channels: int, at_least: tuple[int, int] | None, ignore_exif: bool, seen: Seen | None = None
+) -> Tensor:
     """As `decode_image`, but float32: floats as stored, bytes divided by 255, and wider integers by 65,535."""
     with _reading(file) as stream:
         raster = _stored(stream, channels, at_least, ignore_exif)
+        if seen:
+            seen(raster)
         return _upright(raster.floats(channels), raster.orientation)
 
 

@@ -8,12 +8,21 @@ from statistics import mode
 from data_pipeline.images import SUFFIXES
 from data_pipeline.raw_labels import is_number
 from data_pipeline.sources.cells import cell_at
-from data_pipeline.sources.labels import LABEL_WORDS, some, split_named, words
+from data_pipeline.sources.labels import LABEL_WORDS, class_name, some, split_named, words
 from data_pipeline.sources.request import Request
 from util.errors import UsageError, did_you_mean
 
 _SPLIT_HEADINGS = ("split", "set", "subset", "partition", "phase", "usage")
-_LABEL_HEADINGS = (*LABEL_WORDS, "class name", "classname", "label name", "class id", "label id", "category id")
+_LABEL_HEADINGS = (
+    *LABEL_WORDS,
+    "class name",
+    "classname",
+    "label name",
+    "class id",
+    "classid",
+    "label id",
+    "category id",
+)
 _NO_TARGET = {"id", "index", "idx", "fold", "kfold", "patient", "subject", "group", "unnamed"}
 
 
@@ -53,6 +62,13 @@ class Columns:
 
     def source(self, *columns: int) -> str:
         return f"{'columns' if columns[1:] else 'column'} {column_names(self.header, columns)} of {self.where}"
+
+    def naming(self, classes: Collection[str]) -> int | None:
+        """The one column that holds only these classes. Numbers could be anything, and need a label's heading too."""
+        found = [c for c in self.others if all(class_name(value) in classes for value in self.values(c))]
+        if all(map(is_number, classes)) and (self.header or len(self.others) > 1):
+            found = [column for column in found if column in self._headed(_LABEL_HEADINGS)]
+        return found[0] if len(found) == 1 else None
 
     def split(self, request: Request) -> int | None:
         labels = {*self._headed(_LABEL_HEADINGS)[:1], *self.matching(request.options.label_column)}

@@ -71,6 +71,8 @@ def open_source(
         splits = replace(splits, description=printable(str(path)))
     if isinstance(splits.train, EncodedImages):
         splits.notes.extend(splits.train.probe_depth())
+        if splits.val is not None and splits.val.is_deep != splits.train.is_deep:
+            splits.notes.append("one split has 8 bits and the other more: check that their values are on one scale")
     train = with_channels(splits.train, channels, splits.description)
     val = None if splits.val is None else with_channels(splits.val, train.channels, splits.description)
     if labels == "ignored":

@@ -2,11 +2,12 @@
 
 import os
 import statistics
+import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,9 +24,11 @@ from data_pipeline.images import (
     decode_values,
     stored_raster,
 )
+from data_pipeline.rasters import Raster
 from util.errors import UsageError
 
 PROBED_FILES = 16
+_DEPTHS = {255: "8 bits", 65535: "16 bits or more", 1: "floats"}  # by the value that counts as 1
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class PackedNames:
 
 class EncodedImages(ImageSet):
     is_encoded = True
+    _has_warned = False
 
     def __init__(self, names: PackedNames, labels: np.ndarray | None, reading: Reading) -> None:
         self.names, self.labels, self.reading, self.ignore_exif = names, labels, reading, reading.ignore_exif
@@ -87,7 +91,24 @@ class EncodedImages(ImageSet):
 
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
         decode = decode_values if self.is_deep else decode_image
-        return decode(self.file(index), self.channels, at_least, self.ignore_exif)
+        return decode(self.file(index), self.channels, at_least, self.ignore_exif, partial(self._check, index))
+
+    def _check(self, index: int, raster: Raster) -> None:
+        """Warns of the first file that is unlike those which the set was judged by."""
+        if self._has_warned or not self._probes:
+            return
+        usual = statistics.mode(probe.white for probe in self._probes)
+        if self.is_deep and raster.white != usual:
+            problem = f"holds {_DEPTHS[raster.white]}, and most images {_DEPTHS[usual]}. Bytes count as 255ths,"
+            problem += " wider integers as 65,535ths and floats as stored: check that they are on one scale"
+        elif not self.is_deep and raster.white == 65535 and all(probe.white == 255 for probe in self._probes):
+            problem = "holds 16 bits, but is reduced to the others' 8 bits. --full_precision keeps them"
+        elif raster.values.shape[2] < self.channels == 4 and all(probe.bands == 4 for probe in self._probes):
+            problem = "lacks the fourth band that the others have, and gets one that is all white"
+        else:
+            return
+        self._has_warned = True  # printed by any rank or loader worker, since only one may meet the file
+        print(f"warning: {self.name(index)} {problem}", file=sys.stderr, flush=True)
 
     def encoded(self, index: int) -> bytes | None:
         try:

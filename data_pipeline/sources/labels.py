@@ -20,6 +20,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing", "testset"), "test"),
 }
 LABEL_WORDS = ("label", "labels", "class", "cls", "category", "target", "targets", "y")
+UNLABELLED_SPLIT = "is not used: unlike"  # in the note on it
 _FILLER_WORDS = {"set", "split", "data", "dataset", "images", "imgs", "img", "seg", "ilsvrc"}
 _NO_VALUE = {  # as R, pandas, databases and spreadsheets write it
     *("", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null"),
@@ -140,7 +141,7 @@ def join(parts: Sequence[Part], description: object, notes: list[str], request: 
     if request.labels == "ignored" or has_stand_in:
         train.images.labels, train.classes = None, ()
     if val and train.classes and (not val.classes or (request.refuses_faults and _has_stand_in_label(val, train))):
-        notes.append(f"{val.where} is not used: unlike {train.where}, it has no labels")
+        notes.append(f"{val.where} {UNLABELLED_SPLIT} {train.where}, it has no labels")
         val = None
     if val:
         is_labelled = train.classes and not _has_stand_in_label(val, train)

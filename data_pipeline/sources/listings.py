@@ -9,6 +9,7 @@ from data_pipeline.sources.files import Reading
 from data_pipeline.sources.folders import is_wrapper, open_folders, remove_masks
 from data_pipeline.sources.labels import some, split_mentioned, split_named, words
 from data_pipeline.sources.listed_files import ANNOTATION_FOLDERS, usual_bases
+from data_pipeline.sources.listed_val import with_listed_val
 from data_pipeline.sources.parquet import holds_images
 from data_pipeline.sources.request import Request
 from data_pipeline.sources.table import NoPaths, Table
@@ -44,6 +45,8 @@ def open_tree(tree: Folder, reading: Reading, notes: list[str], request: Request
                 f"{masks[0]} holds masks for the images beside it. That looks like segmentation, and a classifier needs"
                 " one class for each image. If these folders are classes after all, give --lenient_data"
             )
+    elif listed := with_listed_val(splits, tree.path, files, reading, request):
+        return listed
     if unused := [file for file in files if split_of(file) or not has_suffix(file, (".txt",))] + tree.find(
         ARRAYS + SHARDS
     ):

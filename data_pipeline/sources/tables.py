@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import compress, count
 from pathlib import Path
 
 from data_pipeline.image_set import Splits
@@ -44,6 +45,23 @@ class _Rows:
 
     def place(self, index: int) -> str:
         return self.tables[index].sheet.place(self.lines[index])
+
+    def by_folder(self) -> dict[str | None, "_Rows"]:
+        """The rows by split, if their paths part ways at folders such as train/ and test/. Otherwise nothing."""
+        folders = {folder: folder.split("/") for folder in {path.rpartition("/")[0] for path in self.paths}}
+        depth = len(os.path.commonprefix(list(folders.values())))  # noqa: RUF071 (of lists of names)
+        splits = {folder: split_named(cell_at(parts, depth)) for folder, parts in folders.items()}
+        if None in splits.values() or not {"train"} < set(splits.values()):
+            return {}
+        found = [splits[path.rpartition("/")[0]] for path in self.paths]
+        return {split: self._where([own == split for own in found]) for split in dict.fromkeys(found)}
+
+    def _where(self, is_kept: list[bool]) -> "_Rows":
+        kept = {name: list(compress(getattr(self, name), is_kept)) for name in ("paths", "groups", "lines", "tables")}
+        labels = {place: list(compress(column, is_kept)) for place, column in self.labels.items()}
+        indices = enumerate(compress(count(), is_kept))
+        repeated = {new: self.repeated[old] for new, old in indices if old in self.repeated}
+        return replace(self, labels=labels, repeated=repeated, **kept)  # type: ignore[arg-type]
 
 
 class _Listing:
@@ -145,9 +163,13 @@ def join_tables(tables: list[Table], reading: Reading, notes: list[str], request
         request = replace(request, labels="ignored")
     if listing.repeats:
         notes.append(f"ignored {listing.repeats:,} row(s) of {where} that repeat an earlier image")
-    parts = []
-    for split in splits_to_open(listing.splits.keys(), where, notes, request):
-        rows = listing.splits[split]
+    found, parts = dict(listing.splits), []
+    may_mix_splits = set(found) == {None} and not split_of(tables[0].file) and not request.options.lenient_data
+    if may_mix_splits and (by_folder := found[None].by_folder()):
+        notes.append(f"{where} has no column of splits, so its paths' folders give them. --lenient_data pools them")
+        found = by_folder
+    for split in splits_to_open(found.keys(), where, notes, request):
+        rows = found[split]
         images = ImageFiles(listing.root, rows.paths, None, reading)
         part = Part(images, (), f"the {split} split of {where}" if split else where, rows.label_source)
         if is_raw:

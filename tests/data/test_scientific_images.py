@@ -12,6 +12,7 @@ from support import command
 
 from data_pipeline import read_image
 from data_pipeline.images import UnreadableImage, decode_values
+from data_pipeline.sources import open_source
 from util.errors import UsageError
 
 WORDS = np.random.default_rng(0).integers(0, 2**16, (12, 20, 13), np.uint16)
@@ -209,3 +210,32 @@ for format in ("PNG", "JPEG", "TIFF"):
 """
     ended = command("-W", "error::RuntimeWarning", "-c", script)
     assert ended.returncode == 0, ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "warning"),
+    [
+        (BYTES[..., 0], WORDS[..., 0], "is reduced to the others' 8 bits"),
+        (WORDS[..., 0], WORDS[..., 0].astype(np.float32), "holds floats, and most images 16 bits"),
+        (WORDS[..., 0], BYTES[..., 0], "holds 8 bits"),
+        (WORDS[..., :4], WORDS[..., :3], "lacks the fourth band"),
+        (WORDS[..., 0], WORDS[..., 1].astype(np.int32), None),
+    ],
+)
+def test_a_file_unlike_those_that_a_set_was_judged_by_is_named_once(tmp_path, capsys, usual, odd, warning):
+    for number in range(40):
+        values = odd if number == 1 else usual
+        colours = {"photometric": "rgb", "extrasamples": [0] * (values.shape[2] - 3)} if values.ndim == 3 else {}
+        tifffile.imwrite(tmp_path / f"{number:02}.tif", values, **colours)
+    images = open_source("auto", tmp_path, full_precision=None).train
+    for index in (0, 1, 1, 2):
+        images.read(index)
+    shown = capsys.readouterr().err
+    assert shown.count("01.tif") == 1 and warning in shown if warning else not shown
+
+
+def test_splits_of_different_depths_are_noted(tmp_path):
+    for split, values in (("train", WORDS), ("val", BYTES)):
+        (tmp_path / split).mkdir()
+        tifffile.imwrite(tmp_path / split / "1.tif", values[..., 0])
+    assert "one split has 8 bits" in " ".join(open_source("auto", tmp_path, full_precision=None).notes)

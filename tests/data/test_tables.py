@@ -312,7 +312,7 @@ def test_scoring_a_folder_leaves_out_its_train_though_one_table_lists_both_split
     root = make(tmp_path / "set", "train/1.png", "test/1.png", "test/2.png")
     write(root / "metadata.csv", "file_name,label", "train/1.png,a", "test/1.png,b", "test/2.png,a")
     assert contents(root, "needed", scoring=True)[1] == PAIRS[1:]
-    assert contents(root / "metadata.csv", "needed", scoring=True)[1] == PAIRS
+    assert contents(root / "metadata.csv", "needed", scoring=True)[1] == PAIRS[1:]
 
 
 def test_scoring_takes_training_tables_shards_and_arrays_only_by_name(tmp_path):
@@ -387,3 +387,36 @@ def test_a_url_is_refused_with_advice_to_mount_it(tmp_path, url):
         with pytest.raises(UsageError, match=r"is a URL.*Mount it"):
             opening(url)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("above", ["", "images/", "{root}/images/"])
+def test_a_table_of_train_and_test_folders_is_split_by_them(tmp_path, above):
+    names = [above.format(root=tmp_path) + name for name in ("Test/1.png", "train/1.png", "train/2.png")]
+    table = write(make(tmp_path, *names) / "labels.csv", "path,label", *map("{},{}".format, names, "aab"))
+    assert contents(table, "needed") == ([(1, "a"), (2, "b")], [(0, "a")])
+    assert (
+        greys(opened(table, "needed", scoring=True).val) == greys(opened(tmp_path, "needed", scoring=True).val) == [0]
+    )
+    assert contents(table, "needed", lenient_data=True)[1] is None
+
+
+def test_a_class_called_train_does_not_split_a_table(tmp_path):
+    names = ["car/1.png", "train/1.png", "test/1.png"]
+    table = write(make(tmp_path, *names) / "labels.csv", "path,label", *map("{},{}".format, names, "aba"))
+    assert contents(table, "needed") == (PAIRS, None)
+
+
+@pytest.mark.parametrize(
+    ("classes", "table", "lines", "expected"),
+    [
+        ("ab", "val/val_annotations.txt", ["x.png\tb\t0\t9", "y.png\ta\t3\t8"], [(2, "b"), (3, "a")]),
+        ("01", "Val.csv", ["X1,ClassId,Path", "0,1,val/images/x.png", "1,0,val/images/y.png"], [(2, "1"), (3, "0")]),
+        ("01", "val.csv", ["site,path", "1,val/images/x.png", "0,val/images/y.png"], None),
+        ("ab", "val.csv", ["path,label", "val/images/x.png,b", "train/a/1.png,a"], None),
+    ],
+)
+def test_a_flat_val_beside_class_folders_takes_its_labels_from_its_table(tmp_path, classes, table, lines, expected):
+    make(tmp_path, *(f"train/{name}/1.png" for name in classes), "val/images/x.png", "val/images/y.png")
+    write(tmp_path / table, *lines)
+    assert contents(tmp_path, "needed") == (list(enumerate(classes)), expected)
+    assert ("is not used" in notes(tmp_path, "needed")) == (expected is None)
