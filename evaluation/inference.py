@@ -102,3 +102,8 @@ def features_of(model: Any, images: ImageSet, options: ReadingOptions, batch_siz
     """What a classifier's head sees, or an autoencoder's mean patch token with nothing masked."""
     loader = EvalLoader(images, centre_view(model), options, batch_size=batch_size)
     return collect(model, loader, lambda batch: features(model, normalised_for(model, batch[0])), precision)
+
+
+def tokens_of(model: Any, images: ImageSet, options: ReadingOptions, batch_size: int, precision: str) -> Outputs:
+    loader = EvalLoader(images, centre_view(model), options, batch_size=batch_size)
+    return collect(model, loader, lambda batch: model(normalised_for(model, batch[0]), output="tokens"), precision)

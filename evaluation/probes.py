@@ -10,10 +10,11 @@ from torch import Tensor
 
 from data_pipeline.image_set import ImageSet, TensorImages
 from data_pipeline.options import ReadingOptions
-from evaluation.inference import Outputs, centre_view, features_of
+from evaluation.inference import Outputs, centre_view, features_of, tokens_of
 from models.errors import ModelError
 from models.formats.files import read_file
 from models.named_nets import head_name
+from models.probe import probe_kind
 from util import misc
 from util.files import replacing
 
@@ -41,21 +42,33 @@ def labels_of(images: ImageSet, indices: Tensor) -> Tensor:
 def cached_features(
     model: Any, images: ImageSet, options: ReadingOptions, batch_size: int, precision: str, folder: Path
 ) -> tuple[TensorImages, list[str]]:
-    """Features in the place of images, and what was left out. The ranks compute them together, once."""
+    """What the head takes in the place of images, and what was left out. The ranks compute it together, once."""
+    kind, encode = ("tokens", tokens_of) if probe_kind(model.config) == "attentive" else ("features", features_of)
     settings = (model.config.input_size, centre_view(model), model.card.mean, model.card.std, options.ignore_exif)
     encoder = {key: value for key, value in model.state_dict().items() if not key.startswith(f"{head_name(model)}.")}
     encoder = misc.backend().fetch(encoder)
     heads = [getattr(model.config, name, None) for name in ("num_heads", "norm_eps", "global_pool", "model")]
-    file = folder / f"features-{misc.on_master(lambda: _fingerprint(encoder, images, (settings, heads, precision)))}.pt"
+    file = folder / f"{kind}-{misc.on_master(lambda: _fingerprint(encoder, images, (settings, heads, precision)))}.pt"
     outputs = _read_cache(file)
     if not misc.vote(outputs is not None, "all") or outputs is None:
         misc.say(f"features: computing those of {len(images):,} images")
-        outputs = features_of(model, images, options, batch_size, precision)
+        outputs = encode(model, images, options, batch_size, precision)
         _write_cache(file, outputs)
     else:
         misc.say(f"features: reusing {file}")
     names = np.array([images.name(index) for index in outputs.indices.tolist()])
     return TensorImages(outputs.values, labels_of(images, outputs.indices).numpy(), names), outputs.left_out
+
+
+def labelled_features(
+    model: Any, images: ImageSet, options: Any, batch_size: int, precision: str
+) -> tuple[Tensor, Tensor, list[str]]:
+    """The features, their labels, and what was left out. With `--cache_features` they are kept."""
+    if not options.cache_features:
+        outputs = features_of(model, images, options, batch_size, precision)
+        return outputs.values, labels_of(images, outputs.indices), outputs.left_out
+    kept, left_out = cached_features(model, images, options, batch_size, precision, options.cache_path)
+    return kept.pixels, torch.as_tensor(kept.labels), left_out
 
 
 def _read_cache(file: Path) -> Outputs | None:

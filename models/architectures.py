@@ -102,6 +102,7 @@ class HeadConfig(ImageConfig):
     nb_classes: int = 0  # with none, the model returns its features
     drop_path: float = 0.0
     probe_head: bool = False  # batch norm before the linear layer
+    probe_settings: dict[str, Any] = field(default_factory=dict, hash=False)  # of a probe that is not linear
 
     def as_classifier(self, probe: bool = False) -> "HeadConfig":
         return self

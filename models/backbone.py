@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from .architectures import HeadConfig
 from .card import ModelCard
+from .errors import ModelError
 from .vit import classifier_head
 
 
@@ -19,7 +20,13 @@ class Backbone(nn.Module):
         """[batch, width] of normalised images."""
         raise NotImplementedError(f"{type(self).__name__} needs a method features(imgs)")
 
-    def forward(self, imgs: Tensor, output: Literal["logits", "features"] = "logits") -> Tensor:
+    def tokens(self, imgs: Tensor) -> Tensor:
+        """[batch, tokens, width], such as the places of a last feature map. Only the attentive probe asks."""
+        raise ModelError(f"{type(self).__name__} gives no tokens to attend to: it needs a method tokens(imgs)")
+
+    def forward(self, imgs: Tensor, output: Literal["logits", "features", "tokens"] = "logits") -> Tensor:
+        if output == "tokens":
+            return self.tokens(imgs)
         features = self.features(imgs)
         return features if output == "features" else self.head(features)
 

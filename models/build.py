@@ -14,6 +14,7 @@ from .dinov2 import Dinov2, Dinov2Config
 from .errors import ModelError
 from .mae import MaskedAutoencoder
 from .named_nets import OWN_NAMES, build_named_net
+from .probe import set_probe
 from .protocols import Classifier, takes_output
 from .registry import Registry
 from .vit import VisionTransformer
@@ -115,6 +116,8 @@ def build(config: Config) -> nn.Module:
             raise ModelError(f'the classifier "{name}" needs get_classifier() and forward(imgs, output): see Backbone')
         if (part := MODELS[name].encoder) and not hasattr(dict(model.named_modules()).get(part), "config"):
             raise ModelError(f'the model "{name}" has no submodule "{part}" with a config, to be its encoder')
+    if isinstance(config, HeadConfig) and config.probe_settings:
+        set_probe(model, **config.probe_settings)
     return model
 
 

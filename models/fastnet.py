@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .architectures import NamedNetConfig
 from .card import ModelCard
 from .errors import ModelError
+from .vit import classifier_head
 
 DEFAULT_WIDTHS = (64, 256, 256)
 
@@ -24,8 +25,11 @@ class FastNet(nn.Module):
         self.whiten = nn.Conv2d(config.in_chans, widths[0], kernel_size=2)
         self.whiten.weight.requires_grad_(False)
         self.stages = nn.Sequential(*(_stage(*pair) for pair in pairwise(widths)))
-        self.head = nn.Linear(widths[-1], config.nb_classes, bias=False)
-        nn.init.uniform_(self.head.weight, -(3**0.5), 3**0.5)  # unit variance: `forward` divides by the width
+        if config.probe_head:
+            self.head = classifier_head(widths[-1], config.nb_classes, probe=True, deviation=0.01)
+        else:
+            self.head = nn.Linear(widths[-1], config.nb_classes, bias=False)
+            nn.init.uniform_(self.head.weight, -(3**0.5), 3**0.5)  # unit variance: `forward` divides by the width
 
     @torch.no_grad()
     def fit_whitening(self, images: Tensor) -> None:
@@ -35,10 +39,14 @@ class FastNet(nn.Module):
         filters = (directions / (variances + 5e-4).sqrt()).T.float()
         self.whiten.weight.copy_(torch.cat([filters, -filters]).view_as(self.whiten.weight))
 
-    def forward(self, imgs: Tensor, output: Literal["logits", "features"] = "logits") -> Tensor:
+    def forward(self, imgs: Tensor, output: Literal["logits", "features", "tokens"] = "logits") -> Tensor:
         x = self.stages(F.gelu(self.whiten(imgs)))
+        if output == "tokens":
+            return x.flatten(2).transpose(1, 2)
         features = F.max_pool2d(x, x.shape[2:]).flatten(1)
-        return features if output == "features" else self.head(features) / features.shape[1]
+        if output == "features":
+            return features
+        return self.head(features) if self.config.probe_head else self.head(features) / features.shape[1]
 
     def get_classifier(self) -> nn.Module:
         return self.head

@@ -22,8 +22,6 @@ _FACTORY_ARGUMENTS = re.compile(
 
 def build_named_net(config: NamedNetConfig) -> nn.Module:
     if config.model == "fastnet":
-        if config.probe_head:
-            raise ModelError("fastnet cannot be probed: fine-tune it, or take its features with `embed`")
         return FastNet(config)
     if config.widths:
         raise ModelError(f"widths belong to fastnet, not to {config.model}")
@@ -55,10 +53,20 @@ def build_named_net(config: NamedNetConfig) -> nn.Module:
 def _with_our_call(timm_class: Any) -> type:
     """A subclass, since a wrapper would change the parameters' names, and timm's factories choose the class."""
 
-    def forward(self: Any, imgs: Tensor, output: Literal["logits", "features"] = "logits") -> Tensor:
+    def forward(self: Any, imgs: Tensor, output: Literal["logits", "features", "tokens"] = "logits") -> Tensor:
+        if output == "tokens":
+            return _as_tokens(self, self.forward_features(imgs))
         return self.forward_head(self.forward_features(imgs), pre_logits=output == "features")
 
     return type(timm_class.__name__, (timm_class,), {"forward": forward})
+
+
+def _as_tokens(model: Any, last: Tensor) -> Tensor:
+    """[batch, tokens, width], of a sequence or of a map with its channels first or last."""
+    if last.ndim != 4:
+        return last
+    is_last = getattr(model, "output_fmt", None) == "NHWC" or last.shape[1] != model.num_features == last.shape[3]
+    return last.flatten(1, 2) if is_last else last.flatten(2).transpose(1, 2)
 
 
 def timm_recipe(config: NamedNetConfig) -> tuple[str, dict[str, Any]]:

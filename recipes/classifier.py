@@ -43,6 +43,7 @@ class ClassifierOptions(ModelOptions):
     lr_find: bool = option(False, "plot loss against learning rate, suggest one, and train nothing", runtime=True)
     task: str | None = option(None, "the kind of label; unset: single, or a resumed or scored model's", registry=TASKS)
     balance: bool = option(False, "draw each class equally often, in epochs of the usual length")
+    random_weights: bool = option(False, "take only the architecture and normalisation from --finetune, as a control")
 
 
 def build_classifier(
@@ -71,6 +72,8 @@ def build_classifier(
     )
     if weights and resuming:
         transfer(weights, model)
+    elif weights and options.random_weights and not options.eval:
+        misc.say(f"weights: random, in the architecture of {weights.source}")
     elif weights:
         keeps_head = weights.card.class_names in ((), splits.class_names) and _head_size(weights) == classes
         keeps_head &= (weights.card.task, weights.card.fitted) == (splits.task, splits.fitted)
@@ -128,6 +131,7 @@ def choose_architecture(
         if name not in OWN_NAMES and native_size(splits.train) is None:
             fields["input_size"] = 224
     head: dict[str, Any] = {"nb_classes": len(splits.class_names), "drop_path": options.drop_path, "probe_head": probe}
+    head |= {} if resuming or options.eval else {"probe_settings": {}}
     return configure(kind, fields | given | head)
 
 

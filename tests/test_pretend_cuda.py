@@ -21,6 +21,7 @@ RECIPES = [
     ("finetune", "--precision fp16 --optimizer muon"),
     ("linprobe", "--precision fp16 --optimizer lars"),
     ("linprobe", "--cache_features --optimizer adamw"),
+    ("linprobe", "--probe attentive --depth 1 --precision fp16"),
     ("cifar", "--precision fp16 --optimizer muon --device_augment"),
     ("cifar", "--precision fp16 --optimizer sgd --lr 0.1 --cutmix 1"),
     ("distill", "--precision bf16 --max_steps 3"),
@@ -63,6 +64,12 @@ def test_no_tool_mixes_devices(tool, recipe, flags, photos):
     train(recipe, photos, "run", "--max_steps 1")
     with pretend_cuda() as device:
         main(tool, f"--checkpoint run --device cuda {flags.format(photos=photos)}")
+    assert device.operators > 10
+
+
+def test_the_knn_probe_mixes_no_devices(photos):
+    with pretend_cuda() as device:
+        assert train("linprobe", photos, "run", "--probe knn --device cuda --precision bf16")["acc1"] == 100
     assert device.operators > 10
 
 

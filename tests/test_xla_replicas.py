@@ -40,6 +40,7 @@ RECIPES = {
     "pretrain": ("--depth 1 --num_workers 1", "val_loss"),
     "finetune": ("--depth 1 --clip_grad 1", "acc1"),
     "linprobe": ("--depth 1", "acc1"),
+    "linprobe attentive": ("--depth 1 --probe attentive", "acc1"),
     "linprobe multilabel": (f"--depth 1 {MULTILABEL} --balance", "map"),
     "linprobe regression": (f"--depth 1 {REGRESSION}", "mae"),
     "cifar": ("--widths 8 --sync_bn", "acc1"),
@@ -71,6 +72,13 @@ def test_every_recipe_trains_stops_on_a_signal_resumes_evaluates_and_saves(recip
     assert "after step 2" in ended.output
     assert (results["devices"], results["xla_fallbacks"], results["stopped_by"]) == (2, [], None)
     assert checkpoint("run")["step"] == results["steps"] > 2 and log_lines("run")[-1][figure] == results[figure]
+
+
+def test_the_knn_probe_equals_eager_pytorchs(photos):
+    eager = train("linprobe", photos, "eager", "--probe knn --depth 1")
+    results = in_processes(on_replicas, train, "linprobe", photos, "run", "--probe knn --depth 1 --xla")[0].value
+    assert (results["devices"], results["xla_fallbacks"], results["n"]) == (2, [], 13)
+    assert results["loss"] == pytest.approx(eager["loss"], abs=1e-4)
 
 
 def with_and_without_a_reduction(photos, flags):

@@ -22,7 +22,7 @@ from util.errors import UsageError, did_you_mean
 from util.options import Declaration, Spec, option
 
 SMALL_MODEL_WIDTH, SMALL_INPUT = 192, 32
-_FROM_THE_RUN = {"in_chans", "probe_head", "target_width", "model_args"}
+_FROM_THE_RUN = {"in_chans", "probe_head", "probe_settings", "target_width", "model_args"}
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ class Run(Monitor):
         self._clock, self._cleanup, self._state = Clock(options), ExitStack(), TrainingState({})
         self._batches: Batches | None = None
         self._scored_on: str | None = None
+        self._spent_earlier: dict[str, float] | None = {}
         self._evaluated_at, self._images, self._seconds = -1, 0, 0.0
         self._has_begun = self._is_best = self._save_is_due = self._epoch_is_ended = self._epoch_is_closed = False
 
@@ -131,6 +132,7 @@ class Run(Monitor):
             )
         require_same_optimizer(saved_options(checkpoint), self.options, self.resume_from)
         self._state.load(checkpoint)
+        self._spent_earlier = checkpoint.get("spent")
         loader, changes = self._loader, changed_options(saved_options(checkpoint), self.options)
         self.epoch = checkpoint["epoch"] + 1  # the original programs saved only at the end of an epoch
         self.step = checkpoint.get("step", self.epoch * loader.steps_per_epoch)
@@ -340,9 +342,7 @@ class Run(Monitor):
             self._best.state_dict(),
             self.skipped,
         )
-        entries = self.entries | models.describe(self._state.model)
-        entries |= {"recipe": self.recipe, "epoch": self.epoch, "step": self.step}
-        entries |= {"args": plain_values(options), "progress": asdict(progress)}
+        entries = self._entries() | {"progress": asdict(progress)}
         names = [BEST] if self._is_best or (self._best.value is None and self._best.metric in self.figures) else []
         if self._epoch_is_closed and self._ends_epoch_of(options.epochs, options.ckpt_interval, options.keep_every):
             names.append(f"checkpoint-{self.epoch}.pth")
@@ -352,6 +352,17 @@ class Run(Monitor):
             raise self.failure(f"step {self.step} {error}") from None
         self._is_best = self._save_is_due = False
         self._clock.last_save = time.monotonic()
+
+    def _entries(self) -> dict[str, Any]:
+        entries = self.entries | models.describe(self._state.model) | {"args": plain_values(self.options)}
+        return entries | {"recipe": self.recipe, "epoch": self.epoch, "step": self.step, "spent": self._spent()}
+
+    def _spent(self) -> dict[str, float] | None:
+        """The seconds behind the weights, by hardware and over all starts. None if an earlier start kept no record."""
+        if (earlier := self._spent_earlier) is None:
+            return None
+        hardware = misc.backend().describe()
+        return earlier | {hardware: round(earlier.get(hardware, 0) + time.monotonic() - self._clock.started, 2)}
 
     def failure(self, fault: str) -> RunError:
         last_good = self._saver.last_good
@@ -372,6 +383,16 @@ class Run(Monitor):
         given = self.resume_from or getattr(self.options, "finetune", None) or getattr(self.options, "init", None)
         return self.finish(checkpoint=str(given))
 
+    def finish_without_steps(self, evaluation: Callable[[], Figures]) -> Figures:
+        """Scores and saves a model that was fitted in one go."""
+        self._evaluation = evaluation
+        self._begin()
+        if self.writer:
+            self.writer.write_config()
+        self._evaluate()
+        self._saver.save(self._state, self._entries(), [])
+        return self.finish()
+
     def finish(self, **more: Any) -> Figures:
         """Writes results.json, and returns what it holds."""
         backend = misc.backend()
@@ -384,6 +405,7 @@ class Run(Monitor):
             "skipped_steps": self.skipped,
             "dtype": self.precision,
             "seconds": round(time.monotonic() - self._clock.started, 1),
+            "spent": self._spent(),
             "images_per_second": self._images / self._seconds if self._images else None,
             **provenance(),
             "scored_on": misc.broadcast(self._scored_on),

@@ -17,6 +17,7 @@ from ..card import ModelCard
 from ..dinov2 import Dinov2Config
 from ..errors import ModelError
 from ..named_nets import OWN_NAMES, head_name, timm_recipe
+from ..probe import probe_kind
 from .onnx_export import write_onnx
 from .transformers_dinov2 import dinov2_to_transformers
 from .transformers_vit import to_transformers
@@ -31,6 +32,9 @@ def obstacles(model: Any) -> dict[str, str | None]:
     config = model.config
     if (kind := kind_of(config, model)) in MODELS.added:
         unknown = f'it has no "{kind}", which is a plugin\'s'
+        return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
+    if (probe := probe_kind(config)) != "linear":
+        unknown = f"it has no head like the {probe} probe's"
         return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
     if isinstance(config, Dinov2Config):
         joint = "its ViT has no head on both the class token and the patches" if config.joint_pool else None
