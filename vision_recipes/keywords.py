@@ -183,6 +183,7 @@ class _Finetune(TypedDict, total=False):
     lr_find: bool
     task: str | None
     balance: bool
+    random_weights: bool
 
 
 class _DropPath(TypedDict, total=False):
@@ -235,7 +236,9 @@ class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _M
 
 
 class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _DropPath, _CacheFeatures, total=False):
-    pass
+    probe: Literal["linear", "attentive", "knn"] | None
+    knn_neighbours: int
+    knn_temperature: float
 
 
 class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Init, _MinCrop, _Flip, _ValImages, _DropPath, _CacheFeatures, total=False):
