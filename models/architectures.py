@@ -118,8 +118,8 @@ class ViTConfig(EncoderConfig, HeadConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class NamedNetConfig(HeadConfig):
-    model: str  # `resnet18_cifar`, `fastnet`, or any name that timm knows
-    widths: tuple[int, ...] = ()  # of `fastnet`
+    model: str  # `resnet18_cifar`, `fastnet`, `smallnet`, or any name that timm knows
+    widths: tuple[int, ...] = ()  # of `fastnet` or `smallnet`
     model_args: dict[str, Any] = field(default_factory=dict, hash=False)  # for timm, from the weights' own file
 
 

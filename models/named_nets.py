@@ -1,4 +1,4 @@
-"""Classifiers that are built by name: timm's models, and the two networks for 32×32 images."""
+"""Classifiers that are built by name: timm's models, and our own for small images."""
 
 import re
 from functools import cache
@@ -10,9 +10,10 @@ from .architectures import NamedNetConfig
 from .card import ModelCard
 from .errors import ModelError
 from .fastnet import FastNet
+from .smallnet import SmallNet
 from .vit import classifier_head
 
-OWN_NAMES = ("fastnet", "resnet18_cifar")
+OWN_NAMES = ("fastnet", "resnet18_cifar", "smallnet")
 # timm takes these beside a model's own arguments. They would have it open files, download, or build no classifier.
 _FACTORY_ARGUMENTS = re.compile(
     r".*pretrained.*|.*checkpoint_path|cache_dir|model_(name|cls|cfg)|variant|feature_cfg|features_only|kwargs_filter"
@@ -23,8 +24,10 @@ _FACTORY_ARGUMENTS = re.compile(
 def build_named_net(config: NamedNetConfig) -> nn.Module:
     if config.model == "fastnet":
         return FastNet(config)
+    if config.model == "smallnet":
+        return SmallNet(config)
     if config.widths:
-        raise ModelError(f"widths belong to fastnet, not to {config.model}")
+        raise ModelError(f"widths belong to fastnet and smallnet, not to {config.model}")
     import timm  # takes a second, which the other models need not pay
 
     name, arguments = timm_recipe(config)
