@@ -18,6 +18,7 @@ from models.architectures import as_size
 from models.formats.weights import Weights
 from models.loading import read_weights
 from models.protocols import features
+from training.placement import seeded
 from training.run import Run
 from training.size_limits import MAX_HEADS, MAX_SIDE
 from training.statistics import GOOD_FIT
@@ -38,6 +39,10 @@ class TeacherOptions:
     )
     teacher_bands: tuple[int, ...] = option((), "the images' channels that it is shown, counted from 0", low=0)
     teacher_num_heads: int | None = option(None, "for original weights of an unpublished size", low=1, high=MAX_HEADS)
+
+    def teacher_hints(self) -> dict[str, Any]:
+        """For what a file may not tell. A decoder is never run, so nobody should be asked about it."""
+        return {"decoder_num_heads": 1} | ({"num_heads": self.teacher_num_heads} if self.teacher_num_heads else {})
 
 
 class Teacher(nn.Module):
@@ -66,11 +71,10 @@ class Teacher(nn.Module):
 
 
 def load_teacher(options: TeacherOptions, student: Any) -> Teacher:
-    source = options.teacher or SAMPLE_TEACHER
-    hints = {"decoder_num_heads": 1} | ({"num_heads": options.teacher_num_heads} if options.teacher_num_heads else {})
-    with misc.master_first():  # one download for each host
+    source, hints = options.teacher or SAMPLE_TEACHER, options.teacher_hints()
+    with misc.master_first(), seeded(0):  # one download for each host; and replicas that are threads take turns
         size = _input_size(options, read_weights(source, hints), student.config.input_size)
-    model: Any = models.load(source, input_size=size, **hints)
+        model: Any = models.load(source, input_size=size, **hints)
     millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
     shape = "×".join(map(str, (model.config.in_chans, *size)))
     misc.say(f"teacher: {model.source}, {millions:.2f} M parameters, images of {shape}")

@@ -2,6 +2,7 @@
 
 Each was made by `train(recipe, photos, folder, "--max_steps 3")`, and outputs.safetensors by `outputs_of`.
 Those under tasks/ are fine-tunings on the fixture `table`, with their runs' own predictions.csv.
+That under distill/ was made like the first ones, and has its outputs beside it.
 """
 
 import csv
@@ -9,7 +10,7 @@ import csv
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, checkpoint, main
+from support import ROOT, TEACHER, checkpoint, main
 
 import models
 
@@ -55,3 +56,13 @@ def test_a_tasks_checkpoint_predicts_the_same_and_resumes_under_its_config(task,
     assert main("finetune", f"{flags} --output_dir run")["steps"] == 4
     assert f"change the run: data_path labels.csv -> {table}\n" in capsys.readouterr().err
     assert checkpoint("run")["task"] == checkpoint(run)["task"]
+
+
+def test_a_students_checkpoint_computes_the_same_and_resumes_under_its_config(photos, capsys):
+    run = ROOT / "tests/compatibility/distill"
+    file, expected = run / "checkpoint-last.pth", load_file(run / "outputs.safetensors")["distill"]
+    torch.testing.assert_close(outputs_of(file), expected, rtol=0, atol=1e-4)
+    flags = f"--config {run}/config.yaml --resume {file} --data_path {photos} --teacher {TEACHER} --max_steps 4"
+    assert main("distill", f"{flags} --output_dir run")["steps"] == 4
+    assert f"data_path photos -> {photos}; teacher teacher.pth -> {TEACHER}\n" in capsys.readouterr().err
+    assert torch.equal(checkpoint("run")["projector"]["mean"], checkpoint(run)["projector"]["mean"])

@@ -104,6 +104,13 @@ def test_masked_pretraining_refuses_it_and_an_image_needs_one_patch(photos, tmp_
         models.load(tmp_path / "in", input_size=3)
 
 
+def test_a_bare_state_dict_of_it_is_not_mistaken_for_a_plain_vit(photos):
+    sizes = {"depth": 1, "embed_dim": 16, "num_heads": 2, "img_size": 28}
+    torch.save(timm.create_model("vit_small_patch14_dinov2", **sizes).state_dict(), "bare.pth")
+    with pytest.raises(ModelError, match=r"LayerScale.*facebook/dinov2-small"):
+        main("linprobe", f"--finetune bare.pth --num_heads 2 --data_path {photos}")
+
+
 @pytest.mark.hub
 def test_the_published_small_model_embeds_a_photograph_as_transformers_does(photos, tmp_path):
     folder, file = hub_folder("facebook/dinov2-small"), next(photos.rglob("*.png"))

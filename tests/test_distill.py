@@ -172,11 +172,16 @@ def test_the_quickstart_learns_from_the_samples_own_teacher():
 
 
 def test_a_sweep_pools_its_seeds(photos):
-    settings = f"teacher: {TEACHER}, data_path: {photos}, model: test_resnet, epochs: 1, precision: fp32"
-    Path("sweep.yaml").write_text(f"recipe: distill\noptions: {{{settings}}}\nseeds: [0, 1]\n")
+    settings = f"data_path: {photos}, model: test_resnet, epochs: 1, precision: fp32"
+    plan = f"recipe: distill\noptions: {{{settings}}}\nseeds: [0, 1]\ngrid: {{teacher: [{TEACHER}]}}"
+    Path("sweep.yaml").write_text(plan)
     [row] = main("sweep", "sweep.yaml --output_dir sweep")
-    losses = [log_lines(folder)[0]["val_loss"] for folder in Path("sweep").glob("seed*")]
+    losses = [log_lines(folder)[0]["val_loss"] for folder in Path("sweep").glob("*seed*")]
     assert len(losses) == 2 and row["val_loss"] == pytest.approx(np.mean(losses))
+    Path("sweep.yaml").write_text(plan.replace("]}", ", gone.pth]}"))
+    with pytest.raises(UsageError, match=r"gone\.pth"):
+        main("sweep", "sweep.yaml --output_dir second")
+    assert not list(Path().glob("second/*/*.pth"))
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.xla, pytest.mark.processes]
         ("linprobe", f"--depth 1 {MULTILABEL} --balance"),
         ("linprobe", f"--depth 1 {REGRESSION}"),
         ("cifar", "--widths 8"),
+        ("distill", "--depth 1 --train_images 16"),
         ("ijepa", "--depth 1 --train_images 16"),
         ("biggan", "--diffaugment --ema_start 8 --sample_every 4"),
     ],

@@ -10,6 +10,7 @@ from typing import Any
 
 from main_biggan import initial_weights
 from models import ModelError
+from models.loading import read_weights
 from recipes.gan.options import BigGANOptions
 from tools.compare import Row, compare
 from tools.runs import RECIPES, SCRIPTS, Finished, is_run, options_class, read_run
@@ -116,6 +117,8 @@ def _check_weights(runs: Sequence[Any]) -> None:
     starts = {(run.init, run.load_weights) for run in runs if isinstance(run, BigGANOptions) and run.init}
     for (init, suffix), network in itertools.product(starts, "GD"):
         initial_weights(init, network, suffix)
+    for teacher, options in {run.teacher: run for run in runs if getattr(run, "teacher", None)}.items():
+        read_weights(teacher, options.teacher_hints())
     checked = set()
     for options in (run for run in runs if not isinstance(run, BigGANOptions)):
         source = getattr(options, "finetune", None) or getattr(options, "init", None)

@@ -27,6 +27,11 @@ def read_vit(state: dict[str, Tensor], checkpoint: dict[str, Any], source: str, 
     """`hints` supply what neither shapes nor the checkpoint's settings tell, such as head counts."""
     saved = saved_settings(checkpoint)
     check_held(state, source)
+    if state.keys() & {"blocks.0.ls1.gamma", "blocks.0.gamma_1"}:  # without them it would compute something else
+        raise ModelError(
+            f"{source} scales its blocks' branches (LayerScale), which a plain ViT does not: "
+            "give it as a folder of transformers or timm, such as facebook/dinov2-small"
+        )
     try:
         fields = _encoder_fields(state, saved, hints, source)
         config: MAEConfig | ViTConfig
