@@ -156,5 +156,26 @@ def plot_by_class(precisions: Sequence[float | None], chance: Sequence[float], n
     return _rendered(figure)
 
 
+def plot_scores(panels: dict[str, list[tuple[str, list[float], int]]], axis: str) -> Image.Image:
+    """A panel for each title, with a row for each (name, values, colour): a dot for each value, a bar for the mean."""
+    rows = next(iter(panels.values()))
+    families, lacking = fonts_for("".join(name for name, _, _ in rows))
+    figure = _figure(9, 0.5 + len(panels) * (0.5 + 0.42 * len(rows)))
+    grid = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    for axes, (title, rows) in zip(grid, panels.items(), strict=True):
+        for row, (_, values, colour) in enumerate(rows):
+            if values:
+                mean = statistics.fmean(values)
+                axes.plot(values, [row] * len(values), "o", color=f"C{colour}", alpha=0.55)
+                axes.plot(mean, row, "|", color="black", markersize=14)
+                axes.annotate(f"{mean:.3g}", (max(values), row), (8, -3), textcoords="offset points", fontsize=9)
+        names = [textwrap.fill(printable(name, lacking), 40, max_lines=2, placeholder="…") for name, _, _ in rows]
+        axes.set_yticks(range(len(rows)), list(map(_literal, names)), fontsize=9, family=families)
+        axes.set(title=title, ylim=(len(rows) - 0.5, -0.5), xmargin=0.12)
+        axes.grid(alpha=0.3)
+    grid[-1].set_xlabel(_literal(axis))
+    return _rendered(figure)
+
+
 def _literal(text: str) -> str:
     return text.replace("$", r"\$")  # matplotlib reads $…$ as mathematics

@@ -66,7 +66,7 @@ def compare(paths: Sequence[str | File], picture: File) -> list[Row]:
     marks = ["status"] if any(row["status"] != "finished" for row in rows) else []
     counts = ["seeds", "runs"] if any(row["runs"] != row["seeds"] for row in rows) else ["seeds"]
     columns = {name: [_shown(name, row[name]) for row in rows] for name in (*differing, *marks, *counts)}
-    _print_table(columns | {name: [_figure_cell(group, name) for group in groups] for name in figures})
+    print_table(columns | {name: [_figure_cell(group, name) for group in groups] for name in figures})
     if "scored_on" in differing:
         print("rows that differ in scored_on were not scored on the same images, or are too old to tell")
 
@@ -134,7 +134,7 @@ def _figure_cell(group: list[Member], name: str) -> str:
     return cell + (f" ({len(values)} of {seeds})" if len(values) < seeds else "")
 
 
-def _print_table(columns: dict[str, list[str]]) -> None:
+def print_table(columns: dict[str, list[str]]) -> None:
     """On a terminal, columns that do not fit go on below, with the rows' numbers again."""
     room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     numbers = _padded(["#", *(str(row + 1) for row in range(len(columns["seeds"])))])

@@ -129,6 +129,31 @@ def _check_weights(runs: Sequence[Any]) -> None:
                 stored_fields(weights, sizes, type(weights.config), free=set())
 
 
+def survey(recipe: str, lines: dict[File, list[str]]) -> tuple[dict[File, Any], list[str]]:
+    """The options of the runs that are still to be made, by folder, and the names of those that diverged."""
+    pending, diverged = {}, []
+    for folder, line in lines.items():
+        parsed = parse_options(options_class(recipe), line, RECIPES[recipe][1])
+        parsed = parsed.in_own_terms() if recipe == "biggan" else parsed
+        earlier = _earlier_run(folder, parsed)
+        if earlier.status == "diverged" and not _changed(_REMEDIES, earlier, parsed):
+            print(f"{folder.name} diverged, and is not trained again: delete {folder} to retry it")
+            diverged.append(folder.name)
+        elif not _is_done(earlier):
+            pending[folder] = parsed
+    return pending, diverged
+
+
+def attempt(recipe: str, line: list[str]) -> bool:
+    """Whether the run ended well. A rate that diverges is a result, and no reason to lose the other runs."""
+    try:
+        SCRIPTS[recipe].main(line)
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return False
+    return True
+
+
 def main(argv: Sequence[object] | None = None) -> list[Row]:
     options = parse_options(SweepOptions, argv)
     file = find_config(options.config)
@@ -136,17 +161,8 @@ def main(argv: Sequence[object] | None = None) -> list[Row]:
     recipe = plan["recipe"]
     parent = as_file(options.output_dir or plan.get("output_dir") or Path("output_dir", Path(file.name).stem))
     lines = command_lines(plan, file, parent)
-    pending, failures = {}, []
     try:  # all of them before the first one starts
-        for folder, line in lines.items():
-            parsed = parse_options(options_class(recipe), line, RECIPES[recipe][1])
-            parsed = parsed.in_own_terms() if recipe == "biggan" else parsed
-            earlier = _earlier_run(folder, parsed)
-            if earlier.status == "diverged" and not _changed(_REMEDIES, earlier, parsed):
-                print(f"{folder.name} diverged, and is not trained again: delete {folder} to retry it")
-                failures.append(folder.name)
-            elif not _is_done(earlier):
-                pending[folder] = parsed
+        pending, failures = survey(recipe, lines)
         _check_weights([parsed for folder, parsed in pending.items() if not _has_checkpoint(folder)])
     except (UsageError, ModelError) as error:
         raise UsageError(f"{file}: {error}") from None
@@ -154,10 +170,7 @@ def main(argv: Sequence[object] | None = None) -> list[Row]:
 
     for number, folder in enumerate(pending, 1):
         print(f"\nrun {number} of {len(pending)}: {folder.name}", flush=True)
-        try:
-            SCRIPTS[recipe].main(lines[folder])
-        except RunError as error:  # a rate that diverges is a result, and no reason to lose the others
-            print(f"error: {error}", file=sys.stderr)
+        if not attempt(recipe, lines[folder]):
             failures.append(folder.name)
     begun = [folder for folder in lines if folder.name not in failures or is_run(Location(folder))]
     rows = compare(begun, parent / "comparison.png") if len(failures) < len(lines) else []

@@ -73,11 +73,11 @@ def _origin(run: Run, weights: Weights | None, labelled: bool) -> Origin | None:
         return None
     source = weights.source if weights and run.resumed is None else str(run.resume_from)
     record = content.get("data")
-    listed = misc.on_master(lambda: _list_beside(source))
+    listed = misc.on_master(lambda: list_beside(source))
     return Origin(source, saved_options(content), record, held_out.if_recorded(listed, record), is_new)
 
 
-def _list_beside(source: str) -> list[str] | None:
+def list_beside(source: str) -> list[str] | None:
     if is_url(source):  # a web server has no folders to look in
         return None
     place = Location(source)

@@ -19,7 +19,7 @@ if _SPELLINGS.is_checkout:
     _SPELLINGS.install()
 
 RECIPES = ("pretrain", "finetune", "linprobe", "cifar", "biggan", "distill")
-TOOLS = ("predict", "embed", "visualize", "export", "sample", "fid", "check_data", "sweep", "compare")
+TOOLS = ("predict", "embed", "visualize", "export", "sample", "fid", "check_data", "sweep", "compare", "baselines")
 _MODULES = {
     **{f"main_{name}": f"main_{name}" for name in RECIPES},
     **{f"engine_{name}": f"engine_{name}" for name in ("pretrain", "finetune", "gan", "distill")},

@@ -23,6 +23,7 @@ from main_pretrain import PretrainOptions
 from main_pretrain import main as _pretrain
 from models import ModelError, load, register_masking, register_model, register_target
 from recipes.gan.options import BigGANOptions
+from tools import baselines as _baselines
 from tools import check_data as _check_data
 from tools import compare as _compare
 from tools import embed as _embed
@@ -50,6 +51,7 @@ __all__ = [
     "Single",
     "Task",
     "UsageError",
+    "baselines",
     "biggan",
     "check_data",
     "cifar",
@@ -208,3 +210,11 @@ def sweep(config: Text, *, on_epoch: OnEpoch | None = None, **options: Unpack[ke
 def compare(runs: Text | Sequence[Text], **options: Unpack[keywords.Compare]) -> list[_compare.Row]:
     """The options in which runs differ, and their results as mean and spread over seeds."""
     return call(_compare.main, options, runs=runs)
+
+
+@takes(_baselines.BaselinesOptions)
+def baselines(
+    data: Data | None = None, *, val_data: Data | None = None, **options: Unpack[keywords.Baselines]
+) -> dict[str, Any]:
+    """Whether pretraining paid: the `sentence`, the `answers` by number of labels, the table's `rows`, and `notes`."""
+    return call(_baselines.main, options, data_path=data, val_data=val_data)

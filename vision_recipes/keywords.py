@@ -10,15 +10,7 @@ from ._calling import Text
 
 class _Config(TypedDict, total=False):
     config: Text | None
-    val_share: float
-    hold_out: bool
-    split_seed: int
     train_images: int | None
-    max_unreadable: float
-    cache: bool
-    cache_side: int
-    cache_dir: Text | None
-    device_augment: bool
     epochs: int
     batch_size: int | None
     effective_batch_size: int | None
@@ -90,6 +82,17 @@ class _Mirror(TypedDict, total=False):
     label_key: Text | None
     lenient_data: bool
     group_column: Text | None
+
+
+class _ValShare(TypedDict, total=False):
+    val_share: float
+    hold_out: bool
+    split_seed: int
+    max_unreadable: float
+    cache: bool
+    cache_side: int
+    cache_dir: Text | None
+    device_augment: bool
 
 
 class _Seed(TypedDict, total=False):
@@ -214,7 +217,11 @@ class _Num(TypedDict, total=False):
     num: int
 
 
-class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _MinCrop, _Flip, _ValImages, total=False):
+class _Task(TypedDict, total=False):
+    task: str
+
+
+class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _MinCrop, _Flip, _ValImages, total=False):
     decoder_embed_dim: int | None
     decoder_depth: int | None
     decoder_downsampling: int | None
@@ -231,17 +238,17 @@ class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _M
     use_byol_crop: bool
 
 
-class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _DropPath, total=False):
+class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _DropPath, total=False):
     layer_decay: float
 
 
-class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _DropPath, _CacheFeatures, total=False):
+class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _DropPath, _CacheFeatures, total=False):
     probe: Literal["linear", "attentive", "knn"] | None
     knn_neighbours: int
     knn_temperature: float
 
 
-class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Init, _MinCrop, _Flip, _ValImages, _DropPath, _CacheFeatures, total=False):
+class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Init, _MinCrop, _Flip, _ValImages, _DropPath, _CacheFeatures, total=False):
     teacher: Text | None
     teacher_input_size: int | Sequence[int] | None
     teacher_min_side: int | None
@@ -249,7 +256,7 @@ class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mi
     teacher_num_heads: int | None
 
 
-class Cifar(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _DropPath, total=False):
+class Cifar(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _DropPath, total=False):
     widths: int | Sequence[int] | None
     shift: int
     padding: Literal["zeros", "reflect"]
@@ -260,7 +267,7 @@ class Cifar(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirr
     head_lr: float
 
 
-class Biggan(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Mirror, _Seed, _OutputDir, _Init, _ExtractorWeights, total=False):
+class Biggan(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Mirror, _ValShare, _Seed, _OutputDir, _Init, _ExtractorWeights, total=False):
     dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10", "C10", "C100", "I32", "I64", "I128", "I256", "I32_hdf5", "I64_hdf5", "I128_hdf5", "I256_hdf5"]
     experiment_name: Text | None
     name_suffix: Text | None
@@ -381,9 +388,8 @@ class Fid(_Plugin, _Device, _IgnoreExif, _Seed, _ExtractorWeights, _BatchSize, t
     size: int | None
 
 
-class CheckData(_Plugin, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Output, total=False):
+class CheckData(_Plugin, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Output, _Task, total=False):
     strict: bool
-    task: str
 
 
 class Sweep(_OutputDir, total=False):
@@ -392,3 +398,17 @@ class Sweep(_OutputDir, total=False):
 
 class Compare(_Output, total=False):
     pass
+
+
+class Baselines(_Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _OutputDir, _Task, total=False):
+    train_images: int | Sequence[int] | None
+    checkpoint: Text | Sequence[Text] | None
+    seeds: int | Sequence[int] | None
+    public: Text | Sequence[Text] | None
+    metric: Text | None
+    pretraining_minutes: float | Sequence[float] | None
+    max_minutes: float
+    finetune_config: Text
+    scratch_config: Text
+    fastnet_config: Text | None
+    public_config: Text

@@ -1,0 +1,188 @@
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from data_pipeline.held_out import fingerprint, make_split
+from data_pipeline.image_set import Splits
+from data_pipeline.in_memory import in_memory
+from data_pipeline.options import DataOptions
+from data_pipeline.splits import at_most, find_splits, native_size, needs_split, require_classes
+from evaluation.metric import Metric
+from tools.contenders import Contender, fastnet_schedule, folder_name
+from tools.contest import Contest, duration
+from tools.lineage import Lineage, lineage_of, seen_by
+from tools.standings import report
+from training.tasks import TASKS
+from util.config import parse_options
+from util.config_files import find_config
+from util.errors import Interrupted, UsageError, did_you_mean
+from util.launch import DeviceOptions
+from util.options import option, specs
+from util.storage import Location
+
+PUBLIC = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
+PUBLIC_SIDE = 112  # for small images, on which 224 pixels take four times as long
+# A config may not choose the images, so these reach every run even at their defaults.
+_CHOOSE_IMAGES = {"dataset", "data_path", "val_data", "val_share", "hold_out", "split_seed", "task"}
+_CHOOSE_IMAGES |= {"path_column", "label_column", "label_key", "group_column"}
+
+
+@dataclass(frozen=True)
+class BaselinesOptions(DataOptions, DeviceOptions):
+    """Was pretraining worth it? Compare checkpoints with training from scratch. Run it again to continue."""
+
+    checkpoint: tuple[str, ...] = option((), "pretrained weights, as --finetune takes them", required=True)
+    train_images: tuple[int, ...] = option((), "one or more numbers of labelled images; unset: all", low=2)  # type: ignore[assignment]
+    seeds: tuple[int, ...] = option((0, 1, 2), "each chooses the labelled images, alike for all models", low=0)
+    public: tuple[str, ...] = option(PUBLIC, "public weights to probe beside them, or none")
+    task: str = option("single", "the kind of label", registry=TASKS)
+    metric: str | None = option(None, "the figure that decides; unset: the task's first, such as acc1")
+    pretraining_minutes: tuple[float, ...] = option((), "each checkpoint's, on this hardware; unset: its record", low=0)
+    max_minutes: float = option(20.0, "the most that a run from scratch gets in place of pretraining", low=0)
+    finetune_config: str = option("finetune/few_labels", "fine-tunes the checkpoints")
+    scratch_config: str = option("finetune/few_labels_scratch", "trains their architectures; its epochs are replaced")
+    fastnet_config: str | None = option(None, "unset: cifar/quickstart, with epochs and batch to suit the labels")
+    public_config: str = option("linprobe/few_labels", "probes the public weights")
+    output_dir: str | None = option(None, "a folder or URL; unset: one under output_dir/ for this data")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if empty := [name for name in ("checkpoint", "seeds") if not getattr(self, name)]:
+            raise UsageError(f"--{empty[0]} needs a value")
+        if len(self.pretraining_minutes) not in (0, len(self.checkpoint)):
+            raise UsageError(f"--pretraining_minutes takes a number for each of the {len(self.checkpoint)} checkpoints")
+
+    @property
+    def shared_flags(self) -> list[str]:
+        declared, flags = specs(BaselinesOptions), []
+        for name in [*specs(DataOptions), *specs(DeviceOptions), "task"]:
+            value = getattr(self, name)
+            if name != "train_images" and (name in _CHOOSE_IMAGES or value != declared[name].default):
+                flags += [f"--{name}", *value] if isinstance(value, tuple) else [f"--{name}={value}"]
+        return flags
+
+    def config(self, name: str, family: str) -> list[str]:
+        return ["--config", str(find_config(name, family=family)), *self.shared_flags]
+
+
+def _open(options: BaselinesOptions) -> tuple[Splits, list[str] | None]:
+    """The splits that every run will find, and the list of a made one."""
+    has_classes = TASKS[options.task].reads_classes
+    splits = find_splits(options, options.in_chans, labels="needed" if has_classes else "raw", full_precision=None)
+    if has_classes:
+        require_classes(splits)
+    if not needs_split(splits, options):
+        return splits, None
+    made = make_split(splits, options, None, None)
+    return replace(splits, train=made.train, val=made.val), made.listed
+
+
+def _metric(options: BaselinesOptions, splits: Splits) -> Metric:
+    metrics = {str(metric): metric for metric in TASKS[options.task](splits.class_names).metrics}
+    name = options.metric or next(iter(metrics))
+    if name not in metrics:
+        raise UsageError(f"--metric is one of {', '.join(metrics)}, not {name}.{did_you_mean(name, metrics)}")
+    return metrics[name]
+
+
+def _pretrained(source: str, minutes: float | None, options: BaselinesOptions, splits: Splits) -> list[Contender]:
+    """The checkpoint, and its architecture from scratch."""
+    lineage, start = lineage_of(source), [f"--finetune={source}"]
+    spent = lineage.spent if minutes is None else {"": 60 * minutes}
+    folder, flags = f"{folder_name(source)}-{lineage.digest[:8]}", options.config(options.finetune_config, "finetune")
+    tuned = Contender(source, "checkpoint", folder, "finetune", [*flags, *start], spent=spent)
+    tuned = _with_what_it_saw(tuned, lineage, options, splits)
+    if lineage.stages and lineage.outside:
+        tuned.notes.append(f"{source} learnt from {lineage.outside}, whose time and images are not counted")
+    pretraining, granted = sum((spent or {}).values()), 60 * options.max_minutes
+    name = f"its architecture from scratch{f' ({source})' if options.checkpoint[1:] else ''}"
+    if spent is None:
+        tuned.notes.append(
+            f"the time behind {source} is unknown, so {name} gets {duration(granted)} for it (--max_minutes). "
+            "Give --pretraining_minutes if you know it"
+        )
+    elif pretraining > granted:
+        tuned.notes.append(
+            f"{source} took {duration(pretraining)}, and {name} gets only {duration(granted)} for that. "
+            "For equal time, raise --max_minutes"
+        )
+    flags = [*options.config(options.scratch_config, "finetune"), *start, "--random_weights"]
+    granted = min(granted, pretraining) if spent else granted
+    return [tuned, Contender(name, "scratch", f"scratch-{folder}", "finetune", flags, rival=tuned, granted=granted)]
+
+
+def _with_what_it_saw(tuned: Contender, lineage: Lineage, options: BaselinesOptions, splits: Splits) -> Contender:
+    doubts, is_void, total = [], False, len(splits.held_out)
+    if not lineage.stages:
+        tuned.notes.append(f"{tuned.name} does not say what it was trained on, which may include the held-out images")
+    for stage in lineage.stages:
+        name = stage.origin.name
+        try:
+            seen, is_complete = seen_by(stage, splits.held_out, options)
+        except UsageError as error:
+            tuned.notes.append(f"whether {name} was trained on held-out images cannot be checked: {error}")
+            seen, is_complete = 0, True
+        if not is_complete:
+            tuned.notes.append(
+                f"the images of {name} are many: renamed copies of held-out ones were sought in a sample"
+            )
+        if seen:
+            how = f"{seen:,} of the {total:,} held-out images, {'with' if stage.had_labels else 'without'} their labels"
+            tuned.notes.append(f"{name} was trained on {how}. For a clean answer, give other images as --val_data")
+            doubts.append(f"it was trained on {how}")
+            is_void |= stage.had_labels
+        elif stage.had_labels:
+            tuned.notes.append(f"{name} was trained with labels, which the runs from scratch do not get")
+            doubts.append("it had learnt from further labels")
+    return replace(tuned, doubt=" and ".join(dict.fromkeys(doubts)), is_void=is_void)
+
+
+def _contenders(options: BaselinesOptions, splits: Splits, counts: list[int]) -> list[Contender]:
+    schedules = {} if options.fastnet_config else {count: fastnet_schedule(count) for count in counts}
+    flags = [*options.config(options.fastnet_config or "cifar/quickstart", "cifar"), "--model=fastnet"]
+    contenders = [Contender("fastnet from scratch", "scratch", "fastnet", "cifar", flags, schedules)]
+    minutes = options.pretraining_minutes or [None] * len(options.checkpoint)
+    for source, given in dict(zip(options.checkpoint, minutes, strict=True)).items():
+        contenders += _pretrained(source, given, options, splits)
+    for source in dict.fromkeys(options.public):
+        flags = [*options.config(options.public_config, "linprobe"), f"--finetune={source}"]
+        flags += [f"--input_size={PUBLIC_SIDE}"] if source in PUBLIC and _is_small(splits) else []
+        folder = f"public-{folder_name(source)}-{_digest(source)}"
+        contenders.append(Contender(f"a probe of {source}", "public", folder, "linprobe", flags))
+    return contenders
+
+
+def _is_small(splits: Splits) -> bool:
+    sample, _ = in_memory(at_most(splits.train, 16), 0)
+    return native_size(sample) is not None
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:8]
+
+
+def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
+    """Returns the contents of baselines.json: the `sentence`, the `answers` by labels, the `rows` and the `notes`."""
+    options = parse_options(BaselinesOptions, argv)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UsageError("baselines starts its runs itself: leave out torchrun or srun, and give --nproc or --xla")
+    splits, listed = _open(options)
+    counts, metric = sorted(set(options.train_images)) or [len(splits.train)], _metric(options, splits)
+    if counts[-1] > len(splits.train):
+        raise UsageError(f"--train_images {counts[-1]:,} is more than the {len(splits.train):,} that can be trained on")
+    if splits.has_classes and counts[0] < len(splits.class_names):
+        raise UsageError(f"--train_images {counts[0]} is less than one for each of {len(splits.class_names)} classes")
+    data = _digest(fingerprint(splits), fingerprint(replace(splits, val=splits.train)), options.task)
+    folder = Location(options.output_dir or f"output_dir/baselines-{data}")
+    contenders = _contenders(options, splits, counts)
+    print(f"data: {splits.description}, {len(splits.train):,} training and {len(splits.held_out):,} held-out images")
+    contest = Contest(folder, data, listed, counts, list(dict.fromkeys(options.seeds)))
+    del splits
+    try:
+        contest.enter(contenders)
+        contest.run()
+    except Interrupted as stop:
+        raise Interrupted(f"stopped. The same command continues in {folder}", stop.exit_status) from None
+    return report(contest, metric)

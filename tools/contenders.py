@@ -1,0 +1,116 @@
+"""The models that `baselines` compares, as command lines of the recipes, and how long each run takes."""
+
+import io
+import math
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field
+from typing import Any
+
+from tools.runs import RECIPES, SCRIPTS, options_class
+from tools.verdict import Role
+from training.data import list_beside
+from util.config import parse_options
+from util.errors import UsageError
+
+TRIAL_STEPS, TRIAL_SECONDS = 12, 20
+MAX_EPOCHS = 1_000_000
+# Only the last weights are scored, so nothing is chosen on the held-out images, and no time goes to scoring others.
+_ONE_EVALUATION = [
+    "--eval_interval=1000000",
+    "--eval_steps=none",
+    "--patience=none",
+    "--max_steps=none",
+    "--max_hours=none",
+    "--no_flip_eval",
+]
+_FEW_FILES = ["--ckpt_interval=1000000", "--keep_last=0", "--ckpt_minutes=5"]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    role: Role
+    folder: str  # the start of its runs' folders' names
+    recipe: str
+    flags: list[str]
+    by_labels: dict[int, list[str]] = field(default_factory=dict)  # further flags
+    spent: dict[str, float] | None = None  # a checkpoint's seconds of pretraining by hardware, if they are known
+    rival: "Contender | None" = None  # of a control at equal time: the checkpoint
+    granted: float = 0.0  # and the seconds that it gets in place of pretraining
+    notes: list[str] = field(default_factory=list)
+    doubt: str = ""  # these two as in `Scores`
+    is_void: bool = False
+
+    def line(self, labels: int, seed: int, epochs: int | None = None) -> list[str]:
+        """With other `epochs`, the warm-up keeps its share."""
+        line = [*self.flags, *self.by_labels.get(labels, ()), *_ONE_EVALUATION, *_FEW_FILES]
+        line += [f"--train_images={labels}", f"--seed={seed}"]
+        if epochs is None:
+            return line
+        usual = self.options(labels)
+        return [*line, f"--epochs={epochs}", f"--warmup_epochs={usual.warmup_epochs / usual.epochs * epochs:.4g}"]
+
+    def options(self, labels: int) -> Any:
+        return parse_options(options_class(self.recipe), self.line(labels, 0), RECIPES[self.recipe][1])
+
+
+def folder_name(source: str) -> str:
+    return re.sub(r"[^\w.+-]+", "_", source, flags=re.ASCII)[-40:].strip("._") or "weights"
+
+
+def fastnet_schedule(labels: int) -> list[str]:
+    """Through 100 epochs at batch 50 for 100 labels, and 40 at batch 100 for 1,000."""
+    return [f"--epochs={max(8, round(100 * (100 / labels) ** 0.4))}", f"--batch_size={min(100, max(2, labels // 2))}"]
+
+
+@dataclass(frozen=True)
+class Speed:
+    image_seconds: float
+    fixed_seconds: float  # opening the data, scoring and saving
+    batch: int
+    hardware: str
+
+    def epoch_seconds(self, labels: int) -> float:
+        batch = min(self.batch, labels)
+        return math.ceil(labels / batch) * batch * self.image_seconds
+
+    def seconds(self, labels: int, epochs: int) -> float:
+        return self.fixed_seconds + epochs * self.epoch_seconds(labels)
+
+    def epochs_in(self, seconds: float, labels: int) -> int:
+        return min(max(1, math.ceil((seconds - self.fixed_seconds) / self.epoch_seconds(labels))), MAX_EPOCHS)
+
+
+def measure(contender: Contender, labels: int, listed: list[str] | None, rival: Speed | None) -> Speed:
+    """Trains for a few steps and scores, which also shows at once whether the run can start, and on which split.
+
+    A control that will run for long is timed for longer, with what its epochs cost beside their steps.
+    """
+    line = [*contender.line(labels, 0), f"--max_steps={TRIAL_STEPS}", f"--max_hours={TRIAL_SECONDS / 3600}"]
+    fixed = rival.fixed_seconds if rival and contender.granted > 3 * TRIAL_SECONDS else None
+    if fixed is not None:
+        seconds = min(TRIAL_SECONDS, contender.granted / 15) + fixed
+        line = [*contender.line(labels, 0, MAX_EPOCHS), f"--max_hours={seconds / 3600}"]
+    with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder, quietly():
+        results = SCRIPTS[contender.recipe].main([*line, "--output_dir", folder])
+        if list_beside(folder) != listed:
+            raise UsageError(
+                "it has learnt labels of this data under another split, which fine-tuning keeps. "
+                "Give that run's --val_share and --split_seed, or other images as --val_data"
+            )
+    options = contender.options(labels)
+    batch = min(labels, options.effective_batch_size or options.batch_size * options.accum_iter * results["devices"])
+    images = results["steps"] * batch
+    training = images / results["images_per_second"] if images else 0.0  # a k-NN probe takes no steps
+    if fixed is not None:
+        training = max(training, results["seconds"] - fixed)
+    return Speed(training / max(images, 1), max(0.0, results["seconds"] - training), batch, results["hardware"])
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
