@@ -4,7 +4,7 @@ from itertools import chain, count
 from torch import Tensor
 
 from data_pipeline.draws import Draws
-from models import MAEConfig
+from models.architectures import AutoencoderConfig
 from models.masking import draw_masks
 
 
@@ -12,7 +12,7 @@ from models.masking import draw_masks
 class WithMasks:
     """Makes a loader yield `(imgs, ids_keep, ids_restore)`. Drawn on the host, masks are the same on any device."""
 
-    config: MAEConfig
+    config: AutoencoderConfig
 
     def __call__(self, images: Tensor, labels: Tensor, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
         purposes = chain(["mask"], (f"mask {call}" for call in count(1)))

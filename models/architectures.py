@@ -123,6 +123,43 @@ class NamedNetConfig(HeadConfig):
     model_args: dict[str, Any] = field(default_factory=dict, hash=False)  # for timm, from the weights' own file
 
 
+@dataclass(frozen=True, kw_only=True)
+class ConvMAEConfig(ImageConfig):
+    model: str  # this and the next two are the encoder's, as in `NamedNetConfig`
+    widths: tuple[int, ...] = ()
+    model_args: dict[str, Any] = field(default_factory=dict, hash=False)
+    patch_size: int  # of the squares that are hidden and predicted: the encoder has no patches
+    decoder_embed_dim: int = 32
+    decoder_depth: int = 1
+    norm_pix_loss: bool = False
+    mask_ratio: float = 0.6
+    mask_downsampling: int = 1
+    masking: str = "random"
+    target: str = "pixels"
+    target_width: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        (height, width), side = self.input_size, self.patch_size * self.mask_downsampling
+        if height % side or width % side:
+            raise ModelError(f"patch_size × mask_downsampling, {side}, does not divide input_size {height}×{width}")
+
+    @property
+    def grid(self) -> Size:
+        return self.input_size[0] // self.patch_size, self.input_size[1] // self.patch_size
+
+    @property
+    def pred_size(self) -> int:
+        return self.patch_size
+
+    def as_classifier(self, probe: bool = False) -> NamedNetConfig:
+        names = ("input_size", "in_chans", "model", "widths", "model_args")
+        return NamedNetConfig(**{name: getattr(self, name) for name in names})
+
+
+AutoencoderConfig = MAEConfig | ConvMAEConfig
+
+
 def _check_width(width_name: str, width: int, heads_name: str, heads: int) -> None:
     if width % heads:
         raise ModelError(f"{heads_name} {heads} does not divide {width_name} {width}")

@@ -7,9 +7,19 @@ from typing import Any, TypeVar, get_type_hints
 
 from torch import nn
 
-from .architectures import EncoderConfig, HeadConfig, ImageConfig, MAEConfig, NamedNetConfig, ViTConfig, named_sizes
+from .architectures import (
+    ConvMAEConfig,
+    EncoderConfig,
+    HeadConfig,
+    ImageConfig,
+    MAEConfig,
+    NamedNetConfig,
+    ViTConfig,
+    named_sizes,
+)
 from .biggan import BigGANConfig, Generator
 from .card import ModelCard
+from .conv_mae import ConvAutoencoder
 from .dinov2 import Dinov2, Dinov2Config
 from .errors import ModelError
 from .mae import MaskedAutoencoder
@@ -35,6 +45,7 @@ class Kind:
 MODELS = Registry(
     "model",
     mae=Kind(MaskedAutoencoder, MAEConfig),
+    conv_mae=Kind(ConvAutoencoder, ConvMAEConfig, encoder="encoder"),
     vit=Kind(VisionTransformer, ViTConfig),
     dinov2=Kind(Dinov2, Dinov2Config),
     named=Kind(build_named_net, NamedNetConfig),
@@ -131,11 +142,11 @@ def describe(model: Any) -> dict[str, Any]:
         "task": {"task": normalization.pop("task"), "fitted": normalization.pop("fitted")},
         "normalization": normalization,
     }
-    kind = MODELS.added.get(architecture["kind"])
+    kind, is_added = MODELS.get(architecture["kind"]), architecture["kind"] in MODELS.added
     if kind and kind.encoder:
         encoder = _architecture(model.get_submodule(kind.encoder))
         entries["encoder_part"] = {"name": kind.encoder, "architecture": encoder}
-    elif kind and kind.config_class.as_classifier is EncoderConfig.as_classifier:
+    elif kind and is_added and kind.config_class.as_classifier is EncoderConfig.as_classifier:
         # It is fine-tuned in our own ViT, for which nobody should need its plugin.
         entries["as_vit"] = {"kind": "vit"} | {name: architecture[name] for name in sorted(field_names(EncoderConfig))}
     return entries

@@ -103,6 +103,8 @@ def weights_in(content: dict[str, Any] | Path, source: str, hints: dict[str, Any
         elif holds_biggan(content):
             raise ModelError(f"{source} holds a BigGAN, not an autoencoder or a classifier")
         elif _is_ours(content):
+            if hints.get("with_decoder") and content["architecture"]["kind"] == "conv_mae":
+                entry = entry or "model"
             weights = _own_weights(content, source, entry, hints.get("for_classifier", False))
         else:
             weights = read_foreign(content, source, hints, entry)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from .architectures import MAEConfig, Size
 from .card import ModelCard
 from .decoders import CrossDecoder, Latent, SelfAttentionDecoder
-from .masking import draw_masks
+from .masking import given_or_random_masks
 from .patches import count_groups, patchify, resize_positions, sincos_positions, take
 from .protocols import Losses, batch_means
-from .targets import measured_width, patch_statistics, target_values
+from .targets import measured_width, standardised, target_values
 from .transformer import Encoder, LayerNorm
 
 
@@ -62,10 +62,7 @@ class MaskedAutoencoder(Encoder):
         patches = self.patchify(imgs) if config is self.config else patchify(imgs, self.patch_size)
 
         # Mask. By rank, the visible patches come first, and then those that are scored.
-        if ids_keep is None or ids_restore is None:
-            if ids_keep is not None or ids_restore is not None:
-                raise TypeError("give both ids_keep and ids_restore, or neither")
-            ids_keep, ids_restore = _random_masks(config, imgs, mask_ratio)
+        ids_keep, ids_restore = given_or_random_masks(config, imgs, ids_keep, ids_restore, mask_ratio)
         visible, share = ids_keep.shape[1], config.pred_share if self.training else 1.0
         last = visible + max(1, round((ids_restore.shape[1] - visible) * share))
 
@@ -104,10 +101,7 @@ class MaskedAutoencoder(Encoder):
 
     def targets(self, patches: Tensor) -> Tensor:
         """What is predicted of these patches' pixels, or of another target's values."""
-        if not self.config.norm_pix_loss:
-            return patches
-        mean, deviation = patch_statistics(patches)
-        return (patches - mean) / deviation
+        return standardised(patches) if self.config.norm_pix_loss else patches
 
     def accept_size(self, size: Size) -> MAEConfig:
         """Lets `forward` mask and reconstruct images of this size too, and returns the architecture at that size."""
@@ -129,13 +123,6 @@ class MaskedAutoencoder(Encoder):
 
 
 _OUR_LOSSES = MaskedAutoencoder.losses
-
-
-def _random_masks(config: MAEConfig, imgs: Tensor, mask_ratio: float | None) -> tuple[Tensor, Tensor]:
-    config = config if mask_ratio is None else replace(config, mask_ratio=mask_ratio)
-    device = imgs.device if config.masking == "random" else "cpu"  # other rules read the numbers that they draw
-    ids_keep, ids_restore = draw_masks(config, lambda count: torch.rand(len(imgs), count, device=device))
-    return ids_keep.to(imgs.device), ids_restore.to(imgs.device)
 
 
 def _resizer(old: Size, new: Size) -> str:

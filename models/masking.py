@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from .architectures import MAEConfig, Size
+from .architectures import AutoencoderConfig, Size
 from .errors import ModelError
 from .patches import count_groups, masks_from_noise
 from .registry import Registry
@@ -54,7 +55,7 @@ def register_masking(name: str) -> Callable[[Rule], Rule]:
     return MASKINGS.register(name)
 
 
-def draw_masks(config: MAEConfig, draw: Draw) -> tuple[Tensor, Tensor]:
+def draw_masks(config: AutoencoderConfig, draw: Draw) -> tuple[Tensor, Tensor]:
     """`ids_keep` and `ids_restore`, by the config's rule."""
     group = config.mask_downsampling
     squares, kept = count_groups(config.grid, config.mask_ratio, group)
@@ -67,6 +68,19 @@ def draw_masks(config: MAEConfig, draw: Draw) -> tuple[Tensor, Tensor]:
         # The hidden squares rank last, in a random order of their own: `pred_share` takes the first of them.
         noise = noise + 2 * (order.argsort(dim=1) >= kept)
     return masks_from_noise(noise, config.grid, config.mask_ratio, group)
+
+
+def given_or_random_masks(
+    config: AutoencoderConfig, imgs: Tensor, keep: Tensor | None, restore: Tensor | None, mask_ratio: float | None
+) -> tuple[Tensor, Tensor]:
+    if keep is not None and restore is not None:
+        return keep, restore
+    if keep is not None or restore is not None:
+        raise TypeError("give both ids_keep and ids_restore, or neither")
+    config = config if mask_ratio is None else replace(config, mask_ratio=mask_ratio)
+    device = imgs.device if config.masking == "random" else "cpu"  # other rules read the numbers that they draw
+    keep, restore = draw_masks(config, lambda count: torch.rand(len(imgs), count, device=device))
+    return keep.to(imgs.device), restore.to(imgs.device)
 
 
 def _checked(name: str, draw: Draw, batch: int, grid: Size, count: int) -> Tensor:

@@ -22,7 +22,7 @@ class SmallNet(Backbone):
             *(nn.Sequential(convolution(a, b, stride=2), convolution(b, b)) for a, b in pairwise(widths)),
         )
         self.add_module("head", head)  # last: Muon and layer decay take the layers in order
-        self.num_features = widths[-1]
+        self.num_features, self.feature_info = widths[-1], [{"reduction": 2 ** len(widths)}]  # as timm names them
 
     def forward_features(self, imgs: Tensor) -> Tensor:
         """[batch, num_features, rows, columns], as timm's networks give it."""
@@ -30,6 +30,9 @@ class SmallNet(Backbone):
 
     def features(self, imgs: Tensor) -> Tensor:
         return self.forward_features(imgs).mean(dim=(2, 3))
+
+    def tokens(self, imgs: Tensor) -> Tensor:
+        return self.forward_features(imgs).flatten(2).transpose(1, 2)
 
     def group_matcher(self, coarse: bool = False) -> dict[str, str]:
         """The layers of timm's layer decay."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .architectures import MAEConfig, Size
+from .architectures import AutoencoderConfig, Size
 from .errors import ModelError
 from .hog import draw_hog, hog
 from .patches import patchify, unpatchify
@@ -48,7 +48,7 @@ def register_target(name: str, draw: Drawing = as_tiles) -> Callable[[Compute], 
     return register
 
 
-def target_values(config: MAEConfig, imgs: Tensor) -> Tensor:
+def target_values(config: AutoencoderConfig, imgs: Tensor) -> Tensor:
     """[batch, predicted patches, width], by the config's target, and never at a lower precision than `imgs`."""
     size = config.pred_size
     with torch.autocast(imgs.device.type, enabled=False):
@@ -61,10 +61,15 @@ def target_values(config: MAEConfig, imgs: Tensor) -> Tensor:
     return values if values.is_floating_point() else values.float()
 
 
-def measured_width(config: MAEConfig) -> int:
+def measured_width(config: AutoencoderConfig) -> int:
     blank = torch.zeros(2, config.in_chans, *config.input_size, device="cpu")
     return target_values(config, blank).shape[-1]
 
 
 def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
     return patches.mean(dim=-1, keepdim=True), (patches.var(dim=-1, keepdim=True) + 1e-6).sqrt()
+
+
+def standardised(patches: Tensor) -> Tensor:
+    mean, deviation = patch_statistics(patches)
+    return (patches - mean) / deviation

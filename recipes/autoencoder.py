@@ -10,12 +10,13 @@ from data_pipeline.draws import Draws
 from data_pipeline.image_set import Splits
 from data_pipeline.masks import WithMasks
 from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, ModelCard, build
-from models.architectures import EncoderConfig, default_decoder
+from models.architectures import AutoencoderConfig, EncoderConfig, default_decoder
 from models.build import MODELS, configure, field_names, kind_of
 from models.formats.weights import Weights
 from models.masking import MASKINGS
 from models.targets import TARGETS
 from models.transfer import summarise, transfer
+from recipes.convolutional import convolutional_architecture, convolutional_name
 from training.architecture import ModelOptions, fields_from_data, normalisation, plugin_fields, stored_fields
 from training.placement import seeded
 from training.size_limits import MAX_DEPTH, MAX_HEADS, MAX_WIDTH, check_vit_size
@@ -31,7 +32,9 @@ _DECODER_LAYOUT |= {"target"}
 
 @dataclass(frozen=True)
 class MaskingOptions:
-    mask_ratio: float | None = option(None, "the hidden share; unset: the checkpoint's, or 0.75", above=0, below=1)
+    mask_ratio: float | None = option(
+        None, "the hidden share; unset: the checkpoint's, or 0.75; a convnet's 0.6", above=0, below=1
+    )
     mask_downsampling: int | None = option(None, "hide patches in squares of k×k", low=1, high=MAX_GROUP)
     masking: str | None = option(None, "which patches to hide; unset: the checkpoint's, or random", registry=MASKINGS)
 
@@ -58,8 +61,12 @@ class AutoencoderOptions(MaskingOptions, DecoderOptions, ModelOptions):
 def build_autoencoder(
     options: AutoencoderOptions, splits: Splits, weights: Weights | None, resuming: bool
 ) -> MaskedAutoencoder:
-    config = _architecture(options, splits, weights, resuming)
-    check_vit_size(asdict(config))
+    config: AutoencoderConfig
+    if name := convolutional_name(options, weights):
+        config = convolutional_architecture(name, options, splits, weights, resuming)
+    else:
+        config = _architecture(options, splits, weights, resuming)
+        check_vit_size(asdict(config))
     needed_by = weights and weights.source
     MASKINGS.find(config.masking, needed_by)
     TARGETS.find(config.target, needed_by)
@@ -70,7 +77,10 @@ def build_autoencoder(
     model.card = ModelCard(card.mean, card.std, full_precision=card.full_precision)
     if weights and not resuming:
         has_same_target = getattr(weights.config, "target", "pixels") == config.target
-        report = transfer(weights, model, leave_out=() if has_same_target else ("decoder_pred.",))
+        taker = model.get_submodule("encoder") if kind_of(weights.config) == "named" else model
+        if options.eval and taker is not model:
+            raise UsageError(f"--eval would score random weights: {weights.source} has no decoder")
+        report = transfer(weights, taker, leave_out=() if has_same_target else ("decoder_pred.",))
         misc.say(str(report))
         if report.new and options.eval:
             raise UsageError(f"--eval would score random weights: {weights.source} lacks {summarise(report.new)}")
@@ -81,7 +91,10 @@ def _architecture(options: AutoencoderOptions, splits: Splits, weights: Weights 
     name = options.model or options.default_model
     plugins = [name for name, kind in MODELS.added.items() if issubclass(kind.config_class, MAEConfig)]
     if name not in (*MAE_SIZES, *plugins):
-        hint = did_you_mean(name, [*MAE_SIZES, *plugins]) or " If a file of yours registers it, add --plugin FILE.py"
+        hint = did_you_mean(name, [*MAE_SIZES, "smallnet", *plugins]) or (
+            " There are mae_vit_…, smallnet, and timm's ResNets and ConvNeXts."
+            " If a file of yours registers it, add --plugin FILE.py"
+        )
         raise UsageError(f'there is no autoencoder named "{name}".{hint}')
     kind, stored_kind = name if name in plugins else "mae", weights and kind_of(weights.config)
     if stored_kind in ("mae", *plugins) and not options.model:
@@ -110,11 +123,13 @@ def _architecture(options: AutoencoderOptions, splits: Splits, weights: Weights 
             fields.pop("target_width", None)
     else:
         stored_name = getattr(weights.config, "model", stored_kind)
-        raise UsageError(f"{weights.source} is a {stored_name}: pretraining continues only from MAE's ViTs")
+        raise UsageError(
+            f"{weights.source} is a {stored_name}: only MAE's ViTs, smallnet, ResNets and ConvNeXts are pretrained"
+        )
     return configure(kind, fields | given)
 
 
-def _try_masks(config: MAEConfig) -> None:
+def _try_masks(config: AutoencoderConfig) -> None:
     """Refuses a mask that hides all or nothing, and a rule under which a run could not be resumed exactly."""
     masks, nothing = WithMasks(config), torch.empty(0)
     first, second = (masks(nothing, nothing, Draws(0, 0, np.arange(8)))[2] for _ in range(2))

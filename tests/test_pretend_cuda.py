@@ -3,7 +3,7 @@
 import pytest
 import torch
 from stand_ins.pretend_cuda import pretend_cuda
-from support import MULTILABEL, REGRESSION, assert_same_moments, main, train, write_photos
+from support import MULTILABEL, REGRESSION, SMALLNET, assert_same_moments, main, train, write_photos
 
 from models import MaskedAutoencoder
 
@@ -15,6 +15,7 @@ RECIPES = [
     ("pretrain", "--precision bf16 --eval_steps 2 --clip_grad 1 --batch_size 4 --accum_iter 2 --max_steps 4"),
     ("pretrain", "--cross_decoder --pred_share 0.5 --stage_sizes 8 --epochs 3 --device_augment --masking block"),
     ("pretrain", "--data_path {jpegs} --input_size 16 --device_augment --activation_checkpointing --max_steps 3"),
+    ("pretrain", f"{SMALLNET} --target hog --precision fp16 --max_steps 3"),
     ("finetune", "--precision fp16 --drop_path 0.1 --reprob 0.5 --flip_eval --max_steps 3"),
     ("finetune", f"{MULTILABEL} --balance --depth 1 --precision fp16 --max_steps 3"),
     ("linprobe", f"{REGRESSION} --depth 1 --precision bf16"),

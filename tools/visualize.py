@@ -10,6 +10,7 @@ from data_pipeline.masks import WithMasks
 from data_pipeline.splits import at_most
 from evaluation.inference import centre_view
 from evaluation.pictures import reconstruct, reconstruction_sheet
+from models import NamedNetConfig
 from models.protocols import Autoencoder
 from tools.inputs import InferenceOptions
 from util import misc
@@ -33,6 +34,8 @@ class VisualizeOptions(InferenceOptions):
 
 def visualize(options: VisualizeOptions) -> Image.Image:
     model, images = options.open()
+    if isinstance(model.config, NamedNetConfig) and not model.config.nb_classes and "#" not in str(options.checkpoint):
+        model, images = replace(options, checkpoint=f"{options.checkpoint}#model").open()  # it stood for its encoder
     if not isinstance(model, Autoencoder):
         raise UsageError(f"{options.checkpoint} has no decoder to reconstruct with: give a pretraining checkpoint")
     images, shown = at_most(images, options.num), []

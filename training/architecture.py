@@ -97,6 +97,7 @@ def starting_weights(run: Run | None, options: ModelOptions, source: str | None)
         if options.eval:
             raise UsageError("--eval needs weights to score: give a checkpoint with --resume")
         return None
+    hints["with_decoder"] = hasattr(options, "decoder_num_heads")
     hints["for_classifier"] = hasattr(options, "finetune")
     with misc.master_first():  # one download for each host
         return read_weights(source, hints)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from models.architectures import EncoderConfig, Size
+from models.architectures import ConvMAEConfig, EncoderConfig, Size
 from training.options import ScheduleOptions
 from util import misc
 from util.errors import UsageError
@@ -28,7 +28,7 @@ class ResolutionOptions(StageOptions, ScheduleOptions):
             raise UsageError("each stage ends after the one before it: give rising --stage_ends")
 
 
-def sizes_by_epoch(options: ResolutionOptions, config: EncoderConfig) -> list[Size]:
+def sizes_by_epoch(options: ResolutionOptions, config: EncoderConfig | ConvMAEConfig) -> list[Size]:
     """Stages are whole epochs, so that a run compiles once for each and resumes from its step alone."""
     count, (height, width) = len(options.stage_sizes), config.input_size
     shares = options.stage_ends or [(index + 1) / (count + 1) for index in range(count)]

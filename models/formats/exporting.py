@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..architectures import EncoderConfig, MAEConfig, NamedNetConfig, ViTConfig
+from ..architectures import ConvMAEConfig, EncoderConfig, MAEConfig, NamedNetConfig, ViTConfig
 from ..biggan import BigGANConfig, Generator
 from ..build import MODELS, describe, kind_of
 from ..card import ModelCard
@@ -39,7 +39,7 @@ def obstacles(model: Any) -> dict[str, str | None]:
     if isinstance(config, Dinov2Config):
         joint = "its ViT has no head on both the class token and the patches" if config.joint_pool else None
         return {"timm": joint, "transformers": None, "safetensors": None, "onnx": None}
-    foreign = isinstance(config, BigGANConfig) or getattr(config, "model", None) in OWN_NAMES
+    foreign = isinstance(config, BigGANConfig | ConvMAEConfig) or getattr(config, "model", None) in OWN_NAMES
     transformers = None
     if not isinstance(config, EncoderConfig):
         transformers = "it takes only our ViTs"
