@@ -8,13 +8,16 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Literal
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
 
 import main_pretrain
+from data_pipeline import decoded_cache
 from util.cli import exit_with
 from util.config import parse_options
 from util.options import option
@@ -30,6 +33,7 @@ class LargeSetOptions:
     case: Literal["both", "array", "cache"] = option("both", "what to measure")
     megabytes: int = option(1500, "the size of the .npy file", low=1)
     images: int = option(1_000_000, "how many files are cached", low=100)
+    first_start: bool = option(False, "time the start that decodes them too, which takes minutes")
     folder: str | None = option(None, "where the sets are written, and then removed; unset: the temporary folder")
 
 
@@ -80,6 +84,12 @@ def write_files(root: Path, count: int) -> Path:
     return root
 
 
+def fill_cache(files: Path, flags: Sequence[object]) -> None:
+    """As a first start does, but decodes only one of the files, which are all alike."""
+    with patch.object(decoded_cache, "_decoded", lambda images, side: repeat(images.read(0), len(images))):
+        one_step(files, flags)
+
+
 def main(argv: Sequence[object] | None = None) -> dict[str, dict[str, float]]:
     options = parse_options(LargeSetOptions, argv)
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
@@ -90,9 +100,12 @@ def main(argv: Sequence[object] | None = None) -> dict[str, dict[str, float]]:
             found[f"an array of {options.megabytes:,} MB"] = in_fresh_process(array)
         if options.case != "array":
             files = write_files(folder / "files", options.images)
-            for start in ("first", "second"):
-                figures = in_fresh_process(files, "--cache", "--cache_dir", folder / "cache")
-                found[f"{options.images:,} files with --cache, {start} start"] = figures
+            flags, case = ("--cache", "--cache_dir", folder / "cache"), f"{options.images:,} files with --cache"
+            if options.first_start:
+                found[f"{case}, first start"] = in_fresh_process(files, *flags)
+            else:
+                fill_cache(files, flags)
+            found[f"{case}, second start"] = in_fresh_process(files, *flags)
     for case, figures in found.items():
         print(f"{case}: {figures['seconds']:.1f} s, {figures['megabytes']:.0f} MB of private memory")
     return found

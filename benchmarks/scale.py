@@ -1,10 +1,10 @@
-"""How long a run takes to open a large data set of each kind, the first time and the second.
+"""How long a run takes to open a large data set of each kind, once its indexes are made.
 
     python -m benchmarks.scale --images 1000000
 
 Each start is a fresh process that lists the images, reads their labels and makes a held-out split, as a classifier
-does; its imports are not timed. The images are hard links to one small file, and the shards to one shard, so the data takes little room and is
-in the system's file cache.
+does; its imports are not timed. The images are hard links to one small file, and the shards to one shard, so the data
+takes little room and is in the system's file cache. `benchmarks.large_sets` measures `--cache`.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +27,9 @@ from PIL import Image
 
 from data_pipeline.in_memory import SMALL_SIDE
 from data_pipeline.options import DataOptions
-from data_pipeline.splits import open_splits
+from data_pipeline.sources.index_cache import Arrays
+from data_pipeline.sources.shard_index import _Indexer
+from data_pipeline.splits import find_splits, open_splits
 
 CLASSES = 100
 SHARDS = 100
@@ -112,10 +115,20 @@ def array(root: Path, count: int) -> Path:
     return root / "x.npy"
 
 
-SOURCES = {
-    **{write.__name__: write for write in (folders, table, ids, json_lines, shards, parquet, array)},
-    "folders_cached": folders,
-}
+SOURCES = {write.__name__: write for write in (folders, table, ids, json_lines, shards, parquet, array)}
+INDEXED = ("shards", "parquet")  # the others' first start is like their second
+
+
+def make_indexes(options: DataOptions) -> None:
+    """As a first start does, but reads only one of the tar shards, which are all alike."""
+    read, known = _Indexer.index, list[Arrays]()
+
+    def index(indexer: _Indexer) -> Arrays:
+        known.append(known[0] if known else read(indexer))
+        return known[0]
+
+    with patch.object(_Indexer, "index", index):
+        find_splits(options, None, labels="needed")
 
 
 def start(options: DataOptions) -> tuple[int, float, float]:
@@ -139,14 +152,15 @@ def main() -> None:
     parser.add_argument("--sources", nargs="+", choices=SOURCES, default=list(SOURCES))
     parser.add_argument("--scratch", help="where the data is written, and then deleted")
     arguments = parser.parse_args()
-    lines = ["| Source | Images | First start (s) | Second start (s) | Its peak memory (MB) |", "|---|---|---|---|---|"]
+    lines = ["| Source | Images | Second start (s) | Peak memory (MB) |", "|---|---|---|---|"]
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         for name in arguments.sources:
             path = SOURCES[name](Path(scratch), arguments.images)
-            cached = name.endswith("_cached")
-            options = DataOptions(data_path=str(path), cache_dir=f"{scratch}/cache", cache=cached, cache_side=8)
-            (_, first, _), (count, second, memory) = in_new_process(options), in_new_process(options)
-            lines.append(f"| {name} | {count:,} | {first:.1f} | {second:.1f} | {memory:,.0f} |")
+            options = DataOptions(data_path=str(path), cache_dir=f"{scratch}/cache")
+            if name in INDEXED:
+                make_indexes(options)
+            count, seconds, memory = in_new_process(options)
+            lines.append(f"| {name} | {count:,} | {seconds:.1f} | {memory:,.0f} |")
             print(lines[-1], flush=True)
     print("", *lines, sep="\n")
 

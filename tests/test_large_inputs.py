@@ -55,7 +55,7 @@ def test_a_cache_sees_a_change_that_keeps_a_files_size_and_date_and_files_that_s
 def test_the_benchmark_of_large_sets_reuses_its_cache(monkeypatch, capsys):
     monkeypatch.setattr(large_sets, "in_fresh_process", lambda data, *flags: large_sets.one_step(data, flags))
     found = large_sets.main(["--megabytes", 1, "--images", 100, "--folder", "."])
-    assert len(found) == 4 and capsys.readouterr().out.count("cache: reusing") == 2
+    assert len(found) == 3 and capsys.readouterr().out.count("cache: reusing") == 2
 
 
 @pytest.mark.parametrize(

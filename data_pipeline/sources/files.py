@@ -44,9 +44,9 @@ class PackedNames:
     """Many names in two arrays. A list of strings would be copied into every forked worker by its reference counts."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        packed = bytearray()
+        packed, encoding, errors = bytearray(), sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
         for name in names:
-            packed += os.fsencode(name) + b"\0"
+            packed += f"{name}\0".encode(encoding, errors)
         self.text = np.frombuffer(packed, np.uint8)
         self.ends = np.flatnonzero(self.text == 0)
 

@@ -83,10 +83,16 @@ class _Listing:
         split_column, split_in, width = table.columns.split(self.request), cache(split_named), table.columns.width
         # A folder's train/ is not scored just because one table lists it together with test/.
         by_folder = self.request.scoring and not self.request.names_train and split is None
-        inside = table.base.parts[len(table.file.parent.parts) :]
+        inside, named = table.base.parts[len(table.file.parent.parts) :], set[bool]()
         for line, path, cells in table.rows():
             if by_folder:
                 split = split_in(inside[0] if inside else path.rpartition("/")[0].partition("/")[0])
+                named.add(split is not None)
+                if len(named) > 1 and split_column is None:
+                    raise UsageError(
+                        f"{table.file} lists images both inside and outside a split's folder, such as train/."
+                        " To score them all, give the table itself as --data_path"
+                    )
             if split_column is not None and not (split := split_in(name := cell_at(cells, split_column))):
                 raise UsageError(f'{table.sheet.place(line)}: the split is "{name}". Use train, val or test.')
             if len(cells) != width and present and not self.fault:
