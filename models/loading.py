@@ -140,7 +140,7 @@ def _own_weights(checkpoint: dict[str, Any], source: str, entry: str | None, for
         prefix = f"{part['name']}."
         state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
     config = _own_config(architecture, source)
-    run = {name: checkpoint[name] for name in ("recipe", "args", "data") if name in checkpoint}
+    run: dict[str, Any] = {name: checkpoint[name] for name in ("recipe", "args", "data") if name in checkpoint}
     return Weights(config, state, card_of(checkpoint), source, keeps_pooling=bool(part), run=run)
 
 

@@ -402,10 +402,10 @@ def test_a_table_of_train_and_test_folders_is_split_by_them(tmp_path, above):
 
 def test_a_class_called_train_does_not_split_a_table(tmp_path):
     names = ["car/1.png", "train/1.png", "test/1.png"]
-    table = write(make(tmp_path, *names) / "labels.csv", "path,label", *map("{},{}".format, names, "aba"))
+    table = write(make(tmp_path / "set", *names) / "labels.csv", "path,label", *map("{},{}".format, names, "aba"))
     assert contents(table, "needed") == (PAIRS, None)
     with pytest.raises(UsageError, match="both inside and outside"):
-        opened(tmp_path, "needed", scoring=True, label_column="label")
+        opened(table.parent, "needed", scoring=True, label_column="label")
 
 
 @pytest.mark.parametrize(
