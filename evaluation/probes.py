@@ -1,6 +1,5 @@
 """Frozen features: a cache for the linear probe, and a closed-form probe that is quick enough for pretraining."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,11 @@ from torch import Tensor
 
 from data_pipeline.image_set import ImageSet, TensorImages
 from data_pipeline.options import ReadingOptions
-from evaluation.inference import Outputs, centre_view, features_of, tokens_of
-from models.errors import ModelError
-from models.formats.files import read_file
+from evaluation.feature_cache import cached_outputs, digest_of
+from evaluation.inference import centre_view, features_of, tokens_of
 from models.named_nets import head_name
 from models.probe import probe_kind
 from util import misc
-from util.files import replacing
 
 RIDGE = 0.01  # beside standardised features' unit variance
 
@@ -48,14 +45,9 @@ def cached_features(
     encoder = {key: value for key, value in model.state_dict().items() if not key.startswith(f"{head_name(model)}.")}
     encoder = misc.backend().fetch(encoder)
     heads = [getattr(model.config, name, None) for name in ("num_heads", "norm_eps", "global_pool", "model")]
-    file = folder / f"{kind}-{misc.on_master(lambda: _fingerprint(encoder, images, (settings, heads, precision)))}.pt"
-    outputs = _read_cache(file)
-    if not misc.vote(outputs is not None, "all") or outputs is None:
-        misc.say(f"features: computing those of {len(images):,} images")
-        outputs = encode(model, images, options, batch_size, precision)
-        _write_cache(file, outputs)
-    else:
-        misc.say(f"features: reusing {file}")
+    heads += [name for name in ("joint_pool", "antialias") if getattr(model.config, name, False)]
+    key = digest_of(encoder, (settings, heads, precision))
+    outputs = cached_outputs(lambda: encode(model, images, options, batch_size, precision), images, key, folder, kind)
     names = np.array([images.name(index) for index in outputs.indices.tolist()])
     return TensorImages(outputs.values, labels_of(images, outputs.indices).numpy(), names), outputs.left_out
 
@@ -69,26 +61,3 @@ def labelled_features(
         return outputs.values, labels_of(images, outputs.indices), outputs.left_out
     kept, left_out = cached_features(model, images, options, batch_size, precision, options.cache_path)
     return kept.pixels, torch.as_tensor(kept.labels), left_out
-
-
-def _read_cache(file: Path) -> Outputs | None:
-    try:
-        return Outputs(**read_file(file))
-    except (OSError, ModelError):  # missing or damaged
-        return None
-
-
-def _write_cache(file: Path, outputs: Outputs) -> None:
-    if misc.backend().local_rank == 0:
-        try:
-            with replacing(file) as partial:
-                torch.save(vars(outputs), partial)
-        except (OSError, RuntimeError) as error:
-            misc.warn(f"the features cannot be kept in {file.parent}: {error}")
-
-
-def _fingerprint(weights: dict[str, Tensor], images: ImageSet, settings: object) -> str:
-    digest = hashlib.blake2b(repr(settings).encode(), digest_size=16)
-    for key, value in weights.items():
-        digest.update(key.encode() + value.numpy().tobytes())
-    return images.fingerprint(digest.digest())

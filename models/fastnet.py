@@ -25,7 +25,7 @@ class FastNet(nn.Module):
         self.whiten = nn.Conv2d(config.in_chans, widths[0], kernel_size=2)
         self.whiten.weight.requires_grad_(False)
         self.stages = nn.Sequential(*(_stage(*pair) for pair in pairwise(widths)))
-        if config.probe_head:
+        if config.probe_head or not config.nb_classes:
             self.head = classifier_head(widths[-1], config.nb_classes, probe=True, deviation=0.01)
         else:
             self.head = nn.Linear(widths[-1], config.nb_classes, bias=False)
@@ -44,7 +44,7 @@ class FastNet(nn.Module):
         if output == "tokens":
             return x.flatten(2).transpose(1, 2)
         features = F.max_pool2d(x, x.shape[2:]).flatten(1)
-        if output == "features":
+        if output == "features" or not self.config.nb_classes:
             return features
         return self.head(features) if self.config.probe_head else self.head(features) / features.shape[1]
 

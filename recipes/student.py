@@ -34,7 +34,6 @@ def build_student(options: StudentOptions, splits: Splits, weights: Weights | No
     config = choose_architecture(options, replace(splits, class_names=()), weights, resuming, probe=True)
     with seeded(options.seed):
         student: Any = models.build(replace(config, probe_head=False))
-    student.get_classifier().requires_grad_(False)  # some keep a layer of no outputs
     card = normalisation(options, splits, weights)
     student.card = ModelCard(card.mean, card.std, full_precision=card.full_precision)
     if weights and not resuming:

@@ -53,7 +53,7 @@ def test_the_held_out_loss_is_the_share_of_transformers_variance_that_the_studen
     assert again["val_loss"] == pytest.approx(results["val_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("student", ["vit_micro_patch4 --depth 1", "test_resnet"])
+@pytest.mark.parametrize("student", ["vit_micro_patch4 --depth 1", "test_resnet", "fastnet --model_fields widths=8"])
 def test_the_result_is_the_student_alone_which_the_other_commands_take_whole(student, photos, capsys):
     short = f"--data_path {photos} --batch_size 8 --max_steps 1 --precision fp32"
     main("distill", f"--teacher {RELEASED / 'cifar'} --model {student} {short} --output_dir run")
@@ -158,8 +158,8 @@ def test_a_live_teacher_resumes_exactly_in_a_bucket_and_is_probed_beside_its_stu
 
 @pytest.mark.processes
 def test_two_sharded_ranks_train_a_convolutional_student_as_one_device_does(photos):
-    flags = f"--teacher {TEACHER} --model test_resnet --data_path {photos} --precision fp32 --sync_bn --max_steps 2"
-    flags += " --effective_batch_size 16 --probe_interval 1 --warmup_epochs 1"
+    flags = f"--teacher {TEACHER} --model smallnet --model_fields widths=4,8 --data_path {photos}"
+    flags += " --precision fp32 --sync_bn --max_steps 2 --effective_batch_size 16 --probe_interval 1 --warmup_epochs 1"
     two = in_processes(main, "distill", f"{flags} --fsdp --output_dir two", ranks=2)[0].value
     assert two["val_loss"] == pytest.approx(main("distill", f"{flags} --output_dir one")["val_loss"], rel=1e-3)
     assert_same_moments("two", "one", 1e-2)
@@ -167,12 +167,12 @@ def test_two_sharded_ranks_train_a_convolutional_student_as_one_device_does(phot
 
 def test_the_quickstart_learns_from_the_samples_own_teacher():
     lines = []
-    results = api.distill(train_images=1000, val_images=200, precision="fp32", output_dir="run", on_epoch=lines.append)
-    assert results["val_loss"] < 0.9 and lines == log_lines("run")
+    results = api.distill(train_images=640, val_images=200, precision="fp32", output_dir="run", on_epoch=lines.append)
+    assert results["val_loss"] < 0.85 and lines == log_lines("run")
 
 
 def test_a_sweep_pools_its_seeds(photos):
-    settings = f"data_path: {photos}, model: test_resnet, epochs: 1, precision: fp32"
+    settings = f"data_path: {photos}, model: smallnet, epochs: 1, precision: fp32"
     plan = f"recipe: distill\noptions: {{{settings}}}\nseeds: [0, 1]\ngrid: {{teacher: [{TEACHER}]}}"
     Path("sweep.yaml").write_text(plan)
     [row] = main("sweep", "sweep.yaml --output_dir sweep")
