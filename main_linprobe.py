@@ -13,6 +13,7 @@ from data_pipeline.views import ResizedCropView, View
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view
 from evaluation.probes import cached_features, labelled_features
+from models import HeadConfig
 from models.formats.weights import Weights
 from models.probe import COMPARED_AT_ONCE, LinearProbe, probe_kind, set_probe, token_shape
 from recipes.classifier import ClassifierOptions, build_classifier
@@ -102,8 +103,8 @@ def linprobe(options: ProbeOptions) -> dict[str, Any]:
 
 
 def _choose_probe(options: ProbeOptions, whole: Weights | None) -> str:
-    kind = options.probe or "linear"
-    if whole and getattr(whole.config, "nb_classes", 0):
+    kind: str = options.probe or "linear"
+    if whole is not None and isinstance(whole.config, HeadConfig) and whole.config.nb_classes:
         kind = probe_kind(whole.config)
         if options.probe not in (None, kind):
             raise UsageError(

@@ -75,7 +75,7 @@ class NeighbourHead(nn.Module):
 
     def remember(self, features: Tensor, labels: Tensor) -> None:
         """Takes over `features`, which are too large to copy."""
-        self.directions, self.labels = F.normalize(features, dim=1, out=features), labels
+        self.directions, self.labels = nn.Buffer(F.normalize(features, dim=1, out=features)), nn.Buffer(labels)
 
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):  # in 16 bits, near neighbours would tie

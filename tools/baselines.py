@@ -6,7 +6,7 @@ from typing import Any
 
 from data_pipeline.held_out import fingerprint, make_split
 from data_pipeline.image_set import Splits
-from data_pipeline.in_memory import in_memory
+from data_pipeline.in_memory import SMALL_SIDE, in_memory
 from data_pipeline.options import DataOptions
 from data_pipeline.splits import at_most, find_splits, native_size, needs_split, require_classes
 from evaluation.metric import Metric
@@ -56,7 +56,7 @@ class BaselinesOptions(DataOptions, DeviceOptions):
 
     @property
     def shared_flags(self) -> list[str]:
-        declared, flags = specs(BaselinesOptions), []
+        declared, flags = specs(BaselinesOptions), list[str]()
         for name in [*specs(DataOptions), *specs(DeviceOptions), "task"]:
             value = getattr(self, name)
             if name != "train_images" and (name in _CHOOSE_IMAGES or value != declared[name].default):
@@ -94,10 +94,8 @@ def _pretrained(source: str, minutes: float | None, options: BaselinesOptions, s
     folder, flags = f"{folder_name(source)}-{lineage.digest[:8]}", options.config(options.finetune_config, "finetune")
     tuned = Contender(source, "checkpoint", folder, "finetune", [*flags, *start], spent=spent)
     tuned = _with_what_it_saw(tuned, lineage, options, splits)
-    if lineage.stages and lineage.outside:
-        tuned.notes.append(f"{source} learnt from {lineage.outside}, whose time and images are not counted")
     pretraining, granted = sum((spent or {}).values()), 60 * options.max_minutes
-    name = f"its architecture from scratch{f' ({source})' if options.checkpoint[1:] else ''}"
+    name = f"the architecture of {source} from scratch"
     if spent is None:
         tuned.notes.append(
             f"the time behind {source} is unknown, so {name} gets {duration(granted)} for it (--max_minutes). "
@@ -117,6 +115,9 @@ def _with_what_it_saw(tuned: Contender, lineage: Lineage, options: BaselinesOpti
     doubts, is_void, total = [], False, len(splits.held_out)
     if not lineage.stages:
         tuned.notes.append(f"{tuned.name} does not say what it was trained on, which may include the held-out images")
+    elif lineage.outside:
+        tuned.notes.append(f"{tuned.name} learnt from {lineage.outside}, whose time and images are not counted")
+        doubts.append(f"it learnt from {lineage.outside}")
     for stage in lineage.stages:
         name = stage.origin.name
         try:
@@ -142,13 +143,15 @@ def _with_what_it_saw(tuned: Contender, lineage: Lineage, options: BaselinesOpti
 def _contenders(options: BaselinesOptions, splits: Splits, counts: list[int]) -> list[Contender]:
     schedules = {} if options.fastnet_config else {count: fastnet_schedule(count) for count in counts}
     flags = [*options.config(options.fastnet_config or "cifar/quickstart", "cifar"), "--model=fastnet"]
+    is_small = _is_small(splits)
+    flags += [] if is_small or options.fastnet_config else [f"--input_size={SMALL_SIDE}"]
     contenders = [Contender("fastnet from scratch", "scratch", "fastnet", "cifar", flags, schedules)]
     minutes = options.pretraining_minutes or [None] * len(options.checkpoint)
     for source, given in dict(zip(options.checkpoint, minutes, strict=True)).items():
         contenders += _pretrained(source, given, options, splits)
     for source in dict.fromkeys(options.public):
         flags = [*options.config(options.public_config, "linprobe"), f"--finetune={source}"]
-        flags += [f"--input_size={PUBLIC_SIDE}"] if source in PUBLIC and _is_small(splits) else []
+        flags += [f"--input_size={PUBLIC_SIDE}"] if source in PUBLIC and is_small else []
         folder = f"public-{folder_name(source)}-{_digest(source)}"
         contenders.append(Contender(f"a probe of {source}", "public", folder, "linprobe", flags))
     return contenders

@@ -107,7 +107,10 @@ def measure(contender: Contender, labels: int, listed: list[str] | None, rival: 
     training = images / results["images_per_second"] if images else 0.0  # a k-NN probe takes no steps
     if fixed is not None:
         training = max(training, results["seconds"] - fixed)
-    return Speed(training / max(images, 1), max(0.0, results["seconds"] - training), batch, results["hardware"])
+    rest = max(0.0, results["seconds"] - training)
+    if getattr(options, "cache_features", False):  # those of the held-out images are now kept
+        rest *= labels / (labels + results["n"])
+    return Speed(training / max(images, 1), rest, batch, results["hardware"])
 
 
 @contextmanager

@@ -68,7 +68,7 @@ class Contest:
         seconds = sum(self._estimate(contender, labels) for contender, labels, _ in left)
         print(printable(f"{len(left)} of {len(runs)} runs are left, for about {duration(seconds)}, in {self.folder}"))
         for number, (contender, labels, seed) in enumerate(runs, 1):
-            heading = printable(f"\nrun {number} of {len(runs)}: {contender.name}, {labels:,} labels, seed {seed}")
+            heading = printable(f"run {number} of {len(runs)}: {contender.name}, {labels:,} labels, seed {seed}")
             self._make(contender, labels, seed, heading)
             if contender.rival and self._correct(contender, labels, seed):
                 self._make(contender, labels, seed, f"{heading}, again: it did not take the time that it is due")
@@ -78,7 +78,7 @@ class Contest:
 
     def _make(self, contender: Contender, labels: int, seed: int, heading: str) -> None:
         if self._is_pending(contender, labels, seed):
-            print(heading, flush=True)
+            print(f"\n{heading}", flush=True)
             try:
                 attempt(contender.recipe, self._line(contender, labels, seed))
             except ModelError as error:
@@ -87,9 +87,10 @@ class Contest:
                 self._note(f"a run of {contender.name} is left out: {error}")
 
     def _is_pending(self, contender: Contender, labels: int, seed: int) -> bool:
+        place, line = self._place(contender, labels, seed), self._line(contender, labels, seed)
         with quietly():
-            lines = {self._place(contender, labels, seed): self._line(contender, labels, seed)}
-            return bool(survey(contender.recipe, lines)[0])
+            pending, _ = survey(contender.recipe, {place: line})
+        return bool(pending)
 
     def _place(self, contender: Contender, labels: int, seed: int) -> Location:
         epochs = f",epochs={self._epochs(contender, labels)}" if contender.rival else ""
@@ -104,7 +105,7 @@ class Contest:
     def _speed(self, contender: Contender) -> Speed:
         key = f"speed of {contender.folder} with {' '.join(contender.flags)}"
         if key not in self._plan:
-            rival = contender.rival and self._speeds[contender.rival.folder]
+            rival = self._speeds[contender.rival.folder] if contender.rival else None
             self._keep(key, asdict(measure(contender, self.counts[-1], self._listed, rival)))
         return Speed(**self._plan[key])
 

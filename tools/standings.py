@@ -25,7 +25,7 @@ def report(contest: Contest, metric: Metric) -> dict[str, Any]:
     judged = {count: judge(found, metric) for count, found in scores.items()}
     listed = [each for found in scores.values() for each in found]
     rows = [_row(each, metric) for each in listed]
-    results = {
+    results: dict[str, Any] = {
         "sentence": sentence(list(judged.values())),
         "answers": {str(count): answer for count, (answer, _) in judged.items()},
         "rows": rows,

@@ -87,7 +87,8 @@ def judge(scores: Sequence[Scores], metric: Metric) -> tuple[Answer, str]:
         doubts += [each.doubt if each.by_seed else f"{each.name} failed" for each in scores if each.role == "scratch"]
     if public and sign * public[0].mean > sign * best.mean:
         doubts.append(f"{public[0].name} reaches {public[0].mean:.3g}")
-    return answer, clause + (f", though {' and '.join(filter(None, doubts))}" if any(doubts) else "")
+    link = "though" if answer == "yes" or best.is_void else "while"
+    return answer, clause + (f", {link} {' and '.join(filter(None, doubts))}" if any(doubts) else "")
 
 
 def sentence(judged: Sequence[tuple[Answer, str]]) -> str:
