@@ -132,6 +132,7 @@ class ConvMAEConfig(ImageConfig):
     decoder_embed_dim: int = 32
     decoder_depth: int = 1
     norm_pix_loss: bool = False
+    visible_weight: float = 0.0  # in the loss, where a hidden patch's is 1
     mask_ratio: float = 0.6
     mask_downsampling: int = 1
     masking: str = "random"

@@ -83,9 +83,10 @@ class ConvAutoencoder(nn.Module):
         return losses if output == "losses" else (batch_means(losses), pred, hidden.float())
 
     def losses(self, imgs: Tensor, pred: Tensor, mask: Tensor) -> Losses:
-        """Each image's mean squared error on its hidden patches."""
+        """Each image's mean squared error on its hidden patches and, by `visible_weight`, on the others."""
         errors = (pred.float() - self.targets(target_values(self.config, imgs))).square().mean(dim=-1)
-        return (errors * mask).sum(dim=1) / mask.sum(dim=1)
+        weights = mask + self.config.visible_weight * (1 - mask)
+        return (errors * weights).sum(dim=1) / weights.sum(dim=1)
 
     def targets(self, patches: Tensor) -> Tensor:
         return standardised(patches) if self.config.norm_pix_loss else patches

@@ -11,6 +11,7 @@ from .errors import ModelError
 from .hog import draw_hog, hog
 from .patches import patchify, unpatchify
 from .registry import Registry
+from .texture import texture
 
 Compute = Callable[[Tensor, int], Tensor]
 Drawing = Callable[[Tensor, int, Size], Tensor]
@@ -29,7 +30,9 @@ class Target:
     draw: Drawing
 
 
-TARGETS = Registry("target", pixels=Target(patchify, unpatchify), hog=Target(hog, draw_hog))
+TARGETS = Registry(
+    "target", pixels=Target(patchify, unpatchify), hog=Target(hog, draw_hog), texture=Target(texture, as_tiles)
+)
 
 
 def register_target(name: str, draw: Drawing = as_tiles) -> Callable[[Compute], Compute]:

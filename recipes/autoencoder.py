@@ -50,6 +50,7 @@ class DecoderOptions:
     pred_share: float | None = option(None, "with it, train on this share of the hidden patches", above=0, high=1)
     norm_pix_loss: bool | None = option(None, "standardise each target patch; unset: the checkpoint's, or false")
     target: str | None = option(None, "what to predict; unset: the checkpoint's, or pixels", registry=TARGETS)
+    visible_weight: float | None = option(None, "a convnet also predicts visible patches, at this weight", low=0)
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def build_autoencoder(
     config: AutoencoderConfig
     if name := convolutional_name(options, weights):
         config = convolutional_architecture(name, options, splits, weights, resuming)
+    elif options.visible_weight:
+        raise UsageError("--visible_weight belongs to convolutional networks: for a ViT, set it to 0")
     else:
         config = _architecture(options, splits, weights, resuming)
         check_vit_size(asdict(config))

@@ -13,7 +13,7 @@ from training.architecture import ModelOptions, stored_fields
 from util.errors import UsageError
 
 OWN_INPUT, TIMM_INPUT = 64, 224  # for images that are large, or of several sizes
-_MASKING = {"mask_ratio", "mask_downsampling", "masking", "norm_pix_loss"}
+_MASKING = {"mask_ratio", "mask_downsampling", "masking", "norm_pix_loss", "visible_weight"}
 _LAYOUT = {"input_size", "patch_size", "decoder_embed_dim", "decoder_depth", "target"}
 
 
@@ -35,7 +35,7 @@ def convolutional_architecture(
 ) -> ConvMAEConfig:
     if misplaced := options.given(field_names(MAEConfig) - field_names(ConvMAEConfig)):
         raise UsageError(f"--{min(misplaced)} belongs to our ViTs, not to {name}: leave it out")
-    given = options.given_for(ConvMAEConfig)
+    given = options.given_for(ConvMAEConfig) | options.given({"visible_weight"})
     fields: dict[str, Any] = {"model": name, "in_chans": splits.train.channels, "input_size": _size(name, splits)}
     if weights:
         fields |= stored_fields(weights, given, ConvMAEConfig, _MASKING if resuming else _MASKING | _LAYOUT)

@@ -41,14 +41,15 @@ def test_no_hidden_pixel_reaches_a_prediction_and_visible_ones_do(name, channels
         assert torch.equal(pred, blind) and not torch.allclose(pred, other)
 
 
-def test_the_loss_is_the_mean_squared_error_of_the_hidden_pixels():
+@pytest.mark.parametrize("weight", [0, 1])
+def test_the_loss_is_the_mean_squared_error_of_the_hidden_pixels_or_of_all(weight):
     model, imgs = (
-        models.build(ConvMAEConfig(model="smallnet", input_size=(8, 12), patch_size=4)),
+        models.build(ConvMAEConfig(model="smallnet", input_size=(8, 12), patch_size=4, visible_weight=weight)),
         torch.randn(2, 3, 8, 12),
     )
     loss, pred, mask = model(imgs)
     pixels = imgs.unfold(2, 4, 4).unfold(3, 4, 4).permute(0, 2, 3, 4, 5, 1).reshape(2, 6, 48)
-    torch.testing.assert_close(loss, (pred - pixels)[mask == 1].square().mean())
+    torch.testing.assert_close(loss, (pred - pixels)[mask + weight > 0].square().mean())
 
 
 def test_smallnet_learns_resumes_exactly_and_serves_every_recipe_and_tool(photos, capsys):
@@ -108,6 +109,7 @@ def test_sizes_come_from_the_data(size, flags, expected, patch, tmp_path):
     ("flags", "message"),
     [
         (f"{SMALLNET} --cross_decoder", "--cross_decoder belongs to our ViTs"),
+        ("--visible_weight 1", "belongs to convolutional networks"),
         (f"{SMALLNET} --patch_size 5", "does not divide input_size 16×16"),
         (f"{CONVOLUTIONAL} --model test_convnext --input_size 16", "needs images of 32 pixels or more"),
         (f"{CONVOLUTIONAL} --model fastnet", 'no autoencoder named "fastnet"'),

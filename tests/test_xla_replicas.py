@@ -39,7 +39,7 @@ XLA = DeviceOptions(xla=True, precision="fp32")
 # A recipe joins by one line: its flags, and a figure of its evaluation.
 RECIPES = {
     "pretrain": ("--depth 1 --num_workers 1", "val_loss"),
-    "pretrain smallnet": (f"{SMALLNET} --target hog --patch_size 4 --optimizer muon", "val_loss"),
+    "pretrain smallnet": (f"{SMALLNET} --target texture --patch_size 4 --optimizer muon", "val_loss"),
     "finetune": ("--depth 1 --clip_grad 1", "acc1"),
     "linprobe": ("--depth 1", "acc1"),
     "linprobe attentive": ("--depth 1 --probe attentive", "acc1"),
