@@ -123,7 +123,7 @@ class Evaluation:
     def __call__(self) -> dict[str, Any]:
         pupil, plan, options = self.pupil, self.plan, self.plan.options
         losses = collect(pupil, self.loader, lambda b: pupil(normalised_for(pupil, b[0]), b[1]), plan.precision)
-        figures = {"val_loss": losses.values.double().mean().item()}
+        figures: dict[str, Any] = {"val_loss": losses.values.double().mean().item()}
         done, interval = self.run.epoch + 1, options.probe_interval
         if interval and (done % interval == 0 or done == options.epochs or options.eval):
             encoding = options, plan.batches.per_rank, plan.precision
@@ -131,6 +131,6 @@ class Evaluation:
             figures |= {"probe_acc1": self._probe(*own), "teacher_probe_acc1": self.teacher_acc1}
         return figures | {"n": len(losses.values), "left_out": self.targets.left_out + losses.left_out}
 
-    def _probe(self, train: Outputs, val: Outputs) -> Any:
+    def _probe(self, train: Outputs, val: Outputs) -> float:
         labels = labels_of(self.train, train.indices), labels_of(self.val, val.indices)
         return ridge_accuracy(train.values, labels[0], val.values, labels[1])

@@ -161,7 +161,7 @@ def _own_config(architecture: dict[str, Any], source: str) -> Config:
 def _folder_weights(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
     config = read_json(folder / "config.json")
     readers = dict.fromkeys(("vit_mae", "vit"), read_transformers) | dict.fromkeys(MODEL_TYPES, read_dinov2)
-    if "architecture" not in config and (kind := config.get("model_type")) not in readers:
+    if "architecture" not in config and (kind := str(config.get("model_type"))) not in readers:
         raise ModelError(f"{source} is a {kind} model: only {', '.join(readers)} and timm's models are read")
     weights = (read_timm if "architecture" in config else readers[kind])(folder, source, hints)
     return dataclasses.replace(weights, card=dataclasses.replace(weights.card, **config.get("vision_recipes_task", {})))

@@ -58,7 +58,7 @@ def build_classifier(
     if weights and is_whole:
         _require_matching_head(weights, splits)
         probe = getattr(weights.config, "probe_head", False)
-    config = choose_architecture(options, splits, weights, resuming, probe)
+    config = choose_architecture(options, splits, weights, resuming, probe, options.drop_path)
     with seeded(options.seed):
         model: Any = models.build(config)
 
@@ -101,7 +101,7 @@ def _require_matching_head(weights: Weights, splits: Splits) -> None:
 
 
 def choose_architecture(
-    options: ClassifierOptions, splits: Splits, weights: Weights | None, resuming: bool, probe: bool
+    options: ModelOptions, splits: Splits, weights: Weights | None, resuming: bool, probe: bool, drop_path: float
 ) -> HeadConfig:
     name = (options.model or options.default_model).removeprefix("timm/")
     if weights:
@@ -130,7 +130,7 @@ def choose_architecture(
         fields = {"model": name} | fields_from_data({}, splits)
         if name not in OWN_NAMES and native_size(splits.train) is None:
             fields["input_size"] = 224
-    head: dict[str, Any] = {"nb_classes": len(splits.class_names), "drop_path": options.drop_path, "probe_head": probe}
+    head: dict[str, Any] = {"nb_classes": len(splits.class_names), "drop_path": drop_path, "probe_head": probe}
     head |= {} if resuming or options.eval else {"probe_settings": {}}
     return configure(kind, fields | given | head)
 

@@ -31,7 +31,8 @@ class StudentOptions(ModelOptions):
 
 def build_student(options: StudentOptions, splits: Splits, weights: Weights | None, resuming: bool) -> Any:
     """A classifier without a head. A ViT learns in its class token, which is what a probe will read."""
-    config = choose_architecture(options, replace(splits, class_names=()), weights, resuming, probe=True)
+    unlabelled = replace(splits, class_names=())
+    config = choose_architecture(options, unlabelled, weights, resuming, probe=True, drop_path=options.drop_path)
     with seeded(options.seed):
         student: Any = models.build(replace(config, probe_head=False))
     card = normalisation(options, splits, weights)

@@ -13,7 +13,7 @@ from data_pipeline import sample
 from data_pipeline.normalisation import misfit, normalise
 from data_pipeline.views import Size
 from evaluation.feature_cache import digest_of
-from models import ModelCard
+from models import ModelCard, ModelError
 from models.architectures import as_size
 from models.formats.weights import Weights
 from models.loading import read_weights
@@ -73,7 +73,10 @@ class Teacher(nn.Module):
 def load_teacher(options: TeacherOptions, student: Any) -> Teacher:
     source, hints = options.teacher or SAMPLE_TEACHER, options.teacher_hints()
     with misc.master_first(), seeded(0):  # one download for each host; and replicas that are threads take turns
-        size = _input_size(options, read_weights(source, hints), student.config.input_size)
+        try:
+            size = _input_size(options, read_weights(source, hints), student.config.input_size)
+        except ModelError as error:  # --num_heads is the student's
+            raise ModelError(str(error).replace("give num_heads", "give --teacher_num_heads")) from None
         model: Any = models.load(source, input_size=size, **hints)
     millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
     shape = "×".join(map(str, (model.config.in_chans, *size)))

@@ -189,6 +189,7 @@ def test_a_sweep_pools_its_seeds(photos):
     [
         ("--teacher null", "--teacher must be given"),
         (f"--teacher {RELEASED / 'biggan'}", "holds a BigGAN"),
+        (f"--teacher {ROOT}/tests/reference/mae_plain/checkpoint.pth", "give --teacher_num_heads"),
         ("--teacher_bands 0 1 3", "takes 3 of the channels 0 to 2"),
         (f"--eval --init {TEACHER}", "give its run with --resume"),
         (f"--resume {TEACHER}", "use it as --teacher, or as --init"),
