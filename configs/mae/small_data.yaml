@@ -9,7 +9,7 @@ lr: 5e-3
 epochs: 8
 warmup_epochs: 0.4
 batch_size: 32
-min_crop: 0.8
+min_crop: 1
 val_images: 500
 eval_interval: 4
 log_interval: 125
