@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_pipeline.mixing import Mixer
+from data_pipeline.splits import repeated
 from data_pipeline.views import ResizedCropView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view
@@ -33,13 +34,17 @@ class FinetuneOptions(TrainedClassifierOptions):
     min_crop: float = option(0.08, "the least share of an image's area in a crop", above=0, high=1)
     flip: bool = option(True, "mirror half of the images")
     optimizer: str = option("adamw", "one of ours, or a plugin's", registry=OPTIMIZERS)
+    min_epoch_images: int = option(
+        1, "an epoch passes over fewer images several times, to reach this", low=1, high=10**5
+    )
 
 
 def finetune(options: FinetuneOptions) -> dict[str, Any]:
     with Run(options, "finetune") as run:
         weights = starting_weights(run, options, options.finetune)
         splits = open_data(run, weights, labelled=True)
-        plan = make_plan(options, len(splits.train))
+        train = repeated(splits.train, options.min_epoch_images)
+        plan = make_plan(options, len(train))
         model = place(build_classifier(options, splits, weights, resuming=bool(run.resumed)), options)
         del weights
         ema = options.average_of(model)
@@ -48,7 +53,7 @@ def finetune(options: FinetuneOptions) -> dict[str, Any]:
 
         size = model.config.input_size
         view = options.with_colour(ResizedCropView(size, options.min_crop, flip=options.flip), model.card.mean)
-        loader = plan.loader(splits.train, view, Mixer(options, size))
+        loader = plan.loader(train, view, Mixer(options, size))
         evaluation = Evaluation(model, splits.held_out, centre_view(model), run, plan, ema)
         run.track(evaluation.metrics, model=model, model_ema=ema and ema.average, optimizer=optimizer)
         run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")

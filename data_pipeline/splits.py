@@ -1,5 +1,6 @@
 """From the data options to the training and held-out images that a run uses, the same on every rank."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -135,6 +136,12 @@ def native_size(images: ImageSet) -> tuple[int, int] | None:
         (height, width), *others = sizes
         return None if others or max(height, width) > SMALL_SIDE else (height, width)
     return None
+
+
+def repeated(images: ImageSet, least: int) -> ImageSet:
+    """Whole copies of the set, as few as hold `least` images."""
+    copies = math.ceil(least / len(images))
+    return images if copies == 1 else images.subset(np.tile(np.arange(len(images)), copies))
 
 
 def at_most(images: ImageSet, count: int) -> ImageSet:

@@ -300,3 +300,7 @@ def test_test_time_flips_give_a_mirrored_set_the_same_loss(photos, tmp_path):
     assert (
         mirrored["loss_flips"] == pytest.approx(results["loss_flips"], rel=1e-5) and mirrored["loss"] != results["loss"]
     )
+
+
+def test_an_epoch_passes_over_few_images_as_often_as_min_epoch_images_needs(photos):
+    assert train("finetune", photos, "run", "--train_images 6 --min_epoch_images 20 --epochs 1")["steps"] == 24 // 8

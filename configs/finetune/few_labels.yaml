@@ -1,0 +1,16 @@
+# For a hundred to a few thousand labels, after pretraining. It takes its architecture and sizes from --finetune.
+# The values are ours, chosen on held-out training images of EuroSAT and the built-in sample. Measured: see docs/results.md.
+default_model: smallnet
+optimizer: muon
+lr: 2e-3
+layer_decay: 0.9
+epochs: 25
+warmup_epochs: 2
+min_epoch_images: 300
+batch_size: 32
+drop_path: 0
+min_crop: 1
+aa: none
+reprob: 0
+eval_interval: 25
+log_interval: 100
