@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from data_pipeline.loaders import TrainLoader
 from models.errors import ModelError
 from models.formats.files import is_url, locate, verify
 from training.checkpoints import newest_first
 from training.options import RunOptions
 from training.released import continue_as_begun
+from training.state import TrainingState
 from util import misc
 from util.config import read_config
 from util.config_files import reading
@@ -42,6 +44,44 @@ class Progress:
             "training images": (self.training_images, training_images),
         }
         return [f"{name} {then} -> {now}" for name, (then, now) in pairs.items() if then != now]
+
+
+@dataclass(frozen=True)
+class Place:
+    epoch: int
+    epoch_step: int
+    step: int
+    progress: Progress | None  # the original programs kept none
+
+
+def resume(
+    checkpoint: dict[str, Any],
+    source: object,
+    recipe: str,
+    options: RunOptions,
+    state: TrainingState,
+    loader: TrainLoader,
+) -> Place:
+    """Loads `state`, says what differs from the run that saved it, and finds that run's place in this one's epochs."""
+    if checkpoint.get("recipe", recipe) != recipe or not state.can_resume_from(checkpoint):
+        raise UsageError(
+            f"{source} is not a training checkpoint of {recipe}: "
+            "to start a new run from its weights, use --init or --finetune"
+        )
+    require_same_optimizer(saved_options(checkpoint), options, source)
+    state.load(checkpoint)
+    epoch, epoch_step, changes = checkpoint["epoch"] + 1, 0, changed_options(saved_options(checkpoint), options)
+    step = checkpoint.get("step", epoch * loader.steps_per_epoch)
+    progress = Progress(**checkpoint["progress"]) if checkpoint.get("progress") else None
+    if progress:
+        changes += progress.changes(loader.images_per_step, len(loader.images))
+        if progress.epoch_step is not None:
+            done = progress.epoch_step * progress.images_per_step // loader.images_per_step
+            epoch, epoch_step = checkpoint["epoch"], min(done, loader.steps_per_epoch)
+    misc.say(f"resumed: {source}, at epoch {epoch} after step {step}")
+    if changes:
+        misc.warn(f"these differ from the checkpoint's, and change the run: {'; '.join(changes)}")
+    return Place(epoch, epoch_step, step, progress)
 
 
 def saved_options(checkpoint: dict[str, Any]) -> dict[str, Any]:

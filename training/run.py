@@ -4,7 +4,6 @@ import json
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict
 from types import TracebackType
 from typing import Any, Self
@@ -17,29 +16,27 @@ import models
 from data_pipeline.held_out import fingerprint
 from data_pipeline.image_set import Splits
 from data_pipeline.loaders import TrainLoader
-from models.formats.files import locate, read_file
+from training.attempt import Attempt
 from training.batching import Batches
 from training.checkpoints import BEST
-from training.folder import RunFolder
 from training.memory import explain_lack_of_memory
 from training.monitor import Monitor
 from training.opening import opening_lines, warn_of_unlabelled_classes
 from training.options import RunOptions
 from training.progress import ProgressBar
-from training.released import continue_as_begun
-from training.report import Report, optional_picture, provenance
-from training.resuming import Progress, changed_options, require_same_optimizer, saved_options
-from training.saving import Saver
+from training.report import optional_picture, provenance
+from training.resuming import Progress, resume
+from training.scoring import Figures as Figures
+from training.scoring import Scoreboard
 from training.state import TrainingState
 from training.stopping import Best, Clock
+from training.stopwatch import Stopwatch
 from util import misc
 from util.calls import CURRENT
-from util.errors import Diverged, Interrupted, NotFinite, RunError, UsageError
-from util.files import to_json, write_text
+from util.errors import Diverged, Interrupted, NotFinite, RunError
+from util.files import to_json
 from util.options import plain_values
 from util.signals import handling_stop_signals
-
-Figures = dict[str, Any]
 
 
 class Run(Monitor):
@@ -56,51 +53,45 @@ class Run(Monitor):
         self.max_skipped = options.max_skipped if options.on_nonfinite == "skip" else None
         self.resumed: dict[str, Any] | None = None  # the checkpoint's content, until training starts
         self.history: list[Figures] = []  # the lines of log.txt
-        self.figures: Figures = {}  # of the last evaluation
         self.stopped_by: str | None = None
         self.also_evaluate_every: list[int | None] = []  # epochs, beside --eval_interval
         self.entries: dict[str, Any] = {}  # further plain values for each checkpoint
         self.files: dict[str, str] = {}  # texts that the folder gets as the run begins
         self._periodic: list[tuple[int, Callable[[], object]]] = []
-        self._clock, self._cleanup, self._state = Clock(options), ExitStack(), TrainingState({})
+        self._clock, self._stopwatch = Clock(options), Stopwatch()
+        self._scores, self._state = Scoreboard(), TrainingState({})
         self._batches: Batches | None = None
         self._scored_on: str | None = None
-        self._spent_earlier: dict[str, float] | None = {}
-        self._evaluated_at, self._images, self._seconds = -1, 0, 0.0
-        self._has_begun = self._is_best = self._save_is_due = self._epoch_is_ended = self._epoch_is_closed = False
+        self._save_is_due = self._epoch_is_ended = self._epoch_is_closed = False
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            folder = self._folder = RunFolder(self.options, self.recipe)
-            stack.callback(folder.release)
-            self.folder, self.resume_from = folder.path, folder.resume_from
-            if folder.checkpoint:
-                self.resumed = read_file(locate(folder.checkpoint.url))
-                if "recipe" in self.resumed and not self.options.eval:
-                    continue_as_begun(self.options, saved_options(self.resumed))
-            self._saver = Saver(folder, self.options)
-            if misc.is_main_process():
-                self.writer = Report(folder.path, self.options, folder.place, folder.events)
-                stack.callback(self.writer.close)
-            stack.callback(self._saver.close)
-            stack.callback(self.close_bar)
-            self._cleanup = stack.pop_all()
+        attempt = self._attempt = Attempt(self.options, self.recipe)
+        self.folder, self.resume_from = attempt.folder.path, attempt.folder.resume_from
+        self._saver, self.writer = attempt.saver, attempt.report
+        try:
+            self.resumed = attempt.read_checkpoint()
+        except BaseException as error:
+            attempt.close(error, self.step)
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close_bar()
         lack = None
         if isinstance(error, RuntimeError | MemoryError) and misc.backend().is_out_of_memory(error):
-            error = lack = explain_lack_of_memory(error, self.options, self._batches, self._state.modules.values())
-        if self.writer and self._has_begun and isinstance(error, Exception) and not isinstance(error, Interrupted):
-            self.writer.write_failure(error, self.step)
-        try:
-            self._cleanup.close()
-        except RunError as later:
-            if error is None or isinstance(error, Interrupted):
-                raise
-            misc.warn(str(later))  # the first failure is the cause
+            lack = explain_lack_of_memory(error, self.options, self._batches, self._state.modules.values())
+        self._attempt.close(lack or error, self.step)
         if lack:
             raise lack from None
+
+    @property
+    def figures(self) -> Figures:
+        """Of the latest evaluation."""
+        return self._scores.figures
+
+    @figures.setter
+    def figures(self, figures: Figures) -> None:
+        self._scores.figures = figures
 
     # Setting up
 
@@ -108,7 +99,9 @@ class Run(Monitor):
         self._batches = batches
         if self.writer:
             self._scored_on = fingerprint(splits)
-        misc.say(f"{opening_lines(splits, model, batches, rates, self.precision)}\noutput: {self._folder.place}")
+        misc.say(
+            f"{opening_lines(splits, model, batches, rates, self.precision)}\noutput: {self._attempt.folder.place}"
+        )
         if model.card.class_names:
             warn_of_unlabelled_classes(splits)
 
@@ -117,7 +110,7 @@ class Run(Monitor):
 
         `metrics` are the `Metric`s that may pick the best checkpoint, the default first.
         """
-        self._best = Best(self.options, metrics)
+        self._scores.best = Best(self.options, metrics)
         self._state = TrainingState(parts | {"scaler": self.scaler})
 
     def every(self, steps: int | None, action: Callable[[], object]) -> None:
@@ -125,55 +118,30 @@ class Run(Monitor):
             self._periodic.append((steps, action))
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoint.get("recipe", self.recipe) != self.recipe or not self._state.can_resume_from(checkpoint):
-            raise UsageError(
-                f"{self.resume_from} is not a training checkpoint of {self.recipe}: "
-                "to start a new run from its weights, use --init or --finetune"
-            )
-        require_same_optimizer(saved_options(checkpoint), self.options, self.resume_from)
-        self._state.load(checkpoint)
-        self._spent_earlier = checkpoint.get("spent")
-        loader, changes = self._loader, changed_options(saved_options(checkpoint), self.options)
-        self.epoch = checkpoint["epoch"] + 1  # the original programs saved only at the end of an epoch
-        self.step = checkpoint.get("step", self.epoch * loader.steps_per_epoch)
-        if checkpoint.get("progress"):
-            progress = Progress(**checkpoint["progress"])
-            self.history, self.figures, self.skipped = progress.history, progress.figures, progress.skipped
-            self._best.load_state_dict(progress.best)
-            self._evaluated_at = progress.evaluated_at
-            if progress.epoch_step is not None:
-                self.epoch, self.sums = checkpoint["epoch"], progress.sums
-                done = progress.epoch_step * progress.images_per_step // loader.images_per_step
-                self.epoch_step = min(done, loader.steps_per_epoch)
-            changes += progress.changes(loader.images_per_step, len(loader.images))
-        misc.say(f"resumed: {self.resume_from}, at epoch {self.epoch} after step {self.step}")
-        if changes:
-            misc.warn(f"these differ from the checkpoint's, and change the run: {'; '.join(changes)}")
-
-    def _begin(self) -> None:
-        """Until here, a refusal leaves the folder as it was."""
-        misc.on_master(self._folder.begin)
-        self._has_begun = True
-        if self.writer:
-            for name, text in self.files.items():
-                write_text(self.folder / name, text)
+        place = resume(checkpoint, self.resume_from, self.recipe, self.options, self._state, self._loader)
+        self.epoch, self.epoch_step, self.step = place.epoch, place.epoch_step, place.step
+        self._stopwatch.earlier = checkpoint.get("spent")
+        if progress := place.progress:
+            self.history, self.skipped = progress.history, progress.skipped
+            self.sums = {} if progress.epoch_step is None else progress.sums
+            self._scores.restore(progress)
 
     # Epochs and steps
 
     def epochs(self, loader: TrainLoader, evaluation: Callable[[], Figures]) -> Iterator[int]:
         """Each epoch must end with `end_epoch`, which calls `evaluation` when that is due."""
-        options, self._loader, self._evaluation = self.options, loader, evaluation
+        options, self._loader, self._scores.evaluation = self.options, loader, evaluation
         self.every(options.eval_steps, self._evaluate)
         if self.resumed:
             self._resume(self.resumed)
             self.resumed = None
         elif options.start_epoch:
             self.epoch, self.step = options.start_epoch, options.start_epoch * loader.steps_per_epoch
-        self._begin()
+        self._attempt.begin(self.files)
         if self.writer:
             self.writer.start(self.history, self._position)
-        self._cleanup.enter_context(handling_stop_signals())
-        if self._best.out_of_patience:
+        self._attempt.held.enter_context(handling_stop_signals())
+        if self._scores.best.out_of_patience:
             self.stopped_by = "patience"
         if options.max_steps and self.step >= options.max_steps and self.epoch_step < loader.steps_per_epoch:
             self.stopped_by = "max_steps"
@@ -195,7 +163,7 @@ class Run(Monitor):
         return round(1000 * (self.epoch + (self.epoch_step and self.epoch_step / self._loader.steps_per_epoch)))
 
     def _locate(self, epoch: int, steps: int) -> None:
-        self._step_ended = time.perf_counter()
+        self._stopwatch.go_on()
 
     def _progress_bar(self) -> ProgressBar:
         left = (self.options.epochs - self.epoch) * self.epoch_steps - self.epoch_step
@@ -207,21 +175,21 @@ class Run(Monitor):
 
     def end_step(self, figures: list[Tensor], lr: float, images: int) -> bool:
         super().end_step(figures, lr, images)
-        self._images += images
-        self._seconds += time.perf_counter() - self._step_ended
+        self._stopwatch.pause(images)
         self._saver.report_failures()
         for interval, action in self._periodic:
             if self.step % interval == 0:
                 self.catch_up()
                 action()
-        self._save_is_due = self._is_best or bool(self.options.ckpt_steps and self.step % self.options.ckpt_steps == 0)
+        is_asked_for = bool(self.options.ckpt_steps and self.step % self.options.ckpt_steps == 0)
+        self._save_is_due = is_asked_for or self._scores.has_unsaved_best
         if self.is_log_step or misc.backend().votes_are_cheap:
             self._save_is_due |= self._consult_clock()
         if self.options.max_steps and self.step >= self.options.max_steps:
             self.stopped_by = self.stopped_by or "max_steps"
         if self._save_is_due and not self.stopped_by and self.epoch_step < self.epoch_steps:  # or `end_epoch` will
             self._save()
-        self._step_ended = time.perf_counter()
+        self._stopwatch.go_on()
         return self.stopped_by is not None
 
     def _consult_clock(self) -> bool:
@@ -232,7 +200,7 @@ class Run(Monitor):
             misc.on_master(self._saver.flush)  # a launcher ends all ranks when the first one leaves
             raise Interrupted(
                 f"{signal.Signals(verdict.signal).name} after step {self.step}, which is saved. "
-                f"To continue, add --resume auto --output_dir {self._folder.place}",
+                f"To continue, add --resume auto --output_dir {self._attempt.folder.place}",
                 128 + verdict.signal,
             )
         if verdict.out_of_time:
@@ -247,7 +215,7 @@ class Run(Monitor):
             self._loader.pool_unreadable()
             if is_last or self._ends_epoch_of(options.eval_interval, *self.also_evaluate_every):
                 self._evaluate()
-            elif self.stopped_by and self._evaluated_at != self.step:
+            elif self.stopped_by and self._scores.counted_at != self.step:
                 self._show_evaluation()  # out of turn, so it must not change the run that resumes from here
         except NotFinite as error:
             raise self.failure(f"after step {self.step}, {error}") from None
@@ -256,7 +224,7 @@ class Run(Monitor):
                 self._save()
             raise
         line = {"epoch": self.epoch, **{f"train_{name}": value for name, value in means.items()}}
-        line |= _scalars(self.figures) if self._evaluated_at == self.step or not is_whole else {}
+        line |= self._scores.scalars if self._scores.counted_at == self.step or not is_whole else {}
         line |= {"xla_compiles": misc.backend().compilations()} if options.xla else {}
         line |= {} if is_whole else {"partial": True}
         if is_whole:
@@ -264,12 +232,12 @@ class Run(Monitor):
         self._epoch_is_ended, self._epoch_is_closed = True, is_whole
         if self.writer:
             self.writer.write_log(self.history if is_whole else [*self.history, line])
-        if self.stopped_by == "patience" or (is_last and options.patience and self._best.since):
+        if self.stopped_by == "patience" or (is_last and options.patience and self._scores.best.since):
             self._return_to_best()
         if not self.stopped_by and not is_last:
             self._save_is_due |= self._consult_clock()
-        numbered = is_last or self._ends_epoch_of(options.ckpt_interval, options.keep_every)
-        if numbered or self.stopped_by or self._is_best or self._save_is_due or self._saver.is_affordable():
+        matters = self._is_numbered or self.stopped_by or self._scores.has_unsaved_best
+        if matters or self._save_is_due or self._saver.is_affordable():
             self._save()
         self._tell_caller(line)
 
@@ -283,6 +251,11 @@ class Run(Monitor):
                     self._save()
                 raise
 
+    @property
+    def _is_numbered(self) -> bool:
+        intervals = self.options.epochs, self.options.ckpt_interval, self.options.keep_every
+        return self._epoch_is_closed and self._ends_epoch_of(*intervals)
+
     def _ends_epoch_of(self, *intervals: int | None) -> bool:
         is_whole = self.epoch_step == self.epoch_steps
         return is_whole and any(interval and (self.epoch + 1) % interval == 0 for interval in intervals)
@@ -291,19 +264,16 @@ class Run(Monitor):
 
     def _evaluate(self) -> None:
         """Evaluates now, once a step at most, and notes whether these are the best weights so far."""
-        if self._evaluated_at == self.step:
-            return
-        self._show_evaluation()
-        self._evaluated_at = self.step
-        self._is_best |= self._best.improves(self.figures, self.epoch)
-        if self._best.out_of_patience:
-            self.stopped_by = "patience"
+        if self._scores.counted_at != self.step:
+            self._show_evaluation()
+            self._scores.count(self.step, self.epoch)
+            if self._scores.best.out_of_patience:
+                self.stopped_by = "patience"
 
     def _show_evaluation(self) -> None:
-        self._state.adopt_masters_statistics()
-        self.figures = misc.broadcast(self._evaluation())
-        self.scalars(_scalars(self.figures))
-        if shown := "  ".join(f"{name} {value:.4g}" for name, value in _scalars(self.figures).items()):
+        self._scores.score(self._state)
+        self.scalars(self._scores.scalars)
+        if shown := "  ".join(f"{name} {value:.4g}" for name, value in self._scores.scalars.items()):
             self.close_bar()
             misc.say(f"step {self.step}  {shown}" if self.step else shown)
 
@@ -319,18 +289,16 @@ class Run(Monitor):
                 self.writer.add_picture(name, draw(), self._position)
 
     def _return_to_best(self) -> None:
-        if (weights := self._saver.best_weights(self._state)) is None:
-            misc.warn(f"{self._folder.place / BEST} is missing, so the run ends on its last weights")
-            return
-        misc.say(f"no better {self._best.metric} in {self._best.since} evaluations: back to epoch {self._best.epoch}")
-        self._state.load_weights(weights)
-        self._show_evaluation()
+        if self._saver.load_best_weights(self._state):
+            best = self._scores.best
+            misc.say(f"no better {best.metric} in {best.since} evaluations: back to epoch {best.epoch}")
+            self._show_evaluation()
 
     # Saving and finishing
 
     def _save(self) -> None:
         self.catch_up()
-        options, loader = self.options, self._loader
+        loader = self._loader
         progress = Progress(
             None if self._epoch_is_closed else self.epoch_step,
             loader.images_per_step,
@@ -338,31 +306,29 @@ class Run(Monitor):
             self.sums,
             self.history,
             self.figures,
-            self._evaluated_at,
-            self._best.state_dict(),
+            self._scores.counted_at,
+            self._scores.best.state_dict(),
             self.skipped,
         )
         entries = self._entries() | {"progress": asdict(progress)}
-        names = [BEST] if self._is_best or (self._best.value is None and self._best.metric in self.figures) else []
-        if self._epoch_is_closed and self._ends_epoch_of(options.epochs, options.ckpt_interval, options.keep_every):
+        names = [BEST] if self._scores.belongs_in_best_file else []
+        if self._is_numbered:
             names.append(f"checkpoint-{self.epoch}.pth")
         try:
             self._saver.save(self._state, entries, names)
         except NotFinite as error:
             raise self.failure(f"step {self.step} {error}") from None
-        self._is_best = self._save_is_due = False
+        self._scores.has_unsaved_best = self._save_is_due = False
         self._clock.last_save = time.monotonic()
 
     def _entries(self) -> dict[str, Any]:
         entries = self.entries | models.describe(self._state.model) | {"args": plain_values(self.options)}
-        return entries | {"recipe": self.recipe, "epoch": self.epoch, "step": self.step, "spent": self._spent()}
-
-    def _spent(self) -> dict[str, float] | None:
-        """The seconds behind the weights, by hardware and over all starts. None if an earlier start kept no record."""
-        if (earlier := self._spent_earlier) is None:
-            return None
-        hardware = misc.backend().describe()
-        return earlier | {hardware: round(earlier.get(hardware, 0) + time.monotonic() - self._clock.started, 2)}
+        return entries | {
+            "recipe": self.recipe,
+            "epoch": self.epoch,
+            "step": self.step,
+            "spent": self._stopwatch.spent(),
+        }
 
     def failure(self, fault: str) -> RunError:
         last_good = self._saver.last_good
@@ -371,60 +337,39 @@ class Run(Monitor):
 
     def evaluate_only(self, evaluation: Callable[[], Figures]) -> Figures:
         """For `--eval`."""
-        self._evaluation = evaluation
+        self._scores.evaluation = evaluation
         if self.resumed:
             self._state.load_weights(self.resumed)
             self.step = self.resumed.get("step", 0)
             misc.say(f"scoring: {self.resume_from}")
-        self._begin()
-        if self.writer:
-            self.writer.write_config()
+        self._attempt.begin(self.files)
         self._show_evaluation()
         given = self.resume_from or getattr(self.options, "finetune", None) or getattr(self.options, "init", None)
         return self.finish(checkpoint=str(given))
 
     def finish_without_steps(self, evaluation: Callable[[], Figures]) -> Figures:
         """Scores and saves a model that was fitted in one go."""
-        self._evaluation = evaluation
-        self._begin()
-        if self.writer:
-            self.writer.write_config()
+        self._scores.evaluation = evaluation
+        self._attempt.begin(self.files)
         self._evaluate()
         self._saver.save(self._state, self._entries(), [])
         return self.finish()
 
     def finish(self, **more: Any) -> Figures:
         """Writes results.json, and returns what it holds."""
-        backend = misc.backend()
         misc.on_master(self._saver.flush)  # results.json says that all else is there
         results = {
             "recipe": self.recipe,
-            "output_dir": str(self._folder.place),
+            "output_dir": str(self._attempt.folder.place),
             "steps": self.step,
             "stopped_by": self.stopped_by,
             "skipped_steps": self.skipped,
             "dtype": self.precision,
-            "seconds": round(time.monotonic() - self._clock.started, 1),
-            "spent": self._spent(),
-            "images_per_second": self._images / self._seconds if self._images else None,
+            **self._stopwatch.results(),
             **provenance(),
             "scored_on": misc.broadcast(self._scored_on),
-            "best": self._best.state_dict() if self._best.value is not None else None,
-            **self.figures,
+            **self._scores.results(),
             **more,
         }
-        if self.writer:
-            if self.history:
-                with optional_picture("curves"):
-                    self.writer.write_curves(self.history)
-            self.writer.write_results(results)
-        if self.options.xla_debug:
-            misc.say(backend.debug_report())
-            misc.say(f"compilations: {results['xla_compiles']}; fallbacks: {', '.join(backend.fallbacks()) or 'none'}")
-        stop = f"stopped by --{self.stopped_by} after step {self.step}" if self.stopped_by else "done"
-        misc.say(f"{stop}: see {self._folder.place}")
+        self._attempt.finish(results, self.history)
         return results
-
-
-def _scalars(figures: Figures) -> dict[str, float]:
-    return {name: value for name, value in figures.items() if isinstance(value, float)}

@@ -57,8 +57,8 @@ class Saver:
         if self._folder.uploads:
             self._folder.uploads.flush()
 
-    def best_weights(self, state: TrainingState) -> dict[str, Any] | None:
-        """The modules' entries alone, since they travel to every rank."""
+    def load_best_weights(self, state: TrainingState) -> bool:
+        """Returns whether there were any. Only the modules' entries travel to the other ranks."""
 
         def read() -> dict[str, Any] | None:
             self.flush()
@@ -66,4 +66,8 @@ class Saver:
                 return None
             return {name: entry for name, entry in read_file(locate(best.url)).items() if name in state.modules}
 
-        return misc.on_master(read)
+        if (weights := misc.on_master(read)) is None:
+            misc.warn(f"{self._folder.place / BEST} is missing, so the run ends on its last weights")
+            return False
+        state.load_weights(weights)
+        return True
