@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import checkpoint, main, train
+from support import REGRESSION, checkpoint, main, train
 
 import engine_finetune
 from data_pipeline.options import DataOptions
@@ -16,7 +16,7 @@ from data_pipeline.splits import open_splits
 from evaluation.metric import Metric
 from models import ModelError
 from tools import contest as contests
-from tools.contenders import Contender, Speed
+from tools.contenders import Contender, Speed, fastnet_schedule
 from tools.lineage import lineage_of, seen_by
 from tools.runs import Finished
 from tools.verdict import Scores, judge, lead, sentence
@@ -144,6 +144,12 @@ def test_the_control_gets_the_time_of_pretraining_and_fine_tuning_whatever_the_t
     contest.run()
     assert [contests.seconds_of(contest.result(control, 100, seed)) for seed in (0, 1)] == [600, 600]
     assert len(taken) == (4 if true_seconds == 1 else 5)
+
+
+def test_fastnet_is_a_real_control_for_a_regression(table):
+    flags = ["--config=quickstart", "--widths=16", *fastnet_schedule(48, has_classes=False), "--epochs=20"]
+    line = Contender("", "scratch", "", "cifar", flags).line(48, 0)
+    assert main("cifar", [*line, "--precision=fp32", *REGRESSION.format(table=table).split()])["r2"] > 0.5
 
 
 def scores(name, values, **more):

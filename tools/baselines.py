@@ -141,7 +141,7 @@ def _with_what_it_saw(tuned: Contender, lineage: Lineage, options: BaselinesOpti
 
 
 def _contenders(options: BaselinesOptions, splits: Splits, counts: list[int]) -> list[Contender]:
-    schedules = {} if options.fastnet_config else {count: fastnet_schedule(count) for count in counts}
+    schedules = {count: fastnet_schedule(count, splits.has_classes) for count in counts if not options.fastnet_config}
     flags = [*options.config(options.fastnet_config or "cifar/quickstart", "cifar"), "--model=fastnet"]
     is_small = _is_small(splits)
     flags += [] if is_small or options.fastnet_config else [f"--input_size={SMALL_SIDE}"]

@@ -61,9 +61,11 @@ def folder_name(source: str) -> str:
     return re.sub(r"[^\w.+-]+", "_", source, flags=re.ASCII)[-40:].strip("._") or "weights"
 
 
-def fastnet_schedule(labels: int) -> list[str]:
+def fastnet_schedule(labels: int, has_classes: bool) -> list[str]:
     """Through 100 epochs at batch 50 for 100 labels, and 40 at batch 100 for 1,000."""
-    return [f"--epochs={max(8, round(100 * (100 / labels) ** 0.4))}", f"--batch_size={min(100, max(2, labels // 2))}"]
+    flags = [f"--epochs={max(8, round(100 * (100 / labels) ** 0.4))}", f"--batch_size={min(100, max(2, labels // 2))}"]
+    # Its own rates are for cross-entropy, whose gradient is bounded. A squared error explodes under them.
+    return flags if has_classes else [*flags, "--optimizer=adamw", "--lr=1e-2", "--weight_decay=0.05"]
 
 
 @dataclass(frozen=True)
