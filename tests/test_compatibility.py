@@ -2,7 +2,7 @@
 
 Each was made by `train(recipe, photos, folder, "--max_steps 3")`, and outputs.safetensors by `outputs_of`.
 Those under tasks/ are fine-tunings on the fixture `table`, with their runs' own predictions.csv.
-That under distill/ was made like the first ones, and has its outputs beside it.
+Those under distill/ and convolutional/ were made like the first ones, and have their outputs beside them.
 """
 
 import csv
@@ -66,3 +66,14 @@ def test_a_students_checkpoint_computes_the_same_and_resumes_under_its_config(ph
     assert main("distill", f"{flags} --output_dir run")["steps"] == 4
     assert f"data_path photos -> {photos}; teacher teacher.pth -> {TEACHER}\n" in capsys.readouterr().err
     assert torch.equal(checkpoint("run")["projector"]["mean"], checkpoint(run)["projector"]["mean"])
+
+
+def test_a_convolutional_autoencoders_checkpoint_computes_the_same_and_resumes_under_its_config(photos):
+    run = ROOT / "tests/compatibility/convolutional"
+    file, order = run / "checkpoint-last.pth", torch.arange(16).expand(2, -1)
+    imgs = torch.linspace(-1, 1, 2 * 3 * 16 * 16).view(2, 3, 16, 16)
+    loss, pred, _ = models.load(f"{file}#model")(imgs, order[:, :6], order)
+    found = {"features": outputs_of(file), "loss": loss, "pred": pred}
+    torch.testing.assert_close(found, load_file(run / "outputs.safetensors"), rtol=0, atol=1e-4)
+    flags = f"--config {run}/config.yaml --resume {file} --data_path {photos} --max_steps 4 --output_dir run"
+    assert main("pretrain", flags)["steps"] == 4
