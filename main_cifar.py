@@ -10,7 +10,6 @@ from data_pipeline.mixing import Mixer
 from data_pipeline.views import ShiftView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view
-from models.fastnet import FastNet
 from recipes.classifier import TrainedClassifierOptions, build_classifier
 from recipes.whitening import WHITENING_IMAGES, fit_whitening  # noqa: F401
 from training.architecture import starting_weights

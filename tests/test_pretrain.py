@@ -37,9 +37,8 @@ def test_with_no_arguments_it_trains_on_the_sample_in_a_fresh_folder_each_time(c
     folders = [main("pretrain", "--max_steps 1 --val_images 8")["output_dir"] for _ in range(2)]
     shown = capsys.readouterr().out
     assert folders[0] != folders[1] and all(folder in shown and checkpoint(folder)["step"] == 1 for folder in folders)
-    assert re.search(
-        r"devices: 1 .*\ndata: built-in sample, 10,000 .*\nclasses.*\n.*\nbatch: effective batch 32.*\nlearning rate: 0.002", shown
-    )
+    data = r"devices: 1 .*\ndata: built-in sample, 10,000 .*\nclasses.*\n.*\n"
+    assert re.search(data + r"batch: effective batch 32.*\nlearning rate: 0.002", shown)
 
 
 def test_a_run_learns_and_leaves_the_documented_files(photos):

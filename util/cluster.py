@@ -68,7 +68,7 @@ def own_cores() -> int:
 def choose_gloo_interface() -> None:
     """gloo listens where the host's own name points, often at loopback. The way to the master is a better guess."""
     env = os.environ
-    hosts = int(env.get("GROUP_WORLD_SIZE") or env.get("SLURM_STEP_NUM_NODES", 1))
+    hosts = int(env.get("GROUP_WORLD_SIZE") or env.get("SLURM_STEP_NUM_NODES") or 1)
     if hosts == 1 or "GLOO_SOCKET_IFNAME" in env or "MASTER_ADDR" not in env or sys.platform != "linux":
         return
     with suppress(OSError, KeyError, StopIteration):  # as on a network with IPv6 alone: gloo then chooses
