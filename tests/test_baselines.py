@@ -146,6 +146,10 @@ def test_the_control_gets_the_time_of_pretraining_and_fine_tuning_whatever_the_t
     assert len(taken) == (4 if true_seconds == 1 else 5)
 
 
+def test_an_epochs_time_counts_repeated_images_and_the_topped_up_last_step():
+    assert Speed(0.5, 0.0, 32, "here", min_epoch_images=300).epoch_seconds(100) == 10 * 32 * 0.5
+
+
 def test_fastnet_is_a_real_control_for_a_regression(table):
     flags = ["--config=quickstart", "--widths=16", *fastnet_schedule(48, has_classes=False), "--epochs=20"]
     line = Contender("", "scratch", "", "cifar", flags).line(48, 0)

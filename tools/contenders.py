@@ -74,16 +74,22 @@ class Speed:
     fixed_seconds: float  # opening the data, scoring and saving
     batch: int
     hardware: str
+    min_epoch_images: int = 1
 
     def epoch_seconds(self, labels: int) -> float:
-        batch = min(self.batch, labels)
-        return math.ceil(labels / batch) * batch * self.image_seconds
+        images = _epoch_images(labels, self.min_epoch_images)
+        batch = min(self.batch, images)
+        return math.ceil(images / batch) * batch * self.image_seconds
 
     def seconds(self, labels: int, epochs: int) -> float:
         return self.fixed_seconds + epochs * self.epoch_seconds(labels)
 
     def epochs_in(self, seconds: float, labels: int) -> int:
         return min(max(1, math.ceil((seconds - self.fixed_seconds) / self.epoch_seconds(labels))), MAX_EPOCHS)
+
+
+def _epoch_images(labels: int, at_least: int) -> int:
+    return labels * math.ceil(at_least / labels)
 
 
 def measure(contender: Contender, labels: int, listed: list[str] | None, rival: Speed | None) -> Speed:
@@ -104,7 +110,9 @@ def measure(contender: Contender, labels: int, listed: list[str] | None, rival: 
                 "Give that run's --val_share and --split_seed, or other images as --val_data"
             )
     options = contender.options(labels)
-    batch = min(labels, options.effective_batch_size or options.batch_size * options.accum_iter * results["devices"])
+    at_least = getattr(options, "min_epoch_images", 1)  # of the recipes, only fine-tuning has it
+    batch = options.effective_batch_size or options.batch_size * options.accum_iter * results["devices"]
+    batch = min(batch, _epoch_images(labels, at_least))
     images = results["steps"] * batch
     training = images / results["images_per_second"] if images else 0.0  # a k-NN probe takes no steps
     if fixed is not None:
@@ -112,7 +120,7 @@ def measure(contender: Contender, labels: int, listed: list[str] | None, rival: 
     rest = max(0.0, results["seconds"] - training)
     if getattr(options, "cache_features", False):  # those of the held-out images are now kept
         rest *= labels / (labels + results["n"])
-    return Speed(training / max(images, 1), rest, batch, results["hardware"])
+    return Speed(training / max(images, 1), rest, batch, results["hardware"], at_least)
 
 
 @contextmanager
