@@ -43,11 +43,12 @@ class ConvAutoencoder(nn.Module):
         super().__init__()
         values = config.target_width or measured_width(config)
         self.config, self.card = replace(config, target_width=values), ModelCard()
-        self.encoder: Any = build_named_net(config.as_classifier())
+        encoder: Any = build_named_net(config.as_classifier())
+        self.encoder = encoder
         self.accept_size(config.input_size)
-        features, width = self.encoder.num_features, config.decoder_embed_dim
+        features, width = encoder.num_features, config.decoder_embed_dim
         # Each place of the last map becomes as many patches as it covers.
-        spread = math.ceil(self.encoder.feature_info[-1]["reduction"] / config.patch_size)
+        spread = math.ceil(encoder.feature_info[-1]["reduction"] / config.patch_size)
         self.decoder_embed = nn.Sequential(nn.Conv2d(features, width * spread**2, 1), nn.PixelShuffle(spread))
         self.decoder_context = nn.Linear(features, width)
         blocks = (convolution(width, width) for _ in range(config.decoder_depth))

@@ -11,7 +11,7 @@ from .errors import ModelError
 from .hog import draw_hog, hog
 from .patches import patchify, unpatchify
 from .registry import Registry
-from .texture import texture
+from .texture import draw_texture, texture
 
 Compute = Callable[[Tensor, int], Tensor]
 Drawing = Callable[[Tensor, int, Size], Tensor]
@@ -31,7 +31,7 @@ class Target:
 
 
 TARGETS = Registry(
-    "target", pixels=Target(patchify, unpatchify), hog=Target(hog, draw_hog), texture=Target(texture, as_tiles)
+    "target", pixels=Target(patchify, unpatchify), hog=Target(hog, draw_hog), texture=Target(texture, draw_texture)
 )
 
 

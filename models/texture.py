@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .architectures import Size
-from .patches import patchify
+from .patches import patchify, unpatchify
 
 SCALES = (1, 2, 4)  # the pixels that are averaged, along each side, before gradients are taken
 WINDOW = 4  # the gradients, along each side, that make one structure tensor
@@ -35,6 +35,13 @@ def texture(imgs: Tensor, size: int) -> Tensor:
             _averaged(_COHERENCE_GAIN * (coherence - 0.5), grid),
         ]
     return patchify(torch.cat(values, dim=1), 1)
+
+
+def draw_texture(values: Tensor, size: int, image_size: Size) -> Tensor:
+    """Red is a patch's brightness, green its energy and blue its coherence, as means over the scales."""
+    grey = values.unflatten(2, (1 + 2 * len(SCALES), -1))[..., 0]
+    colours = torch.stack([grey[..., 0], grey[..., 1::2].mean(dim=2), grey[..., 2::2].mean(dim=2)], dim=2)
+    return unpatchify(colours.repeat(1, 1, size * size), size, image_size)
 
 
 def _averaged(maps: Tensor, size: Size) -> Tensor:

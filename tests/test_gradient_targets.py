@@ -5,7 +5,7 @@ from skimage import feature
 from skimage.measure import block_reduce
 
 from models.hog import draw_hog, hog
-from models.texture import texture
+from models.texture import draw_texture, texture
 
 
 @pytest.mark.parametrize(("channels", "size", "cell"), [(3, 4, 2), (1, 16, 8), (5, 7, 7), (2, 2, 1), (3, 1, 1)])
@@ -53,3 +53,12 @@ def test_texture_turns_with_the_image_and_keeps_its_values(channels, side, size)
     imgs = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0))
     plain, turned = (texture(each, size).unflatten(1, (-1, side // size)) for each in (imgs, imgs.rot90(1, (2, 3))))
     torch.testing.assert_close(turned, plain.rot90(1, (1, 2)), atol=1e-4, rtol=0)
+
+
+def test_the_drawing_of_texture_is_red_where_bright_green_where_rough_and_blue_where_streaked():
+    imgs = torch.zeros(1, 1, 16, 48)
+    imgs[..., :16] = 1
+    imgs[..., 16:32] = 3 * torch.randn(16, 16, generator=torch.Generator().manual_seed(0))
+    imgs[..., 32:] = torch.arange(16.0)[:, None] / 16 - 0.5
+    imgs = torch.cat(imgs.chunk(3, dim=3))
+    assert draw_texture(texture(imgs, 16), 16, (16, 16)).mean(dim=(2, 3)).argmax(dim=0).tolist() == [0, 1, 2]

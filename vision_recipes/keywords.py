@@ -230,6 +230,7 @@ class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _M
     pred_share: float | None
     norm_pix_loss: bool | None
     target: str | None
+    visible_weight: float | None
     mask_downsampling: int | None
     masking: str | None
     stage_sizes: int | Sequence[int] | None
@@ -240,6 +241,7 @@ class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _M
 
 class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _DropPath, total=False):
     layer_decay: float
+    min_epoch_images: int
 
 
 class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _DropPath, _CacheFeatures, total=False):
