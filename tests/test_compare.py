@@ -17,6 +17,7 @@ import yaml
 from PIL import Image
 
 from tools import compare as tool
+from tools.runs import read_run
 from util.errors import UsageError
 from util.storage import Location
 
@@ -233,3 +234,13 @@ def test_a_damaged_or_swollen_file_is_refused_at_once_by_name(file, text, messag
     with pytest.raises(UsageError, match=message):
         compared()
     assert time.process_time() - started < 2
+
+
+def test_a_users_own_recipe_keeps_its_name_and_gets_none_of_our_options():
+    for seed, workers in enumerate((0, 4)):
+        write_run(f"runs/own{seed}", 40, {"recipe": "turns"}, seed=seed, turns=4, num_workers=workers)
+    write_run("runs/ours", 50)
+    write_run("runs/running", None, turns=2)
+    assert compared("recipe", "seeds") == [("finetune", 1), ("turns", 2)]
+    assert [row["recipe"] for row in table()] == ["finetune", "turns", "unknown"]
+    assert "mixup" not in read_run(Location("runs/own0")).options

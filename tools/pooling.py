@@ -71,7 +71,7 @@ def _settings(run: Finished) -> dict[str, Any]:
         ignored |= {"eval_interval", "best_metric"}
     if run.options.get("eval"):  # a default such as its `epochs` says nothing of the weights that it scored
         defaults = {name: list(spec.default) if spec.is_sequence else spec.default for name, spec in declared.items()}
-        ignored |= {name for name, default in defaults.items() if run.options[name] == default}
+        ignored |= {name for name, default in defaults.items() if run.options.get(name) == default}
     # A run that kept no options is like no other.
     settings: dict[str, Any] = {"recipe": run.recipe} if run.recipe else {"folder": str(run.folder)}
     settings |= {name: value for name, value in run.options.items() if name not in ignored}

@@ -16,6 +16,7 @@ from main_distill import main as distill
 from main_finetune import main as finetune
 from main_linprobe import main as linprobe
 from main_pretrain import main as pretrain
+from training.architecture import ModelOptions
 from training.released import BEFORE_THE_OPTION
 from util.config_files import File, read_mapping, reading
 from util.errors import UsageError
@@ -61,7 +62,8 @@ def options_class(recipe: str) -> Any:
 
 
 def declared_options(recipe: str | None) -> dict[str, Spec]:
-    return specs(options_class(recipe)) if recipe else {}
+    """Of a user's own recipe, those that it has if it is built like ours."""
+    return specs(options_class(recipe) if recipe in RECIPES else ModelOptions) if recipe else {}
 
 
 def find_runs(paths: Sequence[str | File]) -> list[Location]:
@@ -124,9 +126,11 @@ def _records(file: Location) -> list[dict[str, Any]]:
 def _options(file: Location, recipe: object) -> tuple[str, dict[str, Any]]:
     """The recipe and its options. One that is newer than the run has the value that does as the run did."""
     given = read_mapping(file, aliases=False)
-    if not isinstance(recipe, str) or recipe not in RECIPES:  # only results.json names it
-        known = {name: declared_options(name).keys() for name in RECIPES}
-        recipe = min(known, key=lambda name: (len(given.keys() - known[name]), len(known[name])))
+    if not isinstance(recipe, str) or not recipe:  # only results.json names it
+        fitting = [name for name in RECIPES if given.keys() <= declared_options(name).keys()]
+        recipe = min(fitting, key=lambda name: len(declared_options(name)), default="unknown")
+    if recipe not in RECIPES:  # a user's own, whose defaults are not ours
+        return recipe, given
     declared = declared_options(recipe)
     values = {name: BEFORE_THE_OPTION.get(name, spec.default) for name, spec in declared.items()} | given
     for name in given.keys() & declared.keys():
