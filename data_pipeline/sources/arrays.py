@@ -224,5 +224,6 @@ def value_range(dtype: np.dtype, where: str, low: float, high: float, notes: lis
             return black, white
     raise UsageError(
         f"{where} has values from {low:g} to {high:g}, which 8 bits cannot show."
-        " Rescale them to 0..1, or to uint8. Autoencoders and classifiers can also read them with --full_precision."
+        " Rescale them to 0..1, or to uint8, and leave out any Normalize."
+        " Autoencoders and classifiers can also read them with --full_precision."
     )

@@ -20,6 +20,7 @@ from data_pipeline.sources.dataset_items import (
     draws_at_random,
     image_in,
     is_repeatable,
+    is_same_label,
     item_of,
     plain,
     probe,
@@ -104,7 +105,7 @@ class DatasetImages(ImageSet):
         except OSError as error:
             failure = UnreadableImage if self.skips_unreadable else UsageError
             raise failure(f"cannot read {self.name(index)}: {error}") from error
-        if self.listed and (label := plain(item[self.listed[0]])) != (listed := self.listed[1][index]):
+        if self.listed and not is_same_label(label := plain(item[self.listed[0]]), listed := self.listed[1][index]):
             raise UsageError(f"{self.name(index)} has the label {label}, but its Dataset lists {listed}: mend the list")
         if (bands := pixels.shape[2]) != self.channels and {bands, self.channels} != {1, 3}:
             raise UsageError(

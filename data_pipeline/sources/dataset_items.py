@@ -77,6 +77,8 @@ def _check(dataset: Any) -> None:
     kind = type(dataset).__name__
     if isinstance(dataset, Mapping):
         raise UsageError(f'the data is a {kind} of {some(dataset)}: give one split, such as data["train"]')
+    if isinstance(dataset, Image.Image):
+        raise UsageError("the data is one image: give [image]")
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         hint = "give its .dataset" if hasattr(dataset, "dataset") else "give a path, a list or a map-style Dataset"
         raise UsageError(f"the data is a {kind}, which cannot be read by index: {hint}")
@@ -124,6 +126,12 @@ def plain(label: Any) -> Any:
     if isinstance(label, tuple | list):
         return list(map(plain, label))
     return label.tolist() if hasattr(label, "tolist") and len(label.shape) < 2 else label
+
+
+def is_same_label(one: Any, other: Any) -> bool:
+    """As text too, since NaN equals nothing and masks compare by the pixel."""
+    one, other = plain(one), plain(other)
+    return repr(one) == repr(other) or (one == other) is True
 
 
 def label_key(item: Any, column: str | None, class_columns: list[str]) -> str | int | None:

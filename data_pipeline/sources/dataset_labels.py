@@ -12,7 +12,7 @@ from data_pipeline.image_set import Splits
 from data_pipeline.raw_labels import RawLabels
 from data_pipeline.sources.cells import as_text
 from data_pipeline.sources.dataset_images import DatasetImages
-from data_pipeline.sources.dataset_items import item_of, label_key, plain
+from data_pipeline.sources.dataset_items import is_same_label, item_of, label_key, plain
 from data_pipeline.sources.files import Reading
 from data_pipeline.sources.groups import groups_from_text
 from data_pipeline.sources.labels import Part, class_name, labels_from_text
@@ -96,8 +96,14 @@ def _class_of(value: Any, where: str) -> Any:
 
 def _values(images: DatasetImages, key: str | int, request: Request) -> list[Any]:
     """Each item's label, in plain Python. A list of them counts only as long as the items bear it out."""
+    for index, item in images.probed.items() if images.is_random else ():
+        if not is_same_label(item[key], item_of(images.dataset, index, seed=1)[key]):
+            raise LabelFault(
+                f"the label of {images.name(index)} changes with its random transform, and labels are read only once: "
+                "give each variant an index of its own"
+            )
     listed = _listed(images.dataset, key)
-    if listed and all(listed[index] == plain(item[key]) for index, item in images.probed.items()):
+    if listed and all(is_same_label(listed[index], item[key]) for index, item in images.probed.items()):
         images.listed = key, listed
         return listed
     count, workers = len(images), request.options.num_workers

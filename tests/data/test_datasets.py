@@ -215,3 +215,20 @@ def test_a_run_on_random_transforms_resumes_exactly_and_knows_its_own_dataset(ph
     other = api.finetune(ImageFolder(photos / "train"), finetune="run", eval=True)
     assert len(Path(other["output_dir"], "predictions.csv").read_text().splitlines()) == 1 + 48
     assert "most were trained on" in capsys.readouterr().err
+
+
+class Turned(Counting):
+    def __getitem__(self, index):
+        turns = random.randrange(4)
+        return np.rot90(PIXELS[index, :, :6], turns), turns
+
+
+def test_labels_that_change_with_a_random_transform_are_refused_where_they_are_needed():
+    with pytest.raises(api.UsageError, match="changes with its random transform"):
+        opened(Turned(range(40)))
+    assert opened(Turned(range(40)), labels="optional").train.labels is None
+
+
+def test_a_listed_label_that_is_missing_does_not_stop_pretraining():
+    labels = [np.nan if index == 1 else float(index % 2) for index in range(40)]
+    np.testing.assert_array_equal(read(opened(Counting(labels, targets=labels), labels="optional").train), PIXELS)
