@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .architectures import MAEConfig, Size
 from .card import ModelCard
 from .decoders import CrossDecoder, Latent, SelfAttentionDecoder
+from .errors import ModelError
 from .masking import given_or_random_masks
 from .patches import count_groups, patchify, resize_positions, sincos_positions, take
 from .protocols import Losses, batch_means
@@ -79,7 +80,7 @@ class MaskedAutoencoder(Encoder):
             order = ids_restore.argsort(dim=1)[:, :last]
             pred = self.decoder_pred(self.decoder_norm(self._decoder.hidden_patches(self, latent, order)))
             values = patches if config.target == "pixels" else target_values(config, imgs)
-            return self.errors(pred, self.targets(take(values, order[:, visible:]))).mean(dim=(1, 2))
+            return self._errors(pred, take(values, order[:, visible:])).mean(dim=(1, 2))
         pred = self.decoder_pred(self.decoder_norm(self._decoder.all_patches(self, latent)))
         mask = (ids_restore >= visible).float()
         losses = self.losses(imgs, pred, mask * (ids_restore < last))
@@ -91,14 +92,20 @@ class MaskedAutoencoder(Encoder):
 
     def losses(self, imgs: Tensor, pred: Tensor, mask: Tensor) -> Losses:
         """Each image's mean error, with every predicted patch weighted by its hidden share."""
-        errors = self.errors(pred, self.targets(target_values(self.config, imgs))).mean(dim=-1)
+        errors = self._errors(pred, target_values(self.config, imgs)).mean(dim=-1)
         mask_grid = mask.reshape(-1, 1, imgs.shape[2] // self.patch_size, imgs.shape[3] // self.patch_size)
         shares = patchify(mask_grid, self.config.pred_downsampling).mean(dim=-1)
         return (errors * shares).sum(dim=1) / shares.sum(dim=1)
 
     def errors(self, pred: Tensor, targets: Tensor) -> Tensor:
-        """Of each value: all three are [batch, patches, width]."""
+        """Of each value, so all three are [batch, patches, width]. A subclass may give one for each patch."""
         return (pred.float() - targets).square()
+
+    def _errors(self, pred: Tensor, values: Tensor) -> Tensor:
+        errors = self.errors(pred, self.targets(values))
+        if errors.shape[:2] != pred.shape[:2]:
+            raise ModelError(f"errors() must not reduce over images or patches, and gives {list(errors.shape)}")
+        return torch.atleast_3d(errors)
 
     def targets(self, patches: Tensor) -> Tensor:
         """What is predicted of these patches' pixels, or of another target's values."""

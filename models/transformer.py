@@ -154,6 +154,16 @@ class Encoder(nn.Module):
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
 
+    def no_weight_decay(self) -> set[str]:
+        return {"cls_token", "reg_token", "pos_embed"}
+
+    def distance_from_head(self, parameter_name: str) -> int:
+        """In layers, for layer decay."""
+        part, _, rest = parameter_name.partition(".")
+        if part == "blocks":
+            return len(self.blocks) - int(rest.partition(".")[0])
+        return len(self.blocks) + 1 if part in ("cls_token", "reg_token", "pos_embed", "patch_embed") else 0
+
     def patchify(self, images: Tensor) -> Tensor:
         if images.shape[1:] != self.image_shape:
             raise ModelError(

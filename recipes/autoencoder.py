@@ -93,6 +93,8 @@ def build_autoencoder(
 def _architecture(options: AutoencoderOptions, splits: Splits, weights: Weights | None, resuming: bool) -> MAEConfig:
     name = options.model or options.default_model
     plugins = [name for name, kind in MODELS.added.items() if issubclass(kind.config_class, MAEConfig)]
+    if name in MODELS.added and name not in plugins:
+        raise UsageError(f'the model "{name}" is no autoencoder: to be pretrained, it must extend MaskedAutoencoder')
     if name not in (*MAE_SIZES, *plugins):
         hint = did_you_mean(name, [*MAE_SIZES, "smallnet", *plugins]) or (
             " There are mae_vit_…, smallnet, and timm's ResNets and ConvNeXts."

@@ -51,7 +51,7 @@ def save(model, file="model.pth"):
 
 @pytest.mark.parametrize("recipe", STEM)
 def test_a_backbone_trains_resumes_and_loads_with_its_own_fields(recipe, photos):
-    flags = f"{STEM[recipe]} --model stem --model_fields sizes=6,2 --resume auto"
+    flags = f"{STEM[recipe]} --model stem --model_fields sizes=[6,2] --resume auto"
     whole = train(recipe, photos, "whole", flags)
     train(recipe, photos, "broken", f"{flags} --max_steps 4")
     train(recipe, photos, "broken", flags)
@@ -93,6 +93,19 @@ def test_an_autoencoders_own_errors_are_trained_on_scored_and_resumed(photos):
     assert type(models.load("whole")).__name__ == "PowerMAE" and models.load("same").config.power == 2
     with pytest.raises(UsageError, match="contradicts"):
         train("pretrain", photos, "scored", "--eval --resume whole")
+
+
+@pytest.mark.parametrize("output", ["losses", "all"])
+def test_errors_may_be_one_for_each_patch_but_not_one_for_each_image(output):
+    decoder = {"decoder_embed_dim": 8, "decoder_depth": 1, "decoder_num_heads": 2}
+    model, order = models.build(configure("mae", ENCODER | decoder)), torch.rand(16, 16).argsort()
+    batch = torch.randn(16, 3, 16, 16), order[:, :4], order.argsort()  # as many images as patches, which broadcasts
+    expected = model(*batch, output=output)
+    model.errors = lambda pred, targets: (pred - targets).square().mean(dim=2)
+    torch.testing.assert_close(model(*batch, output=output), expected)
+    model.errors = lambda pred, targets: (pred - targets).square().mean(dim=(1, 2))
+    with pytest.raises(ModelError, match="must not reduce over images or patches"):
+        model(*batch, output=output)
 
 
 def test_an_autoencoder_with_its_own_forward_logs_its_figures_and_fine_tunes_without_its_plugin(photos):
@@ -188,7 +201,7 @@ def test_an_unregistered_model_is_saved_under_its_own_name():
         ("finetune", "--model power_mae", "is no classifier"),
         ("finetune", f"{NO_VIT} --model stem --model_fields size=3", 'momentum, sizes, not "size=3". Did you mean'),
         ("finetune", f"{NO_VIT} --model stem --model_fields momentum=high", "momentum is a number"),
-        ("pretrain", "--model stem", 'no autoencoder named "stem"'),
+        ("pretrain", "--model stem", '"stem" is no autoencoder'),
         ("pretrain", "--masking row", 'Did you mean "rows"'),
     ],
 )

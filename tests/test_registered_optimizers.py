@@ -7,7 +7,7 @@ import torch
 from stand_ins.pretend_cuda import pretend_cuda
 from support import assert_same_run, checkpoint, in_processes, train
 
-from training.optimizers import OPTIMIZERS, register_optimizer
+from training.optimizers import OPTIMIZERS, build_optimizer, register_optimizer
 from util.errors import UsageError
 
 RUNS = {"whole": "--train_images 16 --ckpt_interval 1", "resumed": "--train_images 16 --resume whole/checkpoint-0.pth"}
@@ -119,3 +119,16 @@ def test_a_plugin_file_supplies_the_name_and_must_return_an_optimizer(photos):
     )
     with pytest.raises(UsageError, match=r'"forgetful" must return a torch.optim.Optimizer'):
         train("linprobe", photos, "run", "--optimizer forgetful --plugin forgetful.py")
+
+
+def test_an_optimizer_that_loses_parameters_is_refused_and_one_that_loses_layer_decay_is_warned_of(capsys):
+    model = torch.nn.Linear(2, 2)
+    groups = [{"params": [model.weight], "lr_scale": 0.5}, {"params": [model.bias]}]
+    register_optimizer("first")(lambda groups, setting: torch.optim.SGD(groups[:1]))
+    register_optimizer("flat")(lambda groups, setting: torch.optim.SGD(setting.model.parameters()))
+    with pytest.raises(UsageError, match='"first" leaves out bias'):
+        build_optimizer("first", model, groups, 0.1)
+    build_optimizer("nadam", model, groups, 0.1)
+    assert "--layer_decay" not in "".join(capsys.readouterr())
+    build_optimizer("flat", model, groups, 0.1)
+    assert "--layer_decay has no effect" in "".join(capsys.readouterr())

@@ -69,6 +69,8 @@ class ArchitectureOptions:
 
 def _typed(name: str, kind: Any, text: str) -> Any:
     optional = type(None) in get_args(kind)
+    if "tuple" in str(kind):
+        text = text.strip("[](), ") or "none"  # as Python or YAML writes one
     try:
         return Spec(name, get_args(kind)[0] if optional else kind, optional, None, Declaration("")).convert(text)
     except (ValueError, TypeError) as error:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from models.registry import Registry
-from models.transformer import Encoder
+from models.transfer import summarise
 from training.muon import with_muon
 from util import misc
 from util.backends.eager import whole
@@ -39,10 +39,21 @@ register_optimizer = OPTIMIZERS.register  # of a function from `(groups, setting
 def build_optimizer(
     name: str, model: nn.Module, groups: Groups, lr: float, betas: tuple[float, float] = (0.9, 0.999)
 ) -> torch.optim.Optimizer:
+    scales = _rate_scales(groups)  # now, since a plugin may change the groups in place
     optimizer = OPTIMIZERS.find(name)(groups, OptimizerSetting(model, lr, betas))
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(f'what is registered as "{name}" must return a torch.optim.Optimizer, not {optimizer!r}')
+    taken = _rate_scales(optimizer.param_groups)
+    if missing := [key for key, each in model.named_parameters() if each in scales and each not in taken]:
+        raise UsageError(f'the optimizer "{name}" leaves out {summarise(missing)}: give it all of its `groups`')
+    if set(scales.values()) != {1.0} and set(taken.values()) == {1.0}:
+        misc.warn(f'the optimizer "{name}" drops the `lr_scale` of its `groups`, so --layer_decay has no effect')
     return optimizer
+
+
+def _rate_scales(groups: Groups) -> dict[Tensor, float]:
+    trained = ((each, group) for group in groups for each in group["params"] if each.requires_grad)
+    return {parameter: group.get("lr_scale", 1.0) for parameter, group in trained}
 
 
 def decay_groups(model: nn.Module, weight_decay: float) -> Groups:
@@ -58,18 +69,14 @@ def decay_groups(model: nn.Module, weight_decay: float) -> Groups:
 
 def layer_decay_groups(model: nn.Module, weight_decay: float, layer_decay: float) -> Groups:
     """A layer's `lr_scale` is `layer_decay` to the power of its distance from the head."""
-    if not isinstance(model, Encoder):
+    spared: set[str] = getattr(model, "no_weight_decay", set)()
+    if not (distance_of := getattr(model, "distance_from_head", None)):
         from timm.optim import param_groups_layer_decay
 
-        spared: set[str] = getattr(model, "no_weight_decay", set)()
         return param_groups_layer_decay(model, weight_decay, no_weight_decay_list=spared, layer_decay=layer_decay)
-    depth = len(model.blocks)
     groups: dict[tuple[int, bool], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
-        part, _, rest = name.partition(".")
-        is_embedding = part in ("cls_token", "reg_token", "pos_embed", "patch_embed")
-        distance = depth + 1 if is_embedding else depth - int(rest.partition(".")[0]) if part == "blocks" else 0
-        decays = parameter.ndim > 1 and part not in ("cls_token", "reg_token", "pos_embed")
+        distance, decays = distance_of(name), parameter.ndim > 1 and name not in spared
         settings = {"params": [], "lr_scale": layer_decay**distance, "weight_decay": weight_decay * decays}
         groups.setdefault((distance, decays), settings)["params"].append(parameter)
     return list(groups.values())
