@@ -16,7 +16,7 @@ from support import ROOT, Processes, at_step, checkpoint, in_processes, main, tr
 
 from data_pipeline.workers import useful_workers
 from util import cluster, lifeline, misc
-from util.backends import eager
+from util.backends import eager, processes
 from util.cli import exit_with
 from util.errors import RunError, UsageError
 from util.launch import DeviceOptions, launch
@@ -58,7 +58,7 @@ def test_a_failed_rank_prints_first_and_ends_a_peer_that_waits_for_its_device(fa
 
 
 def slow_master(options):
-    eager._USUAL_WAIT, lifeline.GRACE_SECONDS = timedelta(seconds=1), 0.5
+    processes._USUAL_WAIT, lifeline.GRACE_SECONDS = timedelta(seconds=1), 0.5
     misc.wait_for_all("the short time-out holds from here")
     assert misc.on_master(lambda: (time.sleep(2.5), "uploaded")[1]) == "uploaded"
     print("waited for the upload", flush=True)

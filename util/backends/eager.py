@@ -1,57 +1,26 @@
-"""Eager PyTorch on CPUs and GPUs, with torch.distributed between processes. XLA's backend overrides parts of it."""
+"""Eager PyTorch on CPUs and GPUs. XLA's backend overrides parts of it."""
 
-import ctypes
 import os
-import platform
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
-from functools import cache
-from itertools import count
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from util.backends.allocator import keep_freed_memory
+from util.backends.processes import PATIENCE, Processes  # noqa: F401
 from util.errors import UsageError
 
-PATIENCE = timedelta(hours=6)  # for a master that downloads, lists or uploads while the others wait
-_USUAL_WAIT = timedelta(minutes=30)  # only a deadlock takes this long: `util.lifeline` notices a rank that fails
 
-
-class EagerBackend:
+class EagerBackend(Processes):
     def __init__(self) -> None:
+        super().__init__()
         self.device = torch.device("cpu")
-        self._host_group: dist.ProcessGroup | None = None  # gloo beside NCCL, so that votes never wait for a GPU
-        self._owns_group = False
-
-    # Processes
-
-    @property
-    def rank(self) -> int:
-        return dist.get_rank() if _grouped() else 0
-
-    @property
-    def world_size(self) -> int:
-        return dist.get_world_size() if _grouped() else 1
-
-    @property
-    def local_rank(self) -> int:
-        return int(os.environ.get("LOCAL_RANK", self.rank))
-
-    @property
-    def device_count(self) -> int:
-        return self.world_size
-
-    @property
-    def votes_are_cheap(self) -> bool:
-        """Whether the ranks can agree on something at every step without stalling their devices."""
-        return True
 
     def start(self, device: str | None, dist_url: str = "env://") -> None:
         self.device = self._choose_device(device)
@@ -63,11 +32,6 @@ class EagerBackend:
         else:
             keep_freed_memory()
         self._join_group("nccl" if self.device.type == "cuda" else "gloo", dist_url)
-
-    def stop(self) -> None:
-        if self._owns_group:
-            dist.destroy_process_group()
-        self._host_group, self._owns_group = None, False
 
     def _choose_device(self, name: str | None) -> torch.device:
         try:
@@ -85,72 +49,11 @@ class EagerBackend:
             raise UsageError(f"--device {name} is not available here: use --device cpu")
         return device
 
-    def _join_group(self, kind: str, dist_url: str) -> None:
-        world_size = int(os.environ.get("WORLD_SIZE", 1))
-        if world_size == 1 or _grouped():
-            return
-        rank = int(os.environ["RANK"])
-        store = _fresh_store(dist_url, rank, world_size)
-        dist.init_process_group(kind, store=store, rank=rank, world_size=world_size, timeout=_USUAL_WAIT)
-        self._owns_group = True
-        if kind != "gloo":
-            self._host_group = dist.new_group(backend="gloo", timeout=_USUAL_WAIT)
-
     def describe(self) -> str:
         if self.device.type == "cuda":
             return f"{self.device_count} × {torch.cuda.get_device_name(self.device)}"
         threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
         return f"{self.device_count} × {self.device.type.upper()}{threads}"
-
-    # Collectives
-
-    @contextmanager
-    def patiently(self) -> Iterator[None]:
-        """Collectives on the host may wait for hours in this block. A user's own group keeps its time-out."""
-        if not self._owns_group:
-            yield
-            return
-        group: Any = self._host_group or dist.group.WORLD
-        group.set_timeout(PATIENCE)
-        try:
-            yield
-        finally:
-            group.set_timeout(_USUAL_WAIT)
-
-    def gather(self, name: str, value: Any) -> list[Any]:
-        """Every rank's `value` (plain objects and CPU tensors), in rank order."""
-        values: list[Any] = [value] * self.world_size
-        if self.world_size > 1:
-            dist.all_gather_object(values, value, group=self._host_group)
-        return values
-
-    def broadcast(self, name: str, value: Any) -> Any:
-        box = [value]
-        if self.world_size > 1:
-            dist.broadcast_object_list(box, src=0, group=self._host_group)
-        return box[0]
-
-    def reduce(self, name: str, values: Tensor, maximum: bool = False) -> Tensor:
-        """The sum, or maximum, of a CPU tensor over the ranks."""
-        if self.world_size == 1:
-            return values
-        on_host = self._host_group is not None or dist.get_backend() != "nccl"
-        values = values.clone() if on_host else values.cuda()
-        dist.all_reduce(values, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, group=self._host_group)
-        return values.cpu()
-
-    def sum_on_device(self, tensor: Tensor) -> Tensor:
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total
-
-    @torch.no_grad()
-    def copy_from_master(self, tensors: Iterable[Tensor]) -> None:
-        if self.world_size > 1:
-            for tensor in tensors:
-                dense = tensor.detach().contiguous()
-                dist.broadcast(dense, src=0)
-                tensor.copy_(dense)
 
     # Models
 
@@ -271,10 +174,6 @@ class EagerBackend:
         signs = ("can't allocate memory", "RESOURCE_EXHAUSTED", "out of memory", "_ALLOC_FAILED", "std::bad_alloc")
         return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
-    def lost_a_peer(self, error: BaseException) -> bool:
-        signs = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
-        return self.world_size > 1 and isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-
     def memory_bytes(self) -> int:
         """The peak so far."""
         if self.device.type == "cuda":
@@ -301,39 +200,3 @@ def whole(tensor: Tensor) -> Tensor:
 
 def is_sharded(module: nn.Module) -> bool:
     return any(hasattr(inner, "set_requires_gradient_sync") for inner in module.modules())
-
-
-def _fresh_store(url: str, rank: int, world_size: int) -> dist.Store:
-    """The ranks meet once. Each launch gets keys of its own there, or it would read the last one's addresses."""
-    store, launches = _meeting(url, rank, world_size, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
-    return dist.PrefixStore(f"launch-{next(launches)}", store)
-
-
-@cache
-def _meeting(url: str, rank: int, world_size: int, *address: str | None) -> tuple[dist.Store, Iterator[int]]:
-    store, _, _ = next(dist.rendezvous(url, rank, world_size, timeout=_USUAL_WAIT))
-    store.set_timeout(_USUAL_WAIT)
-    return store, count()
-
-
-def _grouped() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def release_freed_memory() -> None:
-    """Undoes `keep_freed_memory`, with the thresholds that glibc itself settles on in a program with large arrays."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4  # <malloc.h>
-        libc = ctypes.CDLL(None)
-        for setting, value in {mmap_max: 65536, mmap_threshold: 32 << 20, trim_threshold: 64 << 20}.items():
-            libc.mallopt(setting, value)
-        libc.malloc_trim(0)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel when they are freed, so each step would fault its pages in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # <malloc.h>
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
