@@ -25,7 +25,7 @@ from util import misc
 from util.errors import UsageError
 
 MAX_CACHED_BYTES = 2 << 30  # each rank holds the features in memory
-STATISTICS_FROM = 1000  # training images
+_STATISTICS_FROM = 1000  # training images
 
 
 class Lessons:
@@ -40,7 +40,7 @@ class Lessons:
             if 4 * width * len(train) > MAX_CACHED_BYTES:
                 misc.warn(f"the teacher's features pass {MAX_CACHED_BYTES >> 30} GB, so it sees each crop instead")
                 self.is_cached = False
-        sample = train if self.is_cached else at_most(train, STATISTICS_FROM)
+        sample = train if self.is_cached else at_most(train, _STATISTICS_FROM)
         self.train_features = self.features_of(sample)
         check_unreadable(self.train_features.left_out, len(train), plan.options.max_unreadable)
 

@@ -20,7 +20,7 @@ from util.calls import is_dataset, length_named
 from util.errors import UsageError
 
 LIST = "held_out.txt"
-FINGERPRINTED = 16  # images whose pixels tell apart two sets with the same names
+_FINGERPRINTED = 16  # images whose pixels tell apart two sets with the same names
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def make_split(splits: Splits, options: DataOptions, origin: Origin | None, limi
     held, digest, before = np.flatnonzero(is_held), _digest(listed), (origin and origin.record) or {}
     # The first start's values stay, so that every later one is warned of a change.
     if not (brightness := before.get("held_out") == digest and before.get("brightness")):
-        spread = held[np.linspace(0, len(held) - 1, FINGERPRINTED).astype(int)].tolist()
+        spread = held[np.linspace(0, len(held) - 1, _FINGERPRINTED).astype(int)].tolist()
         brightness = {lines[index]: _brightness(images, index) for index in spread}
     record = {"held_out": digest, "limit": limit, "brightness": brightness}
     return MadeSplit(images.subset(np.flatnonzero(~is_held)), images.subset(held), listed, record)
@@ -202,7 +202,7 @@ def fingerprint(splits: Splits) -> str | None:
     if splits.has_classes and images.labels is not None:
         labels = [splits.class_names[label] for label in images.labels[order]]
     pixels = []
-    for place in sample_indices(len(order), FINGERPRINTED):
+    for place in sample_indices(len(order), _FINGERPRINTED):
         with suppress(UnreadableImage):
             pixels.append(hashlib.sha256(images.read(order[place]).numpy().tobytes()).hexdigest())
     return _digest([*sorted(lines), *labels, *pixels])

@@ -15,7 +15,7 @@ from util import misc
 from util.errors import UsageError
 
 Statistics = tuple[float, ...]
-GROSS_MISFIT = 20
+_GROSS_MISFIT = 20
 MID_GREY, LEVELS_PER_DEVIATION = 127.5, 51.0  # shows 2.5 deviations on each side of the mean, about as photographs do
 
 
@@ -95,7 +95,7 @@ def misfit(measured: tuple[Statistics, Statistics], mean: Statistics, std: Stati
 
 def warn_of_misfit(images: ImageSet, mean: Statistics, std: Statistics, source: str) -> None:
     measured = measure_statistics(images, limit=64)
-    if misfit(measured, mean, std) > GROSS_MISFIT:
+    if misfit(measured, mean, std) > _GROSS_MISFIT:
         found, expected = (f"{np.mean(m):.3g} ± {np.mean(s):.3g}" for m, s in (measured, (mean, std)))
         misc.warn(
             f"the images' values are about {found}, but the statistics of {source} are for {expected}: they seem to be"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 MAX_PIXELS = 2**28  # 16,384 × 16,384; a 200-megapixel phone camera fits
-MAX_SAMPLES = 4 * MAX_PIXELS  # of all bands together
+_MAX_SAMPLES = 4 * MAX_PIXELS  # of all bands together
 TOO_LARGE = f"it is over the limit of {MAX_PIXELS:,} pixels; scale it down or cut it into tiles"
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -68,5 +68,5 @@ def white_of(dtype: np.dtype) -> int:
 def check_size(height: int, width: int, bands: int = 1) -> None:
     if height * width > MAX_PIXELS:
         raise OSError(TOO_LARGE)
-    if height * width * bands > MAX_SAMPLES:
-        raise OSError(f"its {bands:,} bands are over the limit of {MAX_SAMPLES:,} values; cut it into tiles")
+    if height * width * bands > _MAX_SAMPLES:
+        raise OSError(f"its {bands:,} bands are over the limit of {_MAX_SAMPLES:,} values; cut it into tiles")

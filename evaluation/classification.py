@@ -11,7 +11,7 @@ from evaluation.lettering import MAX_LABEL
 from util import misc
 
 METRICS = ("acc1", "acc5", "loss", "precision", "recall", "f1")
-MAX_DENSE_CLASSES = 1000  # above it, a confusion matrix is sparse
+_MAX_DENSE_CLASSES = 1000  # above it, a confusion matrix is sparse
 MAX_LISTED_CLASSES = 25_000  # in `per_class`: ImageNet-21k fits, in about 3 MB
 _MAX_LOGITS = 1 << 22  # of a batch, on each device
 
@@ -36,7 +36,7 @@ def confusion_matrix(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
 
 def confusion_to_draw(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
     confusion = _sparse_confusion(labels, predicted, classes)
-    return confusion.to_dense() if classes <= MAX_DENSE_CLASSES else confusion
+    return confusion.to_dense() if classes <= _MAX_DENSE_CLASSES else confusion
 
 
 def _sparse_confusion(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:

@@ -8,23 +8,23 @@ from data_pipeline.audit import thumbnail
 from data_pipeline.image_set import ImageSet
 from evaluation.pictures import LINE, legible
 
-SHOWN, ACROSS, SIDE, CELL = 24, 6, 128, 200  # images, and then pixels
+SHOWN, _ACROSS, _SIDE, _CELL = 24, 6, 128, 200  # images, and then pixels
 
 
 def mistakes_sheet(images: ImageSet, indices: Sequence[int], captions: Sequence[Sequence[str]]) -> Image.Image:
     """Under each image stand the end of its file's name, and its caption's lines."""
-    height = SIDE + LINE * (2 + max(map(len, captions), default=0))
-    size = (CELL * min(len(indices), ACROSS), height * -(-len(indices) // ACROSS)) if indices else (CELL, 2 * LINE)
+    height = _SIDE + LINE * (2 + max(map(len, captions), default=0))
+    size = (_CELL * min(len(indices), _ACROSS), height * -(-len(indices) // _ACROSS)) if indices else (_CELL, 2 * LINE)
     picture = Image.new("RGB", size, "white")
     pen = ImageDraw.Draw(picture)
     if not indices:
         pen.text((4, 4), "no mistakes", fill="black")
     for place, (index, caption) in enumerate(zip(indices, captions, strict=True)):
-        left, top = place % ACROSS * CELL + 4, place // ACROSS * height + 4
-        picture.paste(thumbnail(images, index, SIDE), (left, top))
+        left, top = place % _ACROSS * _CELL + 4, place // _ACROSS * height + 4
+        picture.paste(thumbnail(images, index, _SIDE), (left, top))
         for row, line in enumerate([images.name(index), *caption]):
             text, font = legible(line)
-            while font.getlength(text) > CELL - 8:  # a path's end tells more than its start
-                text = f"...{text[-CELL // 2 :][4:]}" if row == 0 else f"{text[: CELL // 2][:-4]}..."
-            pen.text((left, top + SIDE + row * LINE), text, fill="black", font=font)
+            while font.getlength(text) > _CELL - 8:  # a path's end tells more than its start
+                text = f"...{text[-_CELL // 2 :][4:]}" if row == 0 else f"{text[: _CELL // 2][:-4]}..."
+            pen.text((left, top + _SIDE + row * LINE), text, fill="black", font=font)
     return picture

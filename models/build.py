@@ -30,7 +30,7 @@ from .registry import Registry
 from .vit import VisionTransformer
 
 Config = ImageConfig
-ModelClass = TypeVar("ModelClass", bound=type[nn.Module])
+_ModelClass = TypeVar("_ModelClass", bound=type[nn.Module])
 FORMAT_VERSION = 1
 
 
@@ -56,7 +56,7 @@ KINDS: dict[str, type[Config]] = {name: MODELS[name].config_class for name in ("
 
 def register_model(
     name: str, config_class: type[Config] | None = None, *, encoder: str = "", **defaults: Any
-) -> Callable[[ModelClass], ModelClass]:
+) -> Callable[[_ModelClass], _ModelClass]:
     """Lets `--model NAME` and checkpoints name a module that is built from one argument, its config.
 
     The config is a frozen dataclass of plain values: a `HeadConfig` for a classifier, an `MAEConfig` for an
@@ -70,7 +70,7 @@ def register_model(
     if named_sizes(name) or name in OWN_NAMES:
         raise ModelError(f'the model "{name}" is built in: register yours under another name')
 
-    def register(model_class: ModelClass) -> ModelClass:
+    def register(model_class: _ModelClass) -> _ModelClass:
         constructors = (vars(owner)["__init__"] for owner in model_class.__mro__ if "__init__" in vars(owner))
         found = config_class or next(filter(None, (get_type_hints(each).get("config") for each in constructors)), None)
         if not (isinstance(found, type) and issubclass(found, ImageConfig)):

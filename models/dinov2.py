@@ -40,7 +40,7 @@ class Dinov2Config(ViTConfig):
         return (int(self.embed_dim * self.mlp_ratio) * 2 // 3 + 7) // 8 * 8
 
 
-class SwiGLU(nn.Module):
+class _SwiGLU(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.fc1 = nn.Linear(width, 2 * hidden)
@@ -60,7 +60,7 @@ class LayerScale(nn.Module):
         return x * self.gamma
 
 
-class ScaledBlock(Block):
+class _ScaledBlock(Block):
     def __init__(self, config: EncoderConfig, width: int, heads: int, drop_path: float = 0.0) -> None:
         super().__init__(config, width, heads, drop_path)
         self.ls1, self.ls2 = LayerScale(width), LayerScale(width)
@@ -72,7 +72,7 @@ class ScaledBlock(Block):
 
 
 class Dinov2(Encoder):
-    block_class = ScaledBlock
+    block_class = _ScaledBlock
 
     def __init__(self, config: Dinov2Config) -> None:
         super().__init__(config, learn_positions=True, drop_path=config.drop_path)
@@ -82,7 +82,7 @@ class Dinov2(Encoder):
         if config.registers:
             self.reg_token = nn.Parameter(torch.randn(1, config.registers, width) * 0.02)
         for block in self.blocks if config.swiglu else ():
-            block.mlp = SwiGLU(width, config.gated_width)
+            block.mlp = _SwiGLU(width, config.gated_width)
         self.norm = LayerNorm(width, eps=config.norm_eps)
         pooled = 2 * width if config.joint_pool else width
         self.head = classifier_head(pooled, config.nb_classes, config.probe_head, deviation=2e-5)

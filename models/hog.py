@@ -9,8 +9,8 @@ from torch import Tensor
 from .architectures import Size
 from .patches import patchify, unpatchify
 
-ORIENTATIONS = 6  # over half a turn
-_BORDERS = [math.tan(math.pi / 2 - math.pi * k / ORIENTATIONS) for k in range(1, ORIENTATIONS)]  # as cotangents
+_ORIENTATIONS = 6  # over half a turn
+_BORDERS = [math.tan(math.pi / 2 - math.pi * k / _ORIENTATIONS) for k in range(1, _ORIENTATIONS)]  # as cotangents
 
 
 def hog(imgs: Tensor, size: int) -> Tensor:
@@ -32,8 +32,8 @@ def draw_hog(values: Tensor, size: int, image_size: Size) -> Tensor:
     """Each cell shows a stroke along each edge that it holds. Each orientation has a hue, which small cells keep."""
     cell = _cell_side(size)
     cells = unpatchify(values, size // cell, (image_size[0] // cell, image_size[1] // cell))
-    weights = cells.unflatten(1, (-1, ORIENTATIONS)).mean(dim=1).clamp(min=0).square()
-    angles = (torch.arange(ORIENTATIONS) + 0.5) * math.pi / ORIENTATIONS
+    weights = cells.unflatten(1, (-1, _ORIENTATIONS)).mean(dim=1).clamp(min=0).square()
+    angles = (torch.arange(_ORIENTATIONS) + 0.5) * math.pi / _ORIENTATIONS
     offsets = torch.arange(cell) - (cell - 1) / 2
     distances = offsets[:, None, None] * angles.sin() + offsets[:, None] * angles.cos()
     strokes = (1.5 - distances.abs()).clamp(0, 1)

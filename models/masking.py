@@ -14,7 +14,7 @@ from .registry import Registry
 
 Draw = Callable[[int], Tensor]  # [batch, that many] numbers in [0, 1), new ones at each call
 Rule = Callable[[Draw, Size, int], Tensor]
-LEAST_BLOCK, MOST_ASPECT = 16 / 196, 1 / 0.3  # BEiT's; the first as a share of the grid
+_LEAST_BLOCK, _MOST_ASPECT = 16 / 196, 1 / 0.3  # BEiT's; the first as a share of the grid
 
 
 def random_squares(draw: Draw, grid: Size, count: int) -> Tensor:
@@ -23,12 +23,12 @@ def random_squares(draw: Draw, grid: Size, count: int) -> Tensor:
 
 def blocks(draw: Draw, grid: Size, count: int) -> Tensor:
     """Rectangles of random area and shape (Bao et al. 2022). The last is cut short, to hide exactly `count`."""
-    least = max(2.0, LEAST_BLOCK * grid[0] * grid[1])
+    least = max(2.0, _LEAST_BLOCK * grid[0] * grid[1])
     hidden, left = torch.tensor(False), torch.tensor([count])
     while left.any():
         area, aspect, top, side = draw(4).unbind(dim=1)
         area = least + area * (left - least).clamp(min=0)
-        aspect = ((2 * aspect - 1) * math.log(MOST_ASPECT)).exp()
+        aspect = ((2 * aspect - 1) * math.log(_MOST_ASPECT)).exp()
         rows, columns = _span((area * aspect).sqrt(), top, grid[0]), _span((area / aspect).sqrt(), side, grid[1])
         new = (rows[:, :, None] & columns[:, None, :]).flatten(1) & ~hidden
         hidden = hidden | (new & (new.cumsum(dim=1) <= left[:, None]))

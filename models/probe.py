@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .errors import ModelError
 from .named_nets import head_name
 
-MAX_QUERIES = 8
+_MAX_QUERIES = 8
 COMPARED_AT_ONCE = 16_384  # training images, so that no matrix of similarities grows with the set
 _NO_VOTE = 1e-12  # keeps the logarithm finite
 
@@ -39,7 +39,7 @@ class AttentiveHead(nn.Module):
 
     def __init__(self, classes: int, width: int) -> None:
         super().__init__()
-        queries = math.gcd(width, MAX_QUERIES)
+        queries = math.gcd(width, _MAX_QUERIES)
         self.token_norm = nn.BatchNorm1d(width, affine=False, eps=1e-6)
         self.query = nn.Linear(width, queries, bias=False)  # a fixed query times the keys' projection is one matrix
         self.value = nn.Parameter(torch.eye(width))

@@ -35,17 +35,17 @@ class Classifier(Protocol):
     def get_classifier(self) -> nn.Module: ...
 
 
-def wrapping(model: nn.Module) -> list[nn.Module]:
+def _wrapping(model: nn.Module) -> list[nn.Module]:
     """The model and, from the outside in, what torch.compile, DDP and their like have wrapped."""
     children = dict(model.named_children())
     inner = children.get("_orig_mod", children.get("module"))
-    return [model] if inner is None else [model, *wrapping(inner)]
+    return [model] if inner is None else [model, *_wrapping(inner)]
 
 
 def takes_output(model: nn.Module) -> bool:
     return all(
         any(each.name == "output" or each.kind is each.VAR_KEYWORD for each in parameters.values())
-        for parameters in (inspect.signature(layer.forward).parameters for layer in wrapping(model))
+        for parameters in (inspect.signature(layer.forward).parameters for layer in _wrapping(model))
     )
 
 
@@ -59,7 +59,7 @@ def features(model: Any, imgs: Tensor) -> Tensor:
 
 def losses_of(model: nn.Module) -> Callable[..., Losses]:
     """A function of images and masks. It gives each image's loss where the model can, and else the batch's."""
-    layers = wrapping(model)
+    layers = _wrapping(model)
     if not (isinstance(layers[-1], Autoencoder) and takes_output(model)):
         return partial(_first_result, model)
     forwards = [layer.forward for layer in layers[:-1] if not type(layer).__module__.startswith("torch.")]

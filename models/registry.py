@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from .errors import ModelError
 
 Part = TypeVar("Part")
-Registered = TypeVar("Registered")
+_Registered = TypeVar("_Registered")
 REGISTRIES: dict[str, "Registry[Any]"] = {}  # by kind
 
 
@@ -18,7 +18,7 @@ class Registry(Mapping[str, Part]):
         self.added: dict[str, Part] = {}
         REGISTRIES[kind] = self
 
-    def register(self, name: str) -> Callable[[Registered], Registered]:
+    def register(self, name: str) -> Callable[[_Registered], _Registered]:
         """A decorator. A name may be registered again, as when a notebook's cell is run twice."""
         if not isinstance(name, str):
             raise TypeError(f'a {self.kind} is registered under a name, as in @register("mine")')

@@ -44,7 +44,7 @@ def build_student(options: StudentOptions, splits: Splits, weights: Weights | No
     return student
 
 
-class Projector(nn.Linear):
+class _Projector(nn.Linear):
     """Predicts the teacher's features, less their `mean` and over their `deviation` in the training images."""
 
     def __init__(self, width: int, targets: Tensor) -> None:
@@ -63,7 +63,7 @@ class Pupil(nn.Module):
         self.student, self.config, self.card = student, student.config, student.card
         with seeded(seed), torch.no_grad():
             width = features(student.eval(), torch.zeros(1, self.config.in_chans, *self.config.input_size)).shape[1]
-            self.projector = Projector(width, targets)
+            self.projector = _Projector(width, targets)
 
     def forward(self, imgs: Tensor, targets: Any = None, output: Literal["losses", "features"] = "losses") -> Tensor:
         """Each image's squared error, as a share of the teacher's variance: predicting the mean gives 1."""

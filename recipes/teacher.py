@@ -26,7 +26,7 @@ from util import misc
 from util.errors import UsageError
 from util.options import option
 
-SAMPLE_TEACHER = Path(sample.__file__).with_name("teacher.safetensors")
+_SAMPLE_TEACHER = Path(sample.__file__).with_name("teacher.safetensors")
 _LUMA = [0.299, 0.587, 0.114]
 
 
@@ -71,7 +71,7 @@ class Teacher(nn.Module):
 
 
 def load_teacher(options: TeacherOptions, student: Any) -> Teacher:
-    source, hints = options.teacher or SAMPLE_TEACHER, options.teacher_hints()
+    source, hints = options.teacher or _SAMPLE_TEACHER, options.teacher_hints()
     with misc.master_first(), seeded(0):  # one download for each host; and replicas that are threads take turns
         try:
             size = _input_size(options, read_weights(source, hints), student.config.input_size)

@@ -22,8 +22,8 @@ from util.launch import DeviceOptions
 from util.options import option, specs
 from util.storage import Location
 
-PUBLIC = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
-PUBLIC_SIDE = 112  # for small images, on which 224 pixels take four times as long
+_PUBLIC = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
+_PUBLIC_SIDE = 112  # for small images, on which 224 pixels take four times as long
 # A config may not choose the images, so these reach every run even at their defaults.
 _CHOOSE_IMAGES = {"dataset", "data_path", "val_data", "val_share", "hold_out", "split_seed", "task"}
 _CHOOSE_IMAGES |= {"path_column", "label_column", "label_key", "group_column"}
@@ -36,7 +36,7 @@ class BaselinesOptions(DataOptions, DeviceOptions):
     checkpoint: tuple[str, ...] = option((), "pretrained weights, as --finetune takes them", required=True)
     train_images: tuple[int, ...] = option((), "one or more numbers of labelled images; unset: all", low=2)  # type: ignore[assignment]
     seeds: tuple[int, ...] = option((0, 1, 2), "each chooses the labelled images, alike for all models", low=0)
-    public: tuple[str, ...] = option(PUBLIC, "public weights to probe beside them, or none")
+    public: tuple[str, ...] = option(_PUBLIC, "public weights to probe beside them, or none")
     task: str = option("single", "the kind of label", registry=TASKS)
     metric: str | None = option(None, "the figure that decides; unset: the task's first, such as acc1")
     pretraining_minutes: tuple[float, ...] = option((), "each checkpoint's, on this hardware; unset: its record", low=0)
@@ -151,7 +151,7 @@ def _contenders(options: BaselinesOptions, splits: Splits, counts: list[int]) ->
         contenders += _pretrained(source, given, options, splits)
     for source in dict.fromkeys(options.public):
         flags = [*options.config(options.public_config, "linprobe"), f"--finetune={source}"]
-        flags += [f"--input_size={PUBLIC_SIDE}"] if source in PUBLIC and is_small else []
+        flags += [f"--input_size={_PUBLIC_SIDE}"] if source in _PUBLIC and is_small else []
         folder = f"public-{folder_name(source)}-{_digest(source)}"
         contenders.append(Contender(f"a probe of {source}", "public", folder, "linprobe", flags))
     return contenders

@@ -15,7 +15,7 @@ from training.data import list_beside
 from util.config import parse_options
 from util.errors import UsageError
 
-TRIAL_STEPS, TRIAL_SECONDS = 12, 20
+_TRIAL_STEPS, _TRIAL_SECONDS = 12, 20
 MAX_EPOCHS = 1_000_000
 # Only the last weights are scored, so nothing is chosen on the held-out images, and no time goes to scoring others.
 _ONE_EVALUATION = [
@@ -97,10 +97,10 @@ def measure(contender: Contender, labels: int, listed: list[str] | None, rival: 
 
     A control that will run for long is timed for longer, with what its epochs cost beside their steps.
     """
-    line = [*contender.line(labels, 0), f"--max_steps={TRIAL_STEPS}", f"--max_hours={TRIAL_SECONDS / 3600}"]
-    fixed = rival.fixed_seconds if rival and contender.granted > 3 * TRIAL_SECONDS else None
+    line = [*contender.line(labels, 0), f"--max_steps={_TRIAL_STEPS}", f"--max_hours={_TRIAL_SECONDS / 3600}"]
+    fixed = rival.fixed_seconds if rival and contender.granted > 3 * _TRIAL_SECONDS else None
     if fixed is not None:
-        seconds = min(TRIAL_SECONDS, contender.granted / 15) + fixed
+        seconds = min(_TRIAL_SECONDS, contender.granted / 15) + fixed
         line = [*contender.line(labels, 0, MAX_EPOCHS), f"--max_hours={seconds / 3600}"]
     with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder, quietly():
         results = SCRIPTS[contender.recipe].main([*line, "--output_dir", folder])

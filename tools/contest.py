@@ -19,7 +19,7 @@ from util.storage import Location
 
 PLAN = "plan.json"
 EQUAL = (0.8, 1.4)  # a control's time as a share of what it is due
-MIN_CORRECTED_SECONDS = 20  # a shorter run's time is mostly noise
+_MIN_CORRECTED_SECONDS = 20  # a shorter run's time is mostly noise
 
 
 class Contest:
@@ -129,7 +129,7 @@ class Contest:
         if f"{key}, checked" in self._plan or not (taken and tuning):
             return False
         due, epochs = control.granted + tuning, self._plan[key]
-        if due >= MIN_CORRECTED_SECONDS and not EQUAL[0] <= taken / due <= EQUAL[1]:
+        if due >= _MIN_CORRECTED_SECONDS and not EQUAL[0] <= taken / due <= EQUAL[1]:
             fixed = min(self._speeds[control.folder].fixed_seconds, taken / 2, due / 2)
             self._plan[key] = min(max(1, round(epochs * (due - fixed) / (taken - fixed))), MAX_EPOCHS)
         self._keep(f"{key}, checked", True)

@@ -30,7 +30,7 @@ from util.options import specs
 from util.storage import Location
 
 MAX_RUNS = 8
-MAX_COMPARED = 20_000  # training images that are read, to find copies of held-out ones under other names
+_MAX_COMPARED = 20_000  # training images that are read, to find copies of held-out ones under other names
 _STARTS = ("init", "finetune", "teacher")
 
 
@@ -102,8 +102,8 @@ def seen_by(stage: Stage, held_out: ImageSet, ours: DataOptions) -> tuple[int, b
     """How many of `held_out` the run trained on, and whether every copy under another name would have been found."""
     trained = _training_images(stage, held_out.channels, held_out.is_deep, ours)
     names = {os.path.realpath(trained.name(index)) for index in range(len(trained))} if trained.is_encoded else set()
-    is_complete = len(trained) <= MAX_COMPARED or not trained.is_encoded
-    compared = range(len(trained)) if is_complete else sample_indices(len(trained), MAX_COMPARED).tolist()
+    is_complete = len(trained) <= _MAX_COMPARED or not trained.is_encoded
+    compared = range(len(trained)) if is_complete else sample_indices(len(trained), _MAX_COMPARED).tolist()
     pixels = set(_digests(trained, compared)) - {None}
     found = _digests(held_out, range(len(held_out)))
     seen = [digest in pixels or os.path.realpath(held_out.name(index)) in names for index, digest in enumerate(found)]

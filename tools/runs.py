@@ -34,7 +34,7 @@ RECIPES = {  # the options class, and the folder under configs/
 # In a wheel, `import main_x` would bring in the short names.
 _MAINS = (pretrain, finetune, linprobe, cifar, biggan, distill)
 SCRIPTS = {recipe: sys.modules[main.__module__] for recipe, main in zip(RECIPES, _MAINS, strict=True)}
-MAX_RECORD_BYTES = 128 << 20
+_MAX_RECORD_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -113,9 +113,9 @@ def read_run(folder: Location) -> Finished:
 def _records(file: Location) -> list[dict[str, Any]]:
     """The object of a .json file, or that of each line of a log."""
     with reading(file):
-        content = file.read_bytes(MAX_RECORD_BYTES + 1)
-        if len(content) > MAX_RECORD_BYTES:
-            raise ValueError(f"it is larger than {MAX_RECORD_BYTES >> 20} MB")
+        content = file.read_bytes(_MAX_RECORD_BYTES + 1)
+        if len(content) > _MAX_RECORD_BYTES:
+            raise ValueError(f"it is larger than {_MAX_RECORD_BYTES >> 20} MB")
         parts = [content] if file.name.endswith(".json") else filter(bytes.strip, content.splitlines())
         records = [json.loads(part) for part in parts]
         if not all(isinstance(record, dict) for record in records):

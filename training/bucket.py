@@ -14,8 +14,8 @@ from util.errors import RunError
 from util.files import PARTIAL_PREFIX, write_text
 from util.storage import Location
 
-OWNER_FILE = ".lock"
-QUIET_SECONDS = 60  # between saves, the log and the events go this often, and failed uploads are tried again
+_OWNER_FILE = ".lock"
+_QUIET_SECONDS = 60  # between saves, the log and the events go this often, and failed uploads are tried again
 RETRY_SECONDS = (1, 3, 9)  # the pauses before a run that is ending gives up
 
 
@@ -37,7 +37,7 @@ class Uploads:
         """A bucket has no locks. The latest run to start signs the folder, and an earlier one stops on seeing that."""
         owner, signature = uuid.uuid4().hex, self.folder / f"{PARTIAL_PREFIX}owner"
         write_text(signature, owner)
-        (self.bucket / OWNER_FILE).upload(signature)
+        (self.bucket / _OWNER_FILE).upload(signature)
         signature.unlink()
         self._owner = owner
 
@@ -89,7 +89,7 @@ class Uploads:
 
     def _send_when_woken(self) -> None:
         while not self._is_closed:
-            self._wake.wait(QUIET_SECONDS)
+            self._wake.wait(_QUIET_SECONDS)
             self._wake.clear()
             self._send()
 
@@ -123,7 +123,7 @@ class Uploads:
                 self._sent[file.name] = versions[file]
 
     def _still_owns_folder(self) -> bool:
-        signature = self.bucket / OWNER_FILE
+        signature = self.bucket / _OWNER_FILE
         self._is_displaced |= bool(self._owner) and signature.is_file() and signature.read_text() != self._owner
         return not self._is_displaced
 

@@ -11,7 +11,7 @@ from evaluation.lettering import printable
 from training.batching import Batches
 from util import misc
 
-LISTED_CLASSES = 20
+_LISTED_CLASSES = 20
 _NO_CLASS = re.compile(
     r"(un|no|not)(label+(ed)?s?|annotated|classified|sorted|supervised|sup)|unknown|nan|none|null|na"
 )
@@ -44,12 +44,13 @@ def labels_line(splits: Splits) -> str:
         names = list(map(printable, splits.class_names))
         if (labels := splits.train.labels).dtype == bool and labels.shape[1:] == (len(names),):
             names = [f"{name} {count:,}" for name, count in zip(names, labels.sum(axis=0), strict=True)]
-        return f"{splits.task}, from {splits.label_source or splits.description}: {some(names, LISTED_CLASSES)}\n"
+        return f"{splits.task}, from {splits.label_source or splits.description}: {some(names, _LISTED_CLASSES)}\n"
     counts = np.bincount(splits.train.labels, minlength=len(splits.class_names))
     listed = ", ".join(
-        f"{printable(name)} {count:,}" for name, count in zip(splits.class_names[:LISTED_CLASSES], counts, strict=False)
+        f"{printable(name)} {count:,}"
+        for name, count in zip(splits.class_names[:_LISTED_CLASSES], counts, strict=False)
     )
-    if len(rest := counts[LISTED_CLASSES:]):
+    if len(rest := counts[_LISTED_CLASSES:]):
         listed += f", and {len(rest):,} more of {rest.min():,} to {rest.max():,} images"
     source = f", from {splits.label_source}" if splits.label_source else ""
     return f"classes{source}: {listed}\n"

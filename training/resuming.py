@@ -68,7 +68,7 @@ def resume(
             f"{source} is not a training checkpoint of {recipe}: "
             "to start a new run from its weights, use --init or --finetune"
         )
-    require_same_optimizer(saved_options(checkpoint), options, source)
+    _require_same_optimizer(saved_options(checkpoint), options, source)
     state.load(checkpoint)
     epoch, epoch_step, changes = checkpoint["epoch"] + 1, 0, changed_options(saved_options(checkpoint), options)
     step = checkpoint.get("step", epoch * loader.steps_per_epoch)
@@ -98,7 +98,7 @@ def changed_options(saved: dict[str, Any], options: RunOptions) -> list[str]:
     ]
 
 
-def require_same_optimizer(saved: dict[str, Any], options: RunOptions, source: object) -> None:
+def _require_same_optimizer(saved: dict[str, Any], options: RunOptions, source: object) -> None:
     if "optimizer" in (now := plain_values(options)):
         options_class: type = type(options)
         then = saved.get("optimizer", specs(options_class)["optimizer"].default)  # older ones had no choice

@@ -15,7 +15,7 @@ from util.text import decode
 SHIPPED = Path(__file__).resolve().parent.parent / "configs"
 MAX_BYTES = 1 << 20
 MAX_NESTING = 16
-MAX_VALUES = 20_000
+_MAX_VALUES = 20_000
 MAX_BASES = 64
 File = Path | Location
 
@@ -105,8 +105,8 @@ def _refuse_excess(text: str, path: File, aliases: bool) -> None:
             lengths[event.anchor] = len(event.value) if isinstance(event, yaml.ScalarEvent) else None
         if depth > MAX_NESTING:
             raise UsageError(f"{path} nests deeper than the {MAX_NESTING} levels that a config may")
-        if values > MAX_VALUES:
-            raise UsageError(f"{path} holds more than the {MAX_VALUES:,} values that a config may")
+        if values > _MAX_VALUES:
+            raise UsageError(f"{path} holds more than the {_MAX_VALUES:,} values that a config may")
 
 
 def _plain(node: yaml.Node, path: File) -> Any:

@@ -15,10 +15,10 @@ from util.errors import UsageError
 from util.text import decode, encoding_of
 
 PROBED_ROWS = 50
-MAX_TABLE_BYTES = 2 << 30
-MAX_LINE_BYTES = 1 << 20
-MAX_JSON_NESTING = 64
-SPACES_AFTER_PATH = "  "  # stands for a list separated by spaces, whose paths have spaces too
+_MAX_TABLE_BYTES = 2 << 30
+_MAX_LINE_BYTES = 1 << 20
+_MAX_JSON_NESTING = 64
+_SPACES_AFTER_PATH = "  "  # stands for a list separated by spaces, whose paths have spaces too
 _LEADING_PATH = re.compile(rf'^\s*([^"]+?(?:{"|".join(map(re.escape, SUFFIXES))}))(?=\s)', re.IGNORECASE)
 
 Row = tuple[int, list[str]]  # the number of its first line, and its cells
@@ -30,7 +30,7 @@ class Sheet:
     def __init__(self, file: Path, encoding: str | None = None) -> None:
         self.file, self.kind = file, file.suffix.lower()
         self.names_columns = self.kind in (".jsonl", ".parquet")
-        self.delimiters = [","] if self.names_columns else [",", ";", "\t", "|", " ", SPACES_AFTER_PATH]
+        self.delimiters = [","] if self.names_columns else [",", ";", "\t", "|", " ", _SPACES_AFTER_PATH]
         content = b"" if self.kind == ".parquet" else _content(file)
         self.encoding = encoding or encoding_of(content, file, "Name its encoding with --encoding.")
         self._utf8 = decode(content, file, self.encoding).encode()
@@ -47,7 +47,7 @@ class Sheet:
         lines = io.TextIOWrapper(io.BytesIO(self._utf8), "utf-8", newline="")
         if self.kind == ".jsonl":
             return _with_heading(self._json_records(lines))
-        if delimiter == SPACES_AFTER_PATH:
+        if delimiter == _SPACES_AFTER_PATH:
             return self._delimited((_LEADING_PATH.sub(r'"\1"', line.strip() + "\n") for line in lines), " ", is_image)
         return self._delimited(lines, delimiter, is_image)
 
@@ -82,11 +82,11 @@ class Sheet:
 
 
 def parse_json(text: str) -> Any:
-    if text.count("[") + text.count("{") > MAX_JSON_NESTING:
+    if text.count("[") + text.count("{") > _MAX_JSON_NESTING:
         tokens = re.findall(r'"(?:[^"\\]|\\.)*+"?|([][{}])', text)  # a bracket in a string does not count
         depths = accumulate(1 if bracket in "[{" else -1 for bracket in tokens if bracket)
-        if any(depth > MAX_JSON_NESTING for depth in depths):
-            raise UsageError(f"it nests deeper than the limit of {MAX_JSON_NESTING} levels")
+        if any(depth > _MAX_JSON_NESTING for depth in depths):
+            raise UsageError(f"it nests deeper than the limit of {_MAX_JSON_NESTING} levels")
     return json.loads(text)
 
 
@@ -111,15 +111,15 @@ def _with_heading(records: Iterator[tuple[int, dict[str, Any]]]) -> Iterator[Row
 
 def _content(file: Path) -> bytes:
     try:
-        if file.stat().st_size > MAX_TABLE_BYTES:
-            raise UsageError(f"{file} is larger than the limit of {MAX_TABLE_BYTES >> 30} GiB for a table")
+        if file.stat().st_size > _MAX_TABLE_BYTES:
+            raise UsageError(f"{file} is larger than the limit of {_MAX_TABLE_BYTES >> 30} GiB for a table")
         content = file.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from error
     start = 0
-    while (end := start + MAX_LINE_BYTES + 1) <= len(content):
+    while (end := start + _MAX_LINE_BYTES + 1) <= len(content):
         if (last_break := max(content.rfind(mark, start, end) for mark in (b"\n", b"\r"))) < 0:
             line = content.count(b"\n", 0, start) + 1
-            raise UsageError(f"{file}, line {line} is longer than the limit of {MAX_LINE_BYTES >> 20} MiB for a line")
+            raise UsageError(f"{file}, line {line} is longer than the limit of {_MAX_LINE_BYTES >> 20} MiB for a line")
         start = last_break + 1
     return content

@@ -17,8 +17,8 @@ from util.errors import UsageError, did_you_mean
 from util.misc import derive_seed
 from util.process_state import GLOBAL_GENERATORS, random_state_kept
 
-PROBED_ITEMS = 16
-IMAGE_KEYS = ("image", "img", "pixel_values")
+_PROBED_ITEMS = 16
+_IMAGE_KEYS = ("image", "img", "pixel_values")
 _SHAPES = "An item is an image, (image, label) or a dict of them, and an image is Pillow's, an array or a tensor"
 
 
@@ -51,7 +51,7 @@ def draws_at_random(dataset: Any, index: int) -> bool:
 def probe(dataset: Any) -> dict[int, Any]:
     """A few items, spread over the set, by index."""
     items = {}
-    for index in np.unique(np.linspace(0, len(dataset) - 1, PROBED_ITEMS).astype(int)).tolist():
+    for index in np.unique(np.linspace(0, len(dataset) - 1, _PROBED_ITEMS).astype(int)).tolist():
         try:
             items[index] = item_of(dataset, index)
         except OSError as error:  # the loader reports it
@@ -111,7 +111,7 @@ def _pixels(item: Any) -> bytes:
 def image_in(item: Any, column: str | None) -> Any:
     image = item[0] if isinstance(item, tuple | list) and item else item
     if isinstance(item, Mapping):
-        found = _chosen(item, column, IMAGE_KEYS, "path_column") or [key for key in item if _is_image(item[key])]
+        found = _chosen(item, column, _IMAGE_KEYS, "path_column") or [key for key in item if _is_image(item[key])]
         if len(found) != 1:
             raise UsageError(f"the Dataset's items have the keys {some(item)}: name the image's with path_column")
         image = item[found[0]]

@@ -27,7 +27,7 @@ from util import misc
 from util.calls import is_dataset
 from util.errors import UsageError, did_you_mean
 
-MAX_PREVIEWS = 10  # image files that may lie beside Parquet files, and are not the data
+_MAX_PREVIEWS = 10  # image files that may lie beside Parquet files, and are not the data
 
 
 def open_source(
@@ -181,7 +181,7 @@ def _open_arrays(files: list[Path], where: Path, reading: Reading, notes: list[s
 def _packed_files(tree: Folder, notes: list[str]) -> list[Path]:
     """The shards, Parquet files or arrays that are a folder's data, or nothing where image files are."""
     shards, arrays = tree.find(SHARDS), tree.find(ARRAYS)
-    parquet = list(filter(holds_images, tree.find(PARQUET))) if tree.total <= MAX_PREVIEWS and not shards else []
+    parquet = list(filter(holds_images, tree.find(PARQUET))) if tree.total <= _MAX_PREVIEWS and not shards else []
     if tree.total and tree.total >= len(shards) and not parquet:
         return []
     if compressed := [file for file in tree.find(ARCHIVES) if not has_suffix(file, (".zip",))]:

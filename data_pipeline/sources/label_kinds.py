@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from data_pipeline.images import SUFFIXES
 from data_pipeline.raw_labels import is_number as is_number
 
-MAX_FRACTIONS = 20  # a few, such as ratings from 0.5 to 5, are classes
+_MAX_FRACTIONS = 20  # a few, such as ratings from 0.5 to 5, are classes
 MIN_IMAGES_TO_JUDGE = 20  # below this, a class for each image may be a small trial
 
 
@@ -18,7 +18,7 @@ def unlike_classes(names: Sequence[str], images: int) -> str | None:
         return f'are image files, such as "{names[0]}". That looks like segmentation'
     if all(map(is_number, names)):
         has_fractions = not all(float(name.replace(",", ".")).is_integer() for name in names)
-        if nearly_unique or (has_fractions and len(names) > min(MAX_FRACTIONS, max(images // 2, 2))):
+        if nearly_unique or (has_fractions and len(names) > min(_MAX_FRACTIONS, max(images // 2, 2))):
             return f"are numbers, with {count}. That looks like regression, which is --task regression"
         return None
     if all(name.startswith("{") and name.endswith("}") for name in names):

@@ -8,7 +8,7 @@ from data_pipeline.sources.labels import split_mentioned, split_named, words
 from data_pipeline.sources.tree import is_litter
 from util.errors import UsageError
 
-MAX_SEARCHED_FOLDERS = 32
+_MAX_SEARCHED_FOLDERS = 32
 ANNOTATION_FOLDERS = ("meta", "annotations", "labels", "lists", "splits")
 
 
@@ -98,4 +98,4 @@ def _subfolders(folder: Path) -> list[Path]:
             names = sorted(entry.name for entry in entries if entry.is_dir() and not is_litter(entry.name))
     except OSError:
         return []
-    return [folder / name for name in names] if len(names) <= MAX_SEARCHED_FOLDERS else []
+    return [folder / name for name in names] if len(names) <= _MAX_SEARCHED_FOLDERS else []

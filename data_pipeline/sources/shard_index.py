@@ -14,7 +14,7 @@ from data_pipeline.sources.labels import LABEL_WORDS
 from data_pipeline.sources.tree import is_litter
 from util.errors import UsageError
 
-MAX_LABEL_BYTES = 8 << 20  # of a member that is read for a label
+_MAX_LABEL_BYTES = 8 << 20  # of a member that is read for a label
 _FORMAT = 1  # raise it when the same shard would get another index
 
 
@@ -83,8 +83,8 @@ class _Indexer:
 
     def _label(self, member: tarfile.TarInfo, stream: IO[bytes], is_json: bool, key: str | None) -> str:
         where = f"{self.shard}:{member.name}"
-        if member.size > MAX_LABEL_BYTES:
-            raise UsageError(f"{where} is larger than the limit of {MAX_LABEL_BYTES >> 20} MiB for a label's member")
+        if member.size > _MAX_LABEL_BYTES:
+            raise UsageError(f"{where} is larger than the limit of {_MAX_LABEL_BYTES >> 20} MiB for a label's member")
         stream.seek(member.offset_data)
         try:
             text = stream.read(member.size).decode("utf-8-sig").strip()

@@ -17,7 +17,7 @@ from data_pipeline.sources.request import AS_FOUND, Request
 from data_pipeline.sources.shard_index import index_of
 from util.errors import UsageError
 
-MAX_PATTERN_NUMBERS = 1_000_000
+_MAX_PATTERN_NUMBERS = 1_000_000
 
 
 class ShardImages(PackedImages):
@@ -95,8 +95,8 @@ def _keys(request: Request) -> list[str | None]:
 def expand_braces(pattern: Path) -> list[Path]:
     """WebDataset's way to name files: train-{000..127}.tar, or {train,val}-{0..3}.tar. Nothing if it is no pattern."""
     ranges = re.findall(r"\{-?(\d+)\.\.-?(\d+)", str(pattern))
-    if sum(abs(int(last) - int(first)) for first, last in ranges) > MAX_PATTERN_NUMBERS:
-        raise UsageError(f"{pattern} counts past the limit of {MAX_PATTERN_NUMBERS:,} files")
+    if sum(abs(int(last) - int(first)) for first, last in ranges) > _MAX_PATTERN_NUMBERS:
+        raise UsageError(f"{pattern} counts past the limit of {_MAX_PATTERN_NUMBERS:,} files")
     files: dict[Path, None] = {}
     try:
         for file in map(Path, braceexpand(str(pattern), escape=False)):

@@ -17,7 +17,7 @@ from data_pipeline.sources.listed_files import FileFinder, bases, is_image
 from data_pipeline.sources.request import AS_FOUND, Request
 from util.errors import UsageError
 
-MAX_SEARCHED_COLUMNS = 16  # ids are looked for in the first so many, and paths in the first so many that hold one
+_MAX_SEARCHED_COLUMNS = 16  # ids are looked for in the first so many, and paths in the first so many that hold one
 _PATH_WORDS = {"path", "filepath", "file", "filename", "fname", "name", "image", "img", "imageid", "id", "code"}
 # Ids that are hashes, and files of a kind that is not read, which no heading looks like.
 _NAMES_A_FILE = re.compile(
@@ -89,13 +89,13 @@ class Table:
         """Also gives, by column, how many different images the first rows name."""
         cells = {delimiter: _candidates(rows, self.request.options.path_column) for delimiter, rows in probes.items()}
         finders = [FileFinder(base) for base in bases(self.file)]
-        most = MAX_SEARCHED_COLUMNS * PROBED_ROWS
+        most = _MAX_SEARCHED_COLUMNS * PROBED_ROWS
         paths = {delimiter: [pair for pair in pairs if is_image(pair[1])][:most] for delimiter, pairs in cells.items()}
         for finder in finders:
             delimiter, found = _most_found(finder, paths)
             if found:
                 return delimiter, finder, found
-        ids = {delimiter: [p for p in pairs if p[0] < MAX_SEARCHED_COLUMNS] for delimiter, pairs in cells.items()}
+        ids = {delimiter: [p for p in pairs if p[0] < _MAX_SEARCHED_COLUMNS] for delimiter, pairs in cells.items()}
         for finder in finders:
             delimiter, found = _most_found(finder, ids)
             # A few cells may match by chance, as small numbers do.

@@ -12,7 +12,7 @@ from ..biggan import Generator
 from ..errors import ModelError
 from ..protocols import features
 
-TOLERANCE = 1e-3  # of the largest output
+_TOLERANCE = 1e-3  # of the largest output
 
 
 class _Features(nn.Module):
@@ -67,7 +67,7 @@ def write_onnx(
     except Exception as error:  # its errors share no class
         raise ModelError(f"onnxruntime cannot run the export, so nothing is written: {error}") from None
     difference = (found - expected).abs().max().item() if found.shape == expected.shape else torch.inf
-    if not difference <= TOLERANCE * expected.abs().max().item() + 1e-6:
+    if not difference <= _TOLERANCE * expected.abs().max().item() + 1e-6:
         raise ModelError(
             f"in onnxruntime, the export differs from the checkpoint by {difference:.3g}, so nothing is written. "
             "Use another --format, or other versions of torch and onnxscript"

@@ -16,7 +16,7 @@ from training.phase import Loss
 from training.tasks.task import Columns, Pictures, Task
 from util import misc
 
-MAX_RANKED_CLASSES = 500  # `auroc` needs every image's score for every class at once
+_MAX_RANKED_CLASSES = 500  # `auroc` needs every image's score for every class at once
 _CLASS, _PROBABILITY, _JUDGED, _LOGITS = 0, 1, slice(2, 5), slice(5, None)  # the columns that `condense` keeps
 
 
@@ -25,7 +25,7 @@ class Single(Task):
 
     def __init__(self, names: Sequence[str] = (), fitted: dict[str, Any] | None = None) -> None:
         super().__init__(names, fitted)
-        self._is_ranked = len(self.names) <= MAX_RANKED_CLASSES
+        self._is_ranked = len(self.names) <= _MAX_RANKED_CLASSES
         figures = [*METRICS, "balanced_accuracy", *(["auroc"] if self._is_ranked else [])]
         if not hasattr(self, "metrics"):  # a subclass may declare its own
             self.metrics = [Metric(name, higher_is_better=name != "loss") for name in figures]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-HEAD_BYTES = 1 << 10  # of each replica's rendezvous
+_HEAD_BYTES = 1 << 10  # of each replica's rendezvous
 PIECE_BYTES = 1 << 25  # on a device at a time, for all replicas together
 _NARROWEST_BYTES = 1 << 14
 _LENGTH_BYTES = 8
@@ -21,13 +21,13 @@ def exchange(
 ) -> list[bytes]:
     """Every replica's message. `add_up` sums a CPU tensor over the replicas."""
     framed = len(message).to_bytes(_LENGTH_BYTES) + message
-    received = [bytearray(head) for head in rendezvous(framed[:HEAD_BYTES].ljust(HEAD_BYTES))]
+    received = [bytearray(head) for head in rendezvous(framed[:_HEAD_BYTES].ljust(_HEAD_BYTES))]
     ends = [_LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES]) for head in received]
-    if senders := [sender for sender, end in enumerate(ends) if end > HEAD_BYTES]:
+    if senders := [sender for sender, end in enumerate(ends) if end > _HEAD_BYTES]:
         width = _NARROWEST_BYTES
-        while HEAD_BYTES + width < max(ends) and 2 * width * len(senders) <= PIECE_BYTES:
+        while _HEAD_BYTES + width < max(ends) and 2 * width * len(senders) <= PIECE_BYTES:
             width *= 2
-        for start in range(HEAD_BYTES, max(ends), width):
+        for start in range(_HEAD_BYTES, max(ends), width):
             # Each sender fills its own row and leaves the others zero, so the sum holds all rows exactly.
             rows = np.zeros((len(senders), width), np.uint8)
             if own := framed[start : start + width]:
