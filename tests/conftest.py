@@ -7,12 +7,22 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.update(OMP_NUM_THREADS="1", PJRT_DEVICE="CPU", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # for the processes that tests start
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # tiny models spend their time compiling
+os.environ[
+    "XLA_FLAGS"
+] = (  # tiny models spend their time compiling. These change the CPU's machine code, not the graph
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from support import unpacked_wheel, write_photos  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    """The files with slow shared fixtures go first: one worker makes each once, and the run ends on short tests."""
+    items.sort(key=lambda item: item.path.name not in ("test_release.py", "test_xla_replicas.py"))
 
 
 def pytest_runtest_setup(item):

@@ -5,6 +5,7 @@ import http.server
 import importlib
 import json
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import site
@@ -188,12 +189,28 @@ def _process(function, arguments, environment, cwd, prefix):
     exit_with(lambda: Path(f"{prefix}.pickle").write_bytes(pickle.dumps(function(*arguments))))
 
 
+_SLOW_IMPORTS = [
+    *(f"main_{recipe}" for recipe in TINY),
+    *("support", "timm", "matplotlib.figure", "torch.utils.tensorboard", "torch.distributed.fsdp"),
+    *("benchmarks.cases", "transformers.models.vit_mae.modeling_vit_mae", "torch_fidelity"),
+    # Most of the time that importing torch_xla takes. It stays out itself, since it patches torch.
+    *("functorch.compile", "torch._inductor.fx_passes.post_grad", "requests"),
+]
+
+
+def fork_server():
+    """Starts this process's one fork server, which then also serves the benchmarks' contenders."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_SLOW_IMPORTS)
+    multiprocessing.forkserver.ensure_running()
+    return context
+
+
 class Processes:
     """Ranks with torchrun's variables, forked from a server that has done the slow imports."""
 
     def __init__(self, function, *arguments, ranks=1, env=None):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([*(f"main_{recipe}" for recipe in TINY), *_SLOW_IMPORTS])
+        context = fork_server()
         self.folder = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix=".ranks-"))
         self.processes = []
         for rank in range(ranks):
@@ -227,9 +244,6 @@ class Processes:
             for process in self.processes:
                 process.kill()
         return ended
-
-
-_SLOW_IMPORTS = ["support", "timm", "matplotlib.figure", "torch.utils.tensorboard", "torch.distributed.fsdp"]
 
 
 def in_processes(function, *arguments, ranks=1, env=None):

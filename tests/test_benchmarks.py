@@ -6,15 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import command
+from support import fork_server
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import lean_step, peers, time_to_accuracy
+from benchmarks import lean_step, peers, speed, time_to_accuracy
 from benchmarks.cases import CASES, Case
 from benchmarks.peak import training_flops
-from benchmarks.racing import Contender, Timing
-from benchmarks.speed import summarise
+from benchmarks.racing import Contender, Device, Timing, race
 from main_pretrain import PretrainOptions
 from models import MAE_SIZES, VIT_SIZES, MAEConfig, ViTConfig, build
 from util.config import parse_options
@@ -43,7 +42,7 @@ def test_a_classifier_does_the_operations_that_it_is_credited_with():
 def test_ratios_pair_the_rounds_and_charge_the_set_up():
     case = Case("", [Contender("peer", print), Contender("ours", print)], batch=10, batches=2, flops=5, epoch=100)
     peer, own = Timing(0, 0, [8, 16, 12], [4, 4, 1]), Timing(10, 0, [2, 6, 4], [0, 0, 0])
-    first, second = summarise(case, [peer, own], peak=100)
+    first, second = speed.summarise(case, [peer, own], peak=100)
     assert (first["batch_ms"], first["waiting"], first["spread"]) == (6000, 0.25, 2 / 6)
     assert (second["ratio"], second["images_per_second"], second["of_peak"]) == pytest.approx((2, 10 / 3, 1 / 6))
 
@@ -54,26 +53,19 @@ def sleeper(pace, loading, computing):
         time.sleep(0.5 if step == 0 else computing)
 
 
-def race_sleepers():
-    from benchmarks.racing import Device, race
-
-    contenders = [Contender(str(s), partial(sleeper, loading=0.02, computing=s)) for s in (0.02, 0.1)]
-    print(json.dumps([vars(timing) for timing in race(contenders, Device("cpu", False, "fp32"), 2, 3)]))
-
-
 @pytest.mark.processes
 def test_a_race_keeps_set_up_compilation_waiting_and_the_others_turns_apart():
-    ended = command("-c", "import test_benchmarks; test_benchmarks.race_sleepers()")
-    assert ended.returncode == 0, ended.stderr
-    for timing, seconds in zip(json.loads(ended.stdout), (0.08, 0.24), strict=True):
-        assert timing["set_up"] >= 0.3 and timing["warm_up"] >= 0.5 and len(timing["rounds"]) == 3
-        assert seconds <= min(timing["rounds"]) < seconds + 0.07 and 0.04 <= min(timing["waited"]) < 0.08
+    fork_server()
+    contenders = [Contender(str(s), partial(sleeper, loading=0.02, computing=s)) for s in (0.02, 0.1)]
+    for timing, seconds in zip(race(contenders, Device("cpu", False, "fp32"), 2, 3), (0.08, 0.24), strict=True):
+        assert timing.set_up >= 0.3 and timing.warm_up >= 0.5 and len(timing.rounds) == 3
+        assert seconds <= min(timing.rounds) < seconds + 0.07 and 0.04 <= min(timing.waited) < 0.08
 
 
 def trial(*cases):
     flags = ["--trial", "--rounds", 1, "--device", "cpu", "--precision", "fp32", "--output", "out.json"]
-    ended = command("-m", "benchmarks.speed", *flags, "--only", *cases)
-    assert ended.returncode == 0, ended.stdout + ended.stderr
+    fork_server()
+    speed.main([*flags, "--only", *cases])
     return json.loads(Path("out.json").read_text())["cases"]
 
 
@@ -107,5 +99,6 @@ def test_the_shipped_configs_are_the_studys_longest_runs(name):
 
 @pytest.mark.processes
 def test_the_autoencoders_shortcuts_can_be_raced():
+    fork_server()
     shares = lean_step.main(["--input_size", 16, "--batch_size", 2, "--steps", 1, "--rounds", 1, "--device", "cpu"])
     assert list(shares) == list(lean_step.PATHS) and min(shares.values()) > 0
