@@ -17,7 +17,7 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from support import unpacked_wheel, write_photos  # noqa: E402
+from support import skip_curves, unpacked_wheel, write_photos  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -48,6 +48,12 @@ def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
         return resolve(host, *arguments, **keywords)
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture(autouse=True)
+def curves_where_asked(request, monkeypatch):
+    if not request.node.get_closest_marker("curves"):
+        skip_curves(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="session")

@@ -179,9 +179,17 @@ class Ended:
         return self.result
 
 
+def skip_curves(patch=setattr):
+    """Drawing curves.png takes up to half of a tiny run's time, so only tests marked `curves` do it."""
+    from training import report
+
+    patch(report, "plot_curves", lambda groups: Image.new("RGB", (1, 1)))
+
+
 def _process(function, arguments, environment, cwd, prefix):
     from util.cli import exit_with
 
+    skip_curves()
     os.chdir(cwd)
     os.environ.update(environment)
     log = os.open(f"{prefix}.log", os.O_WRONLY | os.O_CREAT)

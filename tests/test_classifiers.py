@@ -57,6 +57,7 @@ def test_the_quick_probe_matches_scikit_learns_ridge():
     assert ridge_accuracy(features[:100], labels[:100], features[100:], labels[100:]) == pytest.approx(expected)
 
 
+@pytest.mark.curves
 def test_fine_tuning_takes_everything_from_the_checkpoint_and_says_so(pretrained, photos, capsys):
     results = main(
         "finetune",
@@ -72,6 +73,7 @@ def test_fine_tuning_takes_everything_from_the_checkpoint_and_says_so(pretrained
     assert (model.config.embed_dim, model.config.input_size, model.card.mean) == (16, (24, 16), (0.4,) * 3)
     assert model.card.class_names == ("blue", "green", "red") and results["acc1"] == 100 and results["n"] == 13
     assert Image.open(Path(results["output_dir"]) / "confusion.png")
+    assert Image.open(Path(results["output_dir"]) / "curves.png").width >= 600
 
 
 @pytest.mark.parametrize(

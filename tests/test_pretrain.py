@@ -41,6 +41,7 @@ def test_with_no_arguments_it_trains_on_the_sample_in_a_fresh_folder_each_time(c
     assert re.search(data + r"batch: effective batch 32.*\nlearning rate: 0.002", shown)
 
 
+@pytest.mark.curves
 def test_a_run_learns_and_leaves_the_documented_files(photos):
     results = train(
         "pretrain", photos, "run", "--epochs 20 --lr 1e-2 --eval_interval 20 --probe_interval 10 --log_interval 6"
@@ -58,9 +59,8 @@ def test_a_run_learns_and_leaves_the_documented_files(photos):
         "args",
         "normalization",
     }
-    assert (
-        checkpoint("run", 19)["epoch"] == 19 and Image.open("run/curves.png") and Image.open("run/reconstructions.png")
-    )
+    assert checkpoint("run", 19)["epoch"] == 19 and Image.open("run/reconstructions.png")
+    assert Image.open("run/curves.png").width >= 600
     events = EventAccumulator("run").Reload()
     assert [event.step for event in events.Scalars("train_loss")] == list(range(1000, 21000, 1000))
     assert events.Scalars("val_loss")[-1].value == pytest.approx(results["val_loss"]) and events.Images(
