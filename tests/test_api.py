@@ -95,7 +95,8 @@ def test_calls_leave_the_process_as_found_and_give_the_same_run_from_threads(pho
     assert_same_run("two", "main")
 
 
-def eager_after_xla(photos):
+def eager_around_xla(photos):
+    torch.ones((), requires_grad=True).backward()  # before torch_xla is loaded
     before = process_state()
     with ThreadPoolExecutor(1) as pool:
         on_xla = pool.submit(api.pretrain, photos, xla=True, max_steps=1, **MAE).result()
@@ -105,8 +106,8 @@ def eager_after_xla(photos):
 
 @pytest.mark.xla
 @pytest.mark.processes
-def test_a_call_is_eager_after_one_on_xla(photos):
-    [ended] = in_processes(eager_after_xla, photos)
+def test_a_call_on_xla_works_after_eager_training_and_the_next_is_eager(photos):
+    [ended] = in_processes(eager_around_xla, photos)
     on_xla, eager = ended.value
     assert on_xla["xla_compiles"] and "XLA" in on_xla["hardware"] and "XLA" not in eager["hardware"]
     assert on_xla["val_loss"] == pytest.approx(eager["val_loss"], rel=1e-3)

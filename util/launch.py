@@ -82,7 +82,8 @@ def launch(job: Callable[[Options], Result], options: Options) -> Result:
     call = calls.CURRENT.get()
     if options.xla and not options.spmd and _has_xla_replicas(options):
         start: Callable[[Work, Path], None] = _start_xla_replicas
-    elif options.nproc > 1 or (options.spmd and call):  # a process cannot leave SPMD again
+    elif options.nproc > 1 or (options.xla and call and not launched):
+        # A process cannot leave SPMD again, and autograd knows only the devices that were there at its first use.
         start = partial(_start_processes, options.nproc)
     else:
         return _run_here(job, options, on_failure=report if launched else lambda error: None)
