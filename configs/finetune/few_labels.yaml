@@ -1,5 +1,6 @@
 # For a hundred to a few thousand labels, after pretraining. It takes its architecture and sizes from --finetune.
-# The values are ours, chosen on held-out training images of EuroSAT and the built-in sample. Measured: see docs/results.md.
+# The values are ours, chosen on held-out training images of EuroSAT and the built-in sample.
+# Measured: see mae/small_data.yaml and docs/results.md.
 default_model: smallnet
 optimizer: muon
 lr: 2e-3
