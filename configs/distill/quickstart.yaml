@@ -1,6 +1,6 @@
-# What `python main_distill.py` runs when given no config and no data: a minute on a CPU, with no download.
+# What `python main_distill.py` runs when given no config and no data: under a minute on a CPU, with no download.
 # Without --teacher, the teacher is the built-in sample's own: the fastnet that main_cifar.py's quickstart trains.
-# The values are ours. Measured: see docs/results.md.
+# The values are ours. Measured with --probe_interval 2, one seed: probe_acc1 87.4, beside the teacher's 89.1.
 default_model: smallnet
 teacher_min_side: 84
 optimizer: muon

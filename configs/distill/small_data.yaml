@@ -1,6 +1,6 @@
-# For some thousands of unlabelled images and a CPU: a student of 0.3 M parameters, from features that are computed once.
-# The values are ours, chosen on held-out training images. Measured: see docs/results.md.
-# It takes --data_path and --teacher. linprobe/few_labels.yaml comes next.
+# For some thousands of unlabelled images and a CPU: a student of 0.3 M parameters. It takes --data_path and --teacher.
+# The values are ours, chosen on held-out training images. Measured on EuroSAT (10,000), from facebook/dinov2-small and
+# then with linprobe/few_labels.yaml on 100 labels: 85.6 ± 1.0% over three seeds, in 8 core-minutes with the teacher's.
 default_model: smallnet
 teacher_min_side: 84
 optimizer: muon
