@@ -34,7 +34,7 @@ class LargeSetOptions:
     megabytes: int = option(1500, "the size of the .npy file", low=1)
     images: int = option(1_000_000, "how many files are cached", low=100)
     first_start: bool = option(False, "time the start that decodes them too, which takes minutes")
-    folder: str | None = option(None, "where the sets are written, and then removed; unset: the temporary folder")
+    folder: str | None = option(None, "where the sets are written, and then removed; in /dev/shm they count as memory")
 
 
 def private_megabytes() -> float:

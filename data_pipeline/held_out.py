@@ -107,11 +107,16 @@ def make_split(splits: Splits, options: DataOptions, origin: Origin | None, limi
             misc.warn(warning)
     held, digest, before = np.flatnonzero(is_held), _digest(listed), (origin and origin.record) or {}
     # The first start's values stay, so that every later one is warned of a change.
-    if not (brightness := before.get("held_out") == digest and before.get("brightness")):
-        spread = held[np.linspace(0, len(held) - 1, _FINGERPRINTED).astype(int)].tolist()
-        brightness = {lines[index]: _brightness(images, index) for index in spread}
+    brightness = before.get("brightness") if before.get("held_out") == digest else None
     record = {"held_out": digest, "limit": limit, "brightness": brightness}
     return MadeSplit(images.subset(np.flatnonzero(~is_held)), images.subset(held), listed, record)
+
+
+def complete(record: dict[str, Any], held: ImageSet) -> None:
+    """Notes how a few held-out images look. It comes after caching, so that a cached run decodes nothing."""
+    if record["held_out"] and not record.get("brightness"):
+        few = held.subset(np.unique(np.linspace(0, len(held) - 1, _FINGERPRINTED).astype(int)))
+        record["brightness"] = {line: _brightness(few, index) for index, line in enumerate(_lines(few))}
 
 
 def _draw(splits: Splits, share: float, seed: int, limit: int | None) -> np.ndarray:

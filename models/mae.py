@@ -103,7 +103,7 @@ class MaskedAutoencoder(Encoder):
 
     def _errors(self, pred: Tensor, values: Tensor) -> Tensor:
         errors = self.errors(pred, self.targets(values))
-        if errors.shape[:2] != pred.shape[:2]:
+        if errors.shape[:2] != values.shape[:2]:
             raise ModelError(f"errors() must not reduce over images or patches, and gives {list(errors.shape)}")
         return torch.atleast_3d(errors)
 

@@ -59,7 +59,9 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
 
     if task:
         splits = with_targets(splits, task, fixed, may_lack=options.eval)
-    return with_statistics(ready_splits(splits, options, options.seed), options, weights, is_fixed)
+    splits = ready_splits(splits, options, options.seed)
+    held_out.complete(run.entries["data"], splits.held_out)
+    return with_statistics(splits, options, weights, is_fixed)
 
 
 def _origin(run: Run, weights: Weights | None, labelled: bool) -> Origin | None:

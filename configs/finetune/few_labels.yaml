@@ -1,7 +1,7 @@
 # For a hundred to a few thousand labels, after pretraining. It takes its architecture and sizes from --finetune.
 # The values are ours, chosen on held-out training images of EuroSAT and the built-in sample.
 # Measured: see mae/small_data.yaml and docs/results.md.
-default_model: smallnet
+default_model: vit_micro_patch4
 optimizer: muon
 lr: 2e-3
 layer_decay: 0.9
