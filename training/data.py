@@ -6,7 +6,6 @@ from data_pipeline import held_out
 from data_pipeline.held_out import LIST, Origin
 from data_pipeline.image_set import Splits
 from data_pipeline.splits import find_splits, needs_split, ready_splits
-from models.formats.files import is_url
 from models.formats.weights import Weights
 from training.labels import choose_task, with_targets
 from training.options import RunOptions
@@ -16,9 +15,8 @@ from training.run import Run
 from training.statistics import precision_to_read, with_statistics
 from training.tasks import TASKS
 from util import misc
-from util.config_files import reading
+from util.config_files import file_beside, reading
 from util.options import specs
-from util.storage import Location
 
 _HOW_IT_IS_READ = ("ignore_exif", "path_column", "label_column", "label_key", "encoding", "group_column")
 
@@ -80,13 +78,9 @@ def _origin(run: Run, weights: Weights | None, labelled: bool) -> Origin | None:
 
 
 def list_beside(source: str) -> list[str] | None:
-    if is_url(source):  # a web server has no folders to look in
+    if (file := file_beside(source, LIST)) is None:
         return None
-    place = Location(source)
-    with reading(place):
-        file = (place.parent if place.is_file() else place) / LIST
-        if not file.is_file():
-            return None
+    with reading(file):
         return [line.rstrip("\r") for line in file.read_text().removeprefix("\ufeff").split("\n") if line.strip()]
 
 

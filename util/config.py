@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import yaml
 
 from util.calls import Keyword, is_dataset
-from util.config_files import SHIPPED, find_config, read_with_bases, reading
+from util.config_files import SHIPPED, file_beside, find_config, read_with_bases
 from util.errors import UsageError, did_you_mean
 from util.options import Spec, plain_values, read_option, specs, spellings
 from util.plugins import load_plugins
@@ -115,7 +115,8 @@ def _config_layers(
     resume, data, names_data = flags.get("resume"), flags.get("data_path"), "dataset" in flags or "data_path" in flags
     if names_data and not is_dataset(data):  # a run cannot keep its Dataset, so resuming names that again
         return [], {}
-    if saved := _config_beside(flags.get("output_dir") if resume in AUTOMATIC else resume):
+    source = flags.get("output_dir") if resume in AUTOMATIC else resume
+    if source and (saved := file_beside(source, "config.yaml")):
         declared = specs(options_class)
         values = {name: value for layer in read_config(options_class, saved) for name, value in layer.items()}
         if names_data and values.get("data_path") != data:
@@ -126,16 +127,6 @@ def _config_layers(
         return [values], {name: value for name, value in habits.items() if name not in _FOR_ONE_START}
     quickstart = SHIPPED / family / "quickstart.yaml"  # a user's own recipe has only its defaults
     return read_config(options_class, quickstart) if quickstart.is_file() and not names_data else [], {}
-
-
-def _config_beside(source: str | None) -> Location | None:
-    """That of the run which a checkpoint or a folder belongs to."""
-    if not source or source.startswith(("http://", "https://")):  # a web server has no folders to look in
-        return None
-    place = Location(source)
-    with reading(place):
-        config = (place.parent if place.is_file() else place) / "config.yaml"
-        return config if config.is_file() else None
 
 
 def read_config(options_class: type, path: Path | Location) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from models.formats.files import is_url
 from models.formats.remote import is_remote
 from util.errors import UsageError, did_you_mean
 from util.storage import Location
@@ -58,6 +59,16 @@ def reading(place: File) -> Iterator[None]:
         if hasattr(error, "exit_status"):
             raise
         raise UsageError(f"cannot read {place}: {str(error) or type(error).__name__}") from None
+
+
+def file_beside(source: str, name: str) -> Location | None:
+    """A file of the run which a checkpoint or a folder belongs to, if it is there."""
+    if is_url(source):  # a web server has no folders to look in
+        return None
+    place = Location(source)
+    with reading(place):
+        file = (place.parent if place.is_file() else place) / name
+        return file if file.is_file() else None
 
 
 def read_mapping(path: str | File, *, aliases: bool = True) -> dict[str, Any]:
