@@ -1,4 +1,4 @@
-"""Fine-tuned accuracy against pretraining time, for four recipes, on the built-in sample. See docs/performance.md.
+"""Fine-tuned accuracy against pretraining time, for five recipes, on the built-in sample. See docs/performance.md.
 
     python -m benchmarks.time_to_accuracy --output_dir study
 
@@ -35,11 +35,13 @@ class Arm:
     stages: tuple[int, ...] = ()
 
 
+_MUON_AND_HOG = "--optimizer muon --target hog --min_crop 0.5"
 ARMS = {
     "exact": Arm("Exact MAE", "--lr 4e-3", (8, 20, 40)),
     "shallow": Arm("One decoder block", "--decoder_depth 1 --lr 1e-3", (10, 24)),
     "cross": Arm("CrossMAE's decoder", "--cross_decoder --pred_share 0.33 --lr 2e-3", (12, 24)),
     "fast": Arm("One decoder block, in stages", "--decoder_depth 1 --lr 2e-3", (14, 30), stages=(16, 20)),
+    "fastest": Arm("The same, with Muon and HOG", f"--decoder_depth 1 --lr 4e-3 {_MUON_AND_HOG}", (9,), (16, 20)),
 }
 POINTS = {f"{name}-{epochs}": (arm, epochs) for name, arm in ARMS.items() for epochs in arm.epochs}
 LABELS, RACED_STEPS, ROUNDS = 1000, 10, 15
@@ -50,8 +52,9 @@ class StudyOptions:
     """Measure fine-tuned accuracy against pretraining time."""
 
     output_dir: str = option("", "for the runs, results.json and curves.png", required=True)
-    seeds: tuple[int, ...] = option((0, 1, 2), "each recipe's shortest run takes only the first", low=0)
+    seeds: tuple[int, ...] = option((0, 1, 2), "the shortest of a recipe's several runs takes only the first", low=0)
     only: tuple[str, ...] = option((), f"train these points and report nothing, of: {', '.join(POINTS)}")
+    race: tuple[str, ...] = option((), "train nothing, and compare these points' times with the first one's")
 
 
 def accuracy_and_steps(folder: Path, point: str, seed: int) -> tuple[float, int]:
@@ -73,13 +76,22 @@ def _finished(recipe: Any, flags: list[object], folder: Path) -> dict[str, Any]:
     return recipe.main([*flags, "--resume", "auto", "--output_dir", folder])
 
 
-def seconds_a_step() -> dict[Arm, float]:
+def seconds_a_step(arms: Sequence[Arm] = tuple(ARMS.values())) -> dict[Arm, float]:
     """An arm's stages are equally long, so its step is the mean of theirs. A raced run stays in its first stage."""
-    raced = [(arm, stage) for arm in ARMS.values() for stage in (*((size,) for size in arm.stages), ())]
+    raced = [(arm, stage) for arm in arms for stage in (*((size,) for size in arm.stages), ())]
     contenders = [Contender(arm.label, partial(ours.pretrain, flags=flags_of(arm, stage))) for arm, stage in raced]
     timings = race(contenders, Device("cpu", False, "fp32"), RACED_STEPS, ROUNDS)
     seconds = [(arm, median(timing.rounds) / RACED_STEPS) for (arm, _), timing in zip(raced, timings, strict=True)]
-    return {arm: mean(taken for owner, taken in seconds if owner is arm) for arm in ARMS.values()}
+    return {arm: mean(taken for owner, taken in seconds if owner is arm) for arm in arms}
+
+
+def _raced(points: Sequence[str]) -> list[dict[str, Any]]:
+    """All have one batch size, and so equally many steps in an epoch."""
+    pace = seconds_a_step(list(dict.fromkeys(POINTS[point][0] for point in points)))
+    costs = {point: POINTS[point][1] * pace[POINTS[point][0]] for point in points}
+    for point, cost in costs.items():
+        print(f"{point}: {1000 * pace[POINTS[point][0]]:.1f} ms a step, {cost / costs[points[0]]:.3f} of the time")
+    return [{"point": point, "share": cost / costs[points[0]]} for point, cost in costs.items()]
 
 
 def plot(rows: list[dict[str, Any]]) -> Figure:
@@ -99,12 +111,14 @@ def plot(rows: list[dict[str, Any]]) -> Figure:
 def main(argv: Sequence[object] | None = None) -> list[dict[str, Any]]:
     options = parse_options(StudyOptions, argv)
     folder = Path(options.output_dir)
-    if unknown := sorted(set(options.only) - POINTS.keys()):
+    if unknown := sorted({*options.only, *options.race} - POINTS.keys()):
         raise UsageError(f'there is no point named "{unknown[0]}".{did_you_mean(unknown[0], POINTS)}')
+    if options.race:
+        return _raced(options.race)
     runs = {}
     for point in options.only or POINTS:
         arm, epochs = POINTS[point]
-        seeds = options.seeds[:1] if epochs == min(arm.epochs) else options.seeds
+        seeds = options.seeds[:1] if epochs == min(arm.epochs) < max(arm.epochs) else options.seeds
         runs[point] = [accuracy_and_steps(folder, point, seed) for seed in seeds]
     if options.only:
         return []

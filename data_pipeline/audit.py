@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageOps
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.images import UnreadableImage
 from data_pipeline.normalisation import stretched
+from data_pipeline.segmentation.shares import share_table
 from data_pipeline.sources.labels import printable, some
 
 REPORTED_LINES = 50  # of classes and of problems; `as_dict` has them all
@@ -37,10 +38,13 @@ class Audit:
     under_two_labels: list[list[str]] = field(default_factory=list)
     repeated: list[list[str]] = field(default_factory=list)  # in one split and under one label, which does no harm
     label_source: str = ""
+    mask_problems: list[str] = field(default_factory=list)
+    pixel_shares: dict[str, Any] = field(default_factory=dict)
 
     @property
     def problems(self) -> list[str]:
         return [
+            *self.mask_problems,
             *self.unreadable,
             *(f"the same picture is in both splits: {some(copies)}" for copies in self.in_both_splits),
             *(f"the same picture has different labels: {some(copies)}" for copies in self.under_two_labels),
@@ -68,6 +72,8 @@ class Audit:
         return printable("\n".join(lines))
 
     def _class_table(self) -> list[str]:
+        if self.pixel_shares:
+            return share_table(self.pixel_shares, REPORTED_LINES)
         if not (classes := self.splits["train"].per_class):
             return [] if self.label_source else ["No labels."]
         heading = f"{len(classes):,} classes"

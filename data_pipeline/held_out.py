@@ -121,6 +121,8 @@ def complete(record: dict[str, Any], held: ImageSet) -> None:
 
 def _draw(splits: Splits, share: float, seed: int, limit: int | None) -> np.ndarray:
     images = copy.copy(splits.train)
+    if splits.masks:
+        images.labels = None
     if splits.raw_labels is not None and images.labels is not None:
         least = math.ceil((1 if splits.groups is None else 3) / share)  # whole groups fit small strata badly
         images.labels = splits.raw_labels.take(images.labels).strata(least, splits.groups)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from torch import Tensor
 from data_pipeline.images import UnreadableImage
 from data_pipeline.raw_labels import RawLabels
 from models.card import ModelCard
+
+if TYPE_CHECKING:
+    from data_pipeline.segmentation.masks import Masks
 
 Conversion = Callable[[Tensor], Tensor]  # of one image or of a batch alike
 
@@ -223,11 +226,12 @@ class Splits:
     task: str = "single"  # from then on, `class_names` name its outputs
     fitted: dict[str, Any] = field(default_factory=dict)  # by the task
     groups: np.ndarray | None = None  # each image's of `train` as it was found, by --group_column
+    masks: "Masks | None" = None  # for segmentation, where an image's label is its row in them
 
     @property
     def has_classes(self) -> bool:
         """Whether the images' labels index `class_names`."""
-        labels = self.train.labels
+        labels = None if self.masks else self.train.labels
         return bool(self.class_names) and labels is not None and labels.ndim == 1 and labels.dtype.kind in "iu"
 
     @property

@@ -54,31 +54,31 @@ def decode_image(
     """As `read_image`, but laid out with its channels last, which spares a copy and resizes faster."""
     if channels < 1:
         raise ValueError(f"an image has at least one channel, not {channels}")
-    with _reading(file) as stream:
+    with reading_stream(file) as stream:
         if not (raster := read_raster(stream, channels, as_shown=True)):
             image, orientation = photographs.load(stream, at_least, ignore_exif)
             if not photographs.is_deep_grey(image):
-                return _upright(pixels_of(image, channels), orientation)
+                return upright(pixels_of(image, channels), orientation)
             raster = replace(photographs.deep_grey(image), orientation=orientation)
         if seen:
             seen(raster)
-        return _upright(_shown(raster, channels), raster.orientation)
+        return upright(_shown(raster, channels), raster.orientation)
 
 
 def decode_values(
     file: PathOrStream, channels: int, at_least: tuple[int, int] | None, ignore_exif: bool, seen: Seen | None = None
 ) -> Tensor:
     """As `decode_image`, but float32: floats as stored, bytes divided by 255, and wider integers by 65,535."""
-    with _reading(file) as stream:
+    with reading_stream(file) as stream:
         raster = _stored(stream, channels, at_least, ignore_exif)
         if seen:
             seen(raster)
-        return _upright(raster.floats(channels), raster.orientation)
+        return upright(raster.floats(channels), raster.orientation)
 
 
 def stored_raster(file: PathOrStream, channels: int | None = None) -> Raster | None:
     """What a TIFF, a DICOM file or a deep image holds. None for other images, which are not decoded."""
-    with _reading(file) as stream:
+    with reading_stream(file) as stream:
         if raster := read_raster(stream, channels, as_shown=False):
             return raster
         is_deep = photographs.is_deep_png(stream) or photographs.is_deep_grey(photographs.open_header(stream))
@@ -111,7 +111,8 @@ def binary_stream(file: PathOrStream) -> AbstractContextManager[IO[bytes]]:
 
 
 @contextmanager
-def _reading(file: PathOrStream) -> Iterator[IO[bytes]]:
+def reading_stream(file: PathOrStream) -> Iterator[IO[bytes]]:
+    """Whatever fails inside it becomes an `UnreadableImage`."""
     try:
         with binary_stream(file) as stream:
             if not stream.seekable():
@@ -154,7 +155,7 @@ def pixels_of(image: Image.Image, channels: int) -> np.ndarray:
     return np.array(image if image.mode == MODES[channels] else image.convert(MODES[channels]))
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> Tensor:
+def upright(pixels: np.ndarray, orientation: int) -> Tensor:
     """[height, width] or [height, width, channels], to [channels, height, width]."""
     pixels = np.atleast_3d(pixels)
     if orientation in (5, 6, 7, 8):

@@ -72,18 +72,24 @@ def collect(
             rows[filled : filled + len(indices)], places[filled : filled + len(indices)] = values, indices
             filled += len(indices)
     values, indices = misc.all_gather_cat((rows[:filled], places[:filled]))
-    unreadable = {index: why for found in misc.all_gather(loader.unreadable) for index, why in found.items()}
-    left_out = [why for _, why in sorted(unreadable.items())]
-    if not len(indices):
-        raise UsageError(f"none of the {len(loader.images)} images can be read. The first: {left_out[0]}")
+    left_out = left_out_by(loader)
     if not values.isfinite().all():
         name = loader.images.name(int(indices[~values.reshape(len(values), -1).isfinite().all(dim=1)].min()))
         raise NotFinite(f"the model's output is not finite, first for {name}")
+    order = indices.argsort()
+    return Outputs(values[order], indices[order], left_out)
+
+
+def left_out_by(loader: EvalLoader) -> list[str]:
+    """Why each file that some rank could not read is missing. The user is told once."""
+    unreadable = {index: why for found in misc.all_gather(loader.unreadable) for index, why in found.items()}
+    left_out = [why for _, why in sorted(unreadable.items())]
+    if len(left_out) >= len(loader.images):
+        raise UsageError(f"none of the {len(loader.images)} images can be read. The first: {left_out[0]}")
     for why in left_out[:10] if not loader.reported else ():
         misc.warn(f"{why}. Left out, as {len(left_out)} of {len(loader.images)} images are")
     loader.reported = True
-    order = indices.argsort()
-    return Outputs(values[order], indices[order], left_out)
+    return left_out
 
 
 def _try(compute: Callable[[Any], Tensor], batch: Any, pieces: int) -> Tensor | None:

@@ -22,6 +22,7 @@ CURVES = (
     "loss",
     "acc1",
     "map",
+    "miou",
     "mae",
     "probe_acc1",
     "fid",

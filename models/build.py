@@ -27,6 +27,7 @@ from .named_nets import OWN_NAMES, build_named_net
 from .probe import set_probe
 from .protocols import Classifier, takes_output
 from .registry import Registry
+from .segmenter import Segmenter, SegmenterConfig
 from .vit import VisionTransformer
 
 Config = ImageConfig
@@ -42,6 +43,12 @@ class Kind:
     encoder: str = ""
 
 
+def backbone_config(config: SegmenterConfig) -> Any:
+    fields = dict(config.backbone)
+    MODELS.find(kind := fields.pop("kind"), "this segmenter")
+    return configure(kind, fields | {"input_size": config.padded_size})
+
+
 MODELS = Registry(
     "model",
     mae=Kind(MaskedAutoencoder, MAEConfig),
@@ -49,6 +56,7 @@ MODELS = Registry(
     vit=Kind(VisionTransformer, ViTConfig),
     dinov2=Kind(Dinov2, Dinov2Config),
     named=Kind(build_named_net, NamedNetConfig),
+    segmenter=Kind(lambda config: Segmenter(config, build(backbone_config(config))), SegmenterConfig),
     biggan=Kind(Generator, BigGANConfig),
 )
 KINDS: dict[str, type[Config]] = {name: MODELS[name].config_class for name in ("mae", "vit", "named")}

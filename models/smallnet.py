@@ -1,6 +1,6 @@
 """A plain convolutional network for few images and little compute. It takes any size and any number of channels."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from torch import Tensor, nn
 
@@ -27,6 +27,9 @@ class SmallNet(Backbone):
     def forward_features(self, imgs: Tensor) -> Tensor:
         """[batch, num_features, rows, columns], as timm's networks give it."""
         return self.stages(imgs)
+
+    def stage_maps(self, imgs: Tensor) -> list[Tensor]:
+        return list(accumulate(self.stages, lambda maps, stage: stage(maps), initial=imgs))[1:]
 
     def features(self, imgs: Tensor) -> Tensor:
         return self.forward_features(imgs).mean(dim=(2, 3))

@@ -1,17 +1,21 @@
 """Putting stored weights into a model whose input size, head or decoder may differ, and saying what happened."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .architectures import EncoderConfig, MAEConfig, NamedNetConfig
+from .build import backbone_config
 from .dinov2 import Dinov2Config
 from .errors import ModelError
 from .formats.weights import Weights
 from .patches import resize_positions
+from .segmenter import SegmenterConfig
+
+_BACKBONE = "backbone."
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,20 @@ def transfer(weights: Weights, model: Any, *, leave_out: tuple[str, ...] = ()) -
     )
 
 
+def backbone_of(weights: Weights) -> Weights:
+    """A segmenter's backbone. Other weights are their own."""
+    if not isinstance(weights.config, SegmenterConfig):
+        return weights
+    state = {key.removeprefix(_BACKBONE): value for key, value in weights.state.items() if key.startswith(_BACKBONE)}
+    card = replace(weights.card, class_names=(), task="single", fitted={})
+    return replace(weights, config=backbone_config(weights.config), state=state, card=card)
+
+
 def _resized_positions(weights: Weights, state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     old, new = weights.config, model.config
+    if isinstance(old, SegmenterConfig):
+        inner = backbone_of(weights)
+        return {_BACKBONE + key: value for key, value in _resized_positions(inner, inner.state, model.backbone).items()}
     if old.input_size == new.input_size or "pos_embed" not in state or isinstance(old, Dinov2Config):
         return {}
     if isinstance(old, EncoderConfig):

@@ -17,7 +17,7 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from support import skip_curves, unpacked_wheel, write_photos  # noqa: E402
+from support import scenes_of, skip_curves, unpacked_wheel, write_photos, write_scenes  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -62,7 +62,16 @@ def photos(tmp_path_factory):
     root = tmp_path_factory.mktemp("photos")
     write_photos(root / "train", {"red": 16, "green": 16, "blue": 16})
     write_photos(root / "val", {"red": 4, "green": 4, "blue": 5}, seed=1)
+    write_scenes(scenes_of(root) / "train", [(16, 16)] * 48)
+    write_scenes(scenes_of(root) / "val", [(16, 16), (41, 23), (9, 30), (16, 16), (11, 13)], seed=1)
+    (scenes_of(root) / "classes.txt").write_text("red\ngreen\nblue\n")
     return root
+
+
+@pytest.fixture(scope="session")
+def scenes(photos):
+    """48 training images of 16×16 with masks, and 5 held-out ones of other sizes too."""
+    return scenes_of(photos)
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,7 @@ TINY = {
     "cifar": "--config quickstart --widths 8 8 --epochs 2 --batch_size 8",
     "biggan": "--config quickstart --G_ch 2 --D_ch 2 --dim_z 8 --epochs 2 --batch_size 8 --ema_start 2",
     "distill": f"--teacher {TEACHER} --model vit_micro_patch4 {_VIT} --lr 3e-3",
+    "segment": f"--model vit_micro_patch4 {_VIT} --head_width 8 --color_jitter 0.2 --lr 1e-2",
 }
 CONVOLUTIONAL = "--embed_dim -1 --depth -1 --num_heads -1 --decoder_num_heads -1"  # unsets the tiny ViT's sizes
 SMALLNET = f"{CONVOLUTIONAL} --model smallnet --model_fields widths=8,8"
@@ -56,6 +57,7 @@ TINY_KEYWORDS = {  # the same runs, for `api`
 
 def arguments(recipe, data, output, flags=""):
     tiny = (TINY | EXAMPLES)[recipe]
+    data = scenes_of(data) if recipe == "segment" and scenes_of(data).exists() else data
     return f"{tiny} --precision fp32 --device cpu --data_path {data} --output_dir {output} {flags}".split()
 
 
@@ -111,6 +113,30 @@ def write_photos(folder, counts, size=(16, 16), seed=0, suffix="png"):
             Image.fromarray(coarse).resize(size[::-1], Image.Resampling.BICUBIC).save(
                 folder / name / f"{index:03}.{suffix}"
             )
+
+
+def scenes_of(photos):
+    """The images with masks that segmentation takes in place of the fixture `photos`."""
+    return Path(f"{photos}-scenes")
+
+
+def scene(generator, size):
+    """A green and a blue box on red, and a strip of 255 that is unlabelled."""
+    mask = np.zeros(size, np.uint8)
+    for number in (1, 2):
+        top, left = (generator.integers(0, side - side // 3) for side in size)
+        mask[top : top + size[0] // 2, left : left + size[1] // 2] = number
+    image = np.clip(generator.normal(40 + 160 * np.eye(3)[mask], 20), 0, 255).astype(np.uint8)
+    mask[: generator.integers(0, 4)] = 255
+    return image, mask
+
+
+def write_scenes(folder, sizes, seed=0):
+    generator = np.random.default_rng(seed)
+    for index, size in enumerate(sizes):
+        for part, pixels in zip(("images", "masks"), scene(generator, size), strict=True):
+            (folder / part).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / part / f"{index:03}.png")
 
 
 def hub_folder(name):

@@ -10,12 +10,12 @@ from support import fork_server
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import lean_step, peers, speed, time_to_accuracy
+from benchmarks import lean_step, long_sequence, peers, speed, time_to_accuracy
 from benchmarks.cases import CASES, Case
 from benchmarks.peak import training_flops
 from benchmarks.racing import Contender, Device, Timing, race
 from main_pretrain import PretrainOptions
-from models import MAE_SIZES, VIT_SIZES, MAEConfig, ViTConfig, build
+from models import MAE_SIZES, VIT_SIZES, MAEConfig, ViTConfig, build, load
 from util.config import parse_options
 
 
@@ -82,7 +82,7 @@ def test_the_recipe_executes_one_xla_graph_a_step_however_often_it_logs():
     assert [row["graphs"] for row in trial("xla_loop")["xla_loop"]] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("name", ["exact", "fast"])
+@pytest.mark.parametrize("name", ["exact", "fast", "fastest"])
 def test_the_shipped_configs_are_the_studys_longest_runs(name):
     arm = time_to_accuracy.ARMS[name]
     flags = [
@@ -102,3 +102,12 @@ def test_the_autoencoders_shortcuts_can_be_raced():
     fork_server()
     shares = lean_step.main(["--input_size", 16, "--batch_size", 2, "--steps", 1, "--rounds", 1, "--device", "cpu"])
     assert list(shares) == list(lean_step.PATHS) and min(shares.values()) > 0
+
+
+def test_the_long_sequence_study_fine_tunes_all_its_arms_at_one_length(scenes):
+    flags = "--size 32 --pretraining_epochs 1 --epochs 1 --longer_epochs 2 --seeds 3"
+    scores = long_sequence.main(f"--data_path {scenes} --output_dir study {flags}".split())
+    assert list(scores) == ["plain", "long", "scratch", "scratch-longer"]
+    assert {load(f"study/{arm}-seed3").backbone.config.grid for arm in scores} == {(4, 4)}
+    plain, long = (load(f"study/{arm}-pretraining-seed3").config for arm in ("plain", "long"))
+    assert (plain.grid, plain.mask_downsampling, long.grid, long.mask_downsampling) == ((2, 2), 1, (4, 4), 2)

@@ -169,12 +169,14 @@ SHRUNK = {
 @pytest.mark.parametrize(
     "config", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}"
 )
-def test_every_shipped_config_takes_a_step(config, photos, table):
+def test_every_shipped_config_takes_a_step(config, photos, scenes, table):
     family = config.parent.name
-    flags = f"--config {config} --dataset auto --data_path {photos} --batch_size 4 --max_steps 1 --train_images 12"
+    data = scenes if family == "segment" else photos
+    flags = f"--config {config} --dataset auto --data_path {data} --batch_size 4 --max_steps 1 --train_images 12"
     if "smallnet" not in config.read_text() or family == "distill":  # which has no ViT's sizes, and is small already
         flags += f" {SHRUNK.get(family, SHRUNK['finetune'])}"
-    staged = {"sample_fast": " --input_size 28", "imagenet_base_fast": " --input_size 224 --patch_size 16"}
+    staged = dict.fromkeys(("sample_fast", "sample_fastest", "sample_best"), " --input_size 28")
+    staged["imagenet_base_fast"] = " --input_size 224 --patch_size 16"
     flags += " " + {"multilabel": MULTILABEL, "regression": REGRESSION}.get(config.stem, "").format(table=table)
     assert main({"mae": "pretrain"}.get(family, family), flags + staged.get(config.stem, ""))["steps"] == 1
     assert config.read_text().startswith("# ")

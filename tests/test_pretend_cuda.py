@@ -27,6 +27,8 @@ RECIPES = [
     ("cifar", "--precision fp16 --optimizer sgd --lr 0.1 --cutmix 1"),
     ("distill", "--precision bf16 --max_steps 3"),
     ("distill", "--precision fp16 --no_cache_features --teacher_input_size 24 --device_augment --max_steps 3"),
+    ("segment", "--precision bf16 --balance --max_steps 3"),
+    ("segment", "--precision fp16 --optimizer muon --freeze_backbone --max_steps 3"),
     ("ijepa", "--precision bf16 --max_steps 3"),
     ("biggan", "--diffaugment --G_ortho 1e-4 --show_D_inputs --sample_every 2 --max_steps 3"),
     ("biggan", "--G_attn 16 --D_attn 16 --device_augment --augment --num_D_accumulations 2 --max_steps 2"),
@@ -35,6 +37,7 @@ TOOLS = [
     ("embed", "pretrain", "--input {photos}/val --output features.npz"),
     ("visualize", "pretrain", "--input {photos}/val --output picture.png"),
     ("predict", "finetune", "--input {photos}/val --output labels.csv"),
+    ("predict", "segment", "--input {photos}/val --output masks --overlays"),
     ("sample", "biggan", "--num 4 --truncation 1 --standing_stats 1 --batch_size 4 --output samples.png"),
 ]
 

@@ -26,6 +26,7 @@ pytestmark = [pytest.mark.xla, pytest.mark.processes]
         ("linprobe", f"--depth 1 {REGRESSION}"),
         ("cifar", "--widths 8"),
         ("distill", "--depth 1 --train_images 16"),
+        ("segment", "--depth 1 --train_images 16 --balance"),
         ("ijepa", "--depth 1 --train_images 16"),
         ("biggan", "--diffaugment --ema_start 8 --sample_every 4"),
     ],

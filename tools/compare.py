@@ -21,7 +21,7 @@ from util.options import option
 from util.storage import Location
 
 # These come first, and then every other number that a run reports.
-FIGURES: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss")
+FIGURES: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss", "miou")
 FIGURES += ("fid", "inception_score", "dinov2_distance", "pixel_distance", "steps", "images_per_second")
 _NOT_DRAWN = re.compile(r"epoch|partial|xla_compiles|(ema_)?(acc5|precision|recall)(_flips)?")
 Row = dict[str, Any]

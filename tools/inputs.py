@@ -11,9 +11,11 @@ import models
 from data_pipeline.image_set import ImageSet
 from data_pipeline.normalisation import normalised_if_deep, warn_of_misfit
 from data_pipeline.options import ReadingOptions
+from data_pipeline.segmentation.opening import TASK
 from data_pipeline.sources import open_inputs
 from data_pipeline.sources.files import EncodedImages
 from models import ImageConfig, ModelCard
+from models.segmenter import SegmenterConfig
 from training.size_limits import MAX_HEADS, MAX_SIDE
 from util import misc
 from util.errors import RunError, UsageError
@@ -46,6 +48,7 @@ class CheckpointOptions(PluginOptions):
 @dataclass(frozen=True)
 class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
     suffix: ClassVar[str]  # of the output
+    _writes_masks: ClassVar[bool] = False  # into a folder, if the checkpoint turns out to be a segmenter's
 
     input: str = option("", "an image, a folder, a CSV file, an array or tar shards", required=True)
     input_size: tuple[int, ...] = option((), "unset: the checkpoint's", low=1, high=MAX_SIDE)
@@ -59,8 +62,8 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
         super().__post_init__()
         if not self.output:  # a call from Python needs none
             return
-        if Path(self.output).suffix.lower() != self.suffix:
-            raise UsageError(f"--output must end in {self.suffix}, and is {self.output}")
+        if not self._writes_masks:
+            self._check_suffix()
         if self.output.lower().startswith(("http://", "https://")):
             raise UsageError(
                 f"--output {self.output} cannot be written: give a file, or a URL such as gs://bucket/name"
@@ -68,19 +71,24 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
         if Location(self.output).resolve() == Location(self.input).resolve():
             raise UsageError(f"--output would replace the input, {self.input}")
 
+    def _check_suffix(self) -> None:
+        if self.output and Path(self.output).suffix.lower() != self.suffix:
+            raise UsageError(f"--output must end in {self.suffix}, and is {self.output}")
+
     def open(self) -> tuple[Any, ImageSet]:
         """The model on its device, and the images."""
         model = self.load_model(input_size=self.input_size)
         if not isinstance(model.config, ImageConfig):
             raise UsageError(f"{self.checkpoint} is a BigGAN, which takes no images: use `sample`")
+        if not isinstance(model.config, SegmenterConfig):
+            self._check_suffix()
         images = misc.on_master(lambda: self._images(model.config.in_chans, model.card))
         return model.to(misc.backend().device), normalised_if_deep(images, model.card.mean, model.card.std)
 
     def _images(self, channels: int, card: ModelCard) -> ImageSet:
         deep = card.full_precision if self.full_precision is None else self.full_precision
-        images = open_inputs(
-            self.input, channels=channels, ignore_exif=self.ignore_exif, options=self, full_precision=deep
-        )
+        how: dict[str, Any] = {"ignore_exif": self.ignore_exif, "full_precision": deep, "skip_masks": card.task == TASK}
+        images = open_inputs(self.input, channels=channels, options=self, **how)
         for note in images.probe_depth() if isinstance(images, EncodedImages) else ():
             misc.warn(note.removeprefix("warning: "))
         if deep:
@@ -90,11 +98,11 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
     def write(self, writer: Callable[[Path], None], what: str = "") -> None:
         """Has the master make the output with `writer`, which takes a local path."""
         if self.output:
-            misc.on_master(lambda: _write(Location(self.output), writer))
+            misc.on_master(lambda: write_to(Location(self.output), writer))
             misc.say(f"wrote {what and f'{what} to '}{self.output}")
 
 
-def _write(output: Location, writer: Callable[[Path], None]) -> None:
+def write_to(output: Location, writer: Callable[[Path], None]) -> None:
     if not output.is_remote:
         writer(Path(output.url))
         return

@@ -16,6 +16,7 @@ from main_distill import main as distill
 from main_finetune import main as finetune
 from main_linprobe import main as linprobe
 from main_pretrain import main as pretrain
+from main_segment import main as segment
 from training.architecture import ModelOptions
 from training.released import BEFORE_THE_OPTION
 from util.config_files import File, read_mapping, reading
@@ -30,9 +31,10 @@ RECIPES = {  # the options class, and the folder under configs/
     "cifar": ("CifarOptions", "cifar"),
     "biggan": ("BigGANOptions", "biggan"),
     "distill": ("DistillOptions", "distill"),
+    "segment": ("SegmentOptions", "segment"),
 }
 # In a wheel, `import main_x` would bring in the short names.
-_MAINS = (pretrain, finetune, linprobe, cifar, biggan, distill)
+_MAINS = (pretrain, finetune, linprobe, cifar, biggan, distill, segment)
 SCRIPTS = {recipe: sys.modules[main.__module__] for recipe, main in zip(RECIPES, _MAINS, strict=True)}
 _MAX_RECORD_BYTES = 128 << 20
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any, get_args, get_type_hints
 
 from data_pipeline.image_set import Splits
+from data_pipeline.segmentation.opening import MaskOptions
 from data_pipeline.splits import native_size
 from models.architectures import EncoderConfig, MAEConfig, as_size, named_sizes
 from models.build import KINDS, MODELS, build, configure, field_names, kind_of
 from models.card import ModelCard
 from models.formats.weights import Weights
 from models.loading import read_weights, weights_in
-from models.transfer import transfer
+from models.transfer import backbone_of, transfer
 from training.options import ScheduleOptions
 from training.placement import seeded
 from training.run import Run
@@ -102,7 +103,8 @@ def starting_weights(run: Run | None, options: ModelOptions, source: str | None)
     hints["with_decoder"] = hasattr(options, "decoder_num_heads")
     hints["for_classifier"] = hasattr(options, "finetune")
     with misc.master_first():  # one download for each host
-        return read_weights(source, hints)
+        weights = read_weights(source, hints)
+    return weights if isinstance(options, MaskOptions) else backbone_of(weights)
 
 
 def stored_fields(weights: Weights, given: dict[str, Any], config_class: type, free: set[str]) -> dict[str, Any]:

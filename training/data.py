@@ -1,11 +1,14 @@
 """The images of a run. One that resumes or scores a checkpoint keeps that checkpoint's split and classes."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from data_pipeline import held_out
 from data_pipeline.held_out import LIST, Origin
 from data_pipeline.image_set import Splits
-from data_pipeline.splits import find_splits, needs_split, ready_splits
+from data_pipeline.segmentation.opening import TASK, MaskOptions, find_masked, refuse_problems
+from data_pipeline.splits import Labels, find_splits, needs_split, ready_splits
 from models.formats.weights import Weights
 from training.labels import choose_task, with_targets
 from training.options import RunOptions
@@ -15,6 +18,7 @@ from training.run import Run
 from training.statistics import precision_to_read, with_statistics
 from training.tasks import TASKS
 from util import misc
+from util.calls import is_dataset
 from util.config_files import file_beside, reading
 from util.options import specs
 
@@ -33,15 +37,13 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
     channels = options.in_chans or (weights.config.in_chans if weights else None)
     is_fixed = run.resumed is not None or options.eval
     fixed = weights if is_fixed else None
-    task = choose_task(getattr(options, "task", None), fixed) if labelled else None
-    splits = find_splits(
-        options,
-        channels,
-        labelled,
-        labels="optional" if task is None else "needed" if TASKS[task].reads_classes else "raw",
-        scoring=is_other_data,
-        full_precision=precision_to_read(options, weights, is_fixed),
-    )
+    deep, task = precision_to_read(options, weights, is_fixed), None
+    if isinstance(options, MaskOptions):
+        splits = _with_masks(options, channels, is_other_data, deep, fixed)
+    else:
+        task = choose_task(getattr(options, "task", None), fixed) if labelled else None
+        labels: Labels = "optional" if task is None else "needed" if TASKS[task].reads_classes else "raw"
+        splits = find_splits(options, channels, labelled, labels=labels, scoring=is_other_data, full_precision=deep)
     for note in splits.notes:
         misc.warn(note.removeprefix("warning: "))
     run.entries["data"] = held_out.record_of(options)
@@ -60,6 +62,18 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
     splits = ready_splits(splits, options, options.seed)
     held_out.complete(run.entries["data"], splits.held_out)
     return with_statistics(splits, options, weights, is_fixed)
+
+
+def _with_masks(options: Any, channels: int | None, scoring: bool, deep: bool | None, fixed: Weights | None) -> Splits:
+    stored = (fixed.card, fixed.source) if fixed and fixed.card.task == TASK else None
+    find = partial(
+        find_masked, options, options.ignore_index, channels, scoring=scoring, full_precision=deep, fixed=stored
+    )
+    has_dataset = is_dataset(options.data_path) or is_dataset(options.val_data)  # which every rank has
+    splits = find() if has_dataset else misc.on_master(find)
+    assert splits.masks is not None
+    refuse_problems(splits.masks)
+    return splits
 
 
 def _origin(run: Run, weights: Weights | None, labelled: bool) -> Origin | None:

@@ -11,6 +11,7 @@ from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.raw_labels import RawLabels
 from data_pipeline.splits import require_classes
 from models.formats.weights import Weights
+from models.segmenter import SegmenterConfig
 from training.tasks import TASKS, task_of
 from util.errors import UsageError
 
@@ -19,6 +20,8 @@ def choose_task(asked: str | None, fixed: Weights | None) -> str:
     """`fixed` are weights that are resumed or scored, whose head is for one task."""
     if fixed is None or not getattr(fixed.config, "nb_classes", 0):
         return asked or "single"
+    if isinstance(fixed.config, SegmenterConfig):
+        raise UsageError(f"{fixed.source} segments images: resume or score it with main_segment.py")
     if asked not in (None, fixed.card.task):
         raise UsageError(f"--task {asked} contradicts {fixed.source}, whose task is {fixed.card.task}: leave it out")
     TASKS.find(fixed.card.task, fixed.source)

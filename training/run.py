@@ -102,7 +102,7 @@ class Run(Monitor):
         misc.say(
             f"{opening_lines(splits, model, batches, rates, self.precision)}\noutput: {self._attempt.folder.place}"
         )
-        if model.card.class_names:
+        if model.card.class_names and not splits.masks:
             warn_of_unlabelled_classes(splits)
 
     def track(self, metrics: Sequence[str], **parts: Any) -> None:

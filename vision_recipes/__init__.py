@@ -18,11 +18,11 @@ if _SPELLINGS.is_checkout:
     __path__.append(str(ROOT))
     _SPELLINGS.install()
 
-RECIPES = ("pretrain", "finetune", "linprobe", "cifar", "biggan", "distill")
+RECIPES = ("pretrain", "finetune", "linprobe", "cifar", "biggan", "distill", "segment")
 TOOLS = ("predict", "embed", "visualize", "export", "sample", "fid", "check_data", "sweep", "compare", "baselines")
 _MODULES = {
     **{f"main_{name}": f"main_{name}" for name in RECIPES},
-    **{f"engine_{name}": f"engine_{name}" for name in ("pretrain", "finetune", "gan", "distill")},
+    **{f"engine_{name}": f"engine_{name}" for name in ("pretrain", "finetune", "gan", "distill", "segment")},
     **{name: f"tools.{name}" for name in TOOLS},
     "misc": "util.misc",
 }

@@ -21,6 +21,8 @@ from main_linprobe import ProbeOptions
 from main_linprobe import main as _linprobe
 from main_pretrain import PretrainOptions
 from main_pretrain import main as _pretrain
+from main_segment import SegmentOptions
+from main_segment import main as _segment
 from models import ModelError, load, register_masking, register_model, register_target
 from recipes.gan.options import BigGANOptions
 from tools import baselines as _baselines
@@ -72,6 +74,7 @@ __all__ = [
     "register_task",
     "run",
     "sample",
+    "segment",
     "sweep",
     "visualize",
 ]
@@ -127,6 +130,18 @@ def distill(
     return call(_distill, options, on_epoch, data_path=data, val_data=val_data)
 
 
+@takes(SegmentOptions)
+def segment(
+    data: Data | None = None,
+    *,
+    val_data: Data | None = None,
+    on_epoch: OnEpoch | None = None,
+    **options: Unpack[keywords.Segment],
+) -> Results:
+    """Trains semantic segmentation on images with masks, from the weights that `finetune` names or from scratch."""
+    return call(_segment, options, on_epoch, data_path=data, val_data=val_data)
+
+
 @takes(CifarOptions)
 def cifar(
     data: Data | None = None,
@@ -164,7 +179,7 @@ def embed(checkpoint: Text, data: Data, **options: Unpack[keywords.Embed]) -> np
 
 @takes(_predict.PredictOptions)
 def predict(checkpoint: Text, data: Data, **options: Unpack[keywords.Predict]) -> list[_predict.Prediction]:
-    """A row for each image: its name, label and probability, or its name and the columns of the checkpoint's task."""
+    """A row for each image: its name, and then its label and probability, its task's columns, or its mask."""
     return call(_predict.main, {"output": ..., **options}, checkpoint=checkpoint, input=data)
 
 

@@ -178,23 +178,37 @@ class _Smoothing(TypedDict, total=False):
 
 class _Finetune(TypedDict, total=False):
     finetune: Text | None
+    balance: bool
+    random_weights: bool
+
+
+class _GlobalPool(TypedDict, total=False):
     global_pool: bool | None
     nb_classes: int | None
     crop_pct: float | None
     flip_eval: bool
     dist_eval: bool
     lr_find: bool
-    task: str | None
-    balance: bool
-    random_weights: bool
 
 
 class _DropPath(TypedDict, total=False):
     drop_path: float
 
 
+class _Task(TypedDict, total=False):
+    task: str | None
+
+
+class _LayerDecay(TypedDict, total=False):
+    layer_decay: float
+
+
 class _CacheFeatures(TypedDict, total=False):
     cache_features: bool
+
+
+class _IgnoreIndex(TypedDict, total=False):
+    ignore_index: int | None
 
 
 class _ExtractorWeights(TypedDict, total=False):
@@ -217,10 +231,6 @@ class _Num(TypedDict, total=False):
     num: int
 
 
-class _Task(TypedDict, total=False):
-    task: str
-
-
 class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _MinCrop, _Flip, _ValImages, total=False):
     decoder_embed_dim: int | None
     decoder_depth: int | None
@@ -239,12 +249,11 @@ class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _M
     use_byol_crop: bool
 
 
-class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _DropPath, total=False):
-    layer_decay: float
+class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LayerDecay, total=False):
     min_epoch_images: int
 
 
-class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _DropPath, _CacheFeatures, total=False):
+class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _GlobalPool, _DropPath, _Task, _CacheFeatures, total=False):
     probe: Literal["linear", "attentive", "knn"] | None
     knn_neighbours: int
     knn_temperature: float
@@ -258,7 +267,19 @@ class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mi
     teacher_num_heads: int | None
 
 
-class Cifar(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _DropPath, total=False):
+class Segment(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Flip, _Finetune, _DropPath, _LayerDecay, _IgnoreIndex, total=False):
+    freeze_backbone: bool
+    backbone_lr_scale: float
+    backbone_muon: bool
+    head: Literal["conv", "linear"] | None
+    head_width: int | None
+    max_window: int
+    min_scale: float
+    max_scale: float
+    color_jitter: float
+
+
+class Cifar(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, total=False):
     widths: int | Sequence[int] | None
     shift: int
     padding: Literal["zeros", "reflect"]
@@ -364,7 +385,7 @@ class Embed(_Plugin, _Device, _IgnoreExif, _PathColumn, _Mean, _FullPrecision, _
 
 
 class Predict(_Plugin, _Device, _IgnoreExif, _PathColumn, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
-    pass
+    overlays: bool
 
 
 class Visualize(_Plugin, _Device, _IgnoreExif, _PathColumn, _Seed, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Output, _Weights, _BatchSize, _Num, total=False):
@@ -390,7 +411,7 @@ class Fid(_Plugin, _Device, _IgnoreExif, _Seed, _ExtractorWeights, _BatchSize, t
     size: int | None
 
 
-class CheckData(_Plugin, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Output, _Task, total=False):
+class CheckData(_Plugin, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Task, _IgnoreIndex, _Output, total=False):
     strict: bool
 
 
@@ -402,11 +423,12 @@ class Compare(_Output, total=False):
     pass
 
 
-class Baselines(_Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _OutputDir, _Task, total=False):
+class Baselines(_Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _OutputDir, total=False):
     train_images: int | Sequence[int] | None
     checkpoint: Text | Sequence[Text] | None
     seeds: int | Sequence[int] | None
     public: Text | Sequence[Text] | None
+    task: str
     metric: Text | None
     pretraining_minutes: float | Sequence[float] | None
     max_minutes: float

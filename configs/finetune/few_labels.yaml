@@ -1,6 +1,6 @@
 # For a hundred to a few thousand labels, after pretraining. It takes its architecture and sizes from --finetune.
 # The values are ours, chosen on held-out training images of EuroSAT and the built-in sample.
-# Measured: see mae/small_data.yaml and docs/results.md.
+# Measured: see docs/results.md.
 default_model: vit_micro_patch4
 optimizer: muon
 lr: 2e-3
@@ -11,6 +11,8 @@ min_epoch_images: 300
 batch_size: 32
 drop_path: 0
 min_crop: 1
+mixup: 0.4
+cutmix: 1
 aa: none
 reprob: 0
 eval_interval: 25

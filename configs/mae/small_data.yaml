@@ -1,6 +1,5 @@
 # For some thousands of images, a CPU and few labels: then finetune/few_labels. Sizes come from the data.
-# The values are ours, chosen on held-out training images of EuroSAT. Measured there, on 8,000 images in 3 minutes of one
-# core: 76.2% from 100 labels (three seeds, 74.5 to 77.4).
+# The values are ours, chosen on held-out training images of EuroSAT. Measured: see docs/results.md.
 default_model: smallnet
 target: texture
 mask_ratio: 0.4

@@ -111,7 +111,7 @@ class Columns:
             notes.append(f"{self.where}: the labels are taken from column {column_names(self.header, rest)}")
             return rest[0]
         if masks and not rest and request.labels == "needed":
-            looks = "holds image files. That looks like segmentation, and a classifier needs one class for each image."
+            looks = "holds image files. That looks like segmentation, which is main_segment.py."
             request.give_up_labels(f"{self.source(masks[0])} {looks}", notes)
         return self._doubt(rest, notes, request) if rest else None
 

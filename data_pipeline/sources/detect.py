@@ -13,7 +13,7 @@ from data_pipeline.sources.dataset_images import DatasetImages
 from data_pipeline.sources.dataset_labels import open_dataset
 from data_pipeline.sources.fetch import refuse_url
 from data_pipeline.sources.files import EncodedImages, ImageFiles, Reading
-from data_pipeline.sources.folders import all_images
+from data_pipeline.sources.folders import all_images, remove_masks
 from data_pipeline.sources.labels import classes_as_raw_labels, only_training_images, printable, split_mentioned
 from data_pipeline.sources.listings import listings, one_for_each_split, open_tree, table_files
 from data_pipeline.sources.named import check_name, open_named, open_sample, sets_in
@@ -102,6 +102,7 @@ def open_inputs(
     ignore_exif: bool = False,
     options: ReadingOptions | None = None,
     full_precision: bool | None = False,
+    skip_masks: bool = False,
 ) -> ImageSet:
     """Every image at `path`, in file order and whatever its split, without labels."""
     refuse_url(path)
@@ -119,6 +120,8 @@ def open_inputs(
             splits = open_named(name, path)
             return _chain([images for images in (splits.train, splits.val) if images], channels, path)
         tree = scan(path, notes)
+        if skip_masks:
+            remove_masks(tree)
         if not (files := _packed_files(tree, notes)):
             if not tree.total:
                 raise _no_images(tree, notes)

@@ -56,13 +56,25 @@ def all_images(folder: Folder, reading: Reading) -> ImageFiles:
     return ImageFiles(str(folder.path), folder.images(folder.path), None, reading)
 
 
+def names_masks(text: str) -> bool:
+    return not _MASK_WORDS.isdisjoint(words(text))
+
+
+def mask_folders(parent: Folder) -> list[tuple[Folder, Folder]]:
+    """Each subfolder of images that has one of masks beside it, with that one."""
+    named = [(child, set(words(child.name))) for child in parent.filled]
+    images = [
+        (child, parts - _IMAGE_WORDS) for child, parts in named if parts & _IMAGE_WORDS or split_named(child.name)
+    ]
+    masks = [(child, parts - _MASK_WORDS) for child, parts in named if parts & _MASK_WORDS]
+    return [(one, other) for one, subject in images for other, same in masks if subject == same]
+
+
 def remove_masks(root: Folder) -> list[Path]:
     """Takes out of the tree each folder of masks that lies beside its images, and returns their paths."""
     removed: list[Path] = []
     for folder in root.walk():
-        names = {child.name: set(words(child.name)) for child in folder.filled}
-        subjects = [parts - _IMAGE_WORDS for name, parts in names.items() if parts & _IMAGE_WORDS or split_named(name)]
-        masks = {name for name, parts in names.items() if parts & _MASK_WORDS and parts - _MASK_WORDS in subjects}
+        masks = {child.name for _, child in mask_folders(folder)}
         removed += [folder.path / name for name in sorted(masks)]
         folder.children = [child for child in folder.children if child.name not in masks]
     for folder in reversed(list(root.walk())):

@@ -15,7 +15,7 @@ def unlike_classes(names: Sequence[str], images: int) -> str | None:
     nearly_unique = images >= MIN_IMAGES_TO_JUDGE and len(names) > 0.9 * images
     count = f'{len(names):,} different values for {images:,} images, such as "{names[-1][:60]}"'
     if all(name.lower().endswith(SUFFIXES) for name in names):
-        return f'are image files, such as "{names[0]}". That looks like segmentation'
+        return f'are image files, such as "{names[0]}". That looks like segmentation, which is main_segment.py'
     if all(map(is_number, names)):
         has_fractions = not all(float(name.replace(",", ".")).is_integer() for name in names)
         if nearly_unique or (has_fractions and len(names) > min(_MAX_FRACTIONS, max(images // 2, 2))):

@@ -42,8 +42,8 @@ def open_tree(tree: Folder, reading: Reading, notes: list[str], request: Request
         folder_notes += table_notes
         if masks and request.labels == "needed":
             raise UsageError(
-                f"{masks[0]} holds masks for the images beside it. That looks like segmentation, and a classifier needs"
-                " one class for each image. If these folders are classes after all, give --lenient_data"
+                f"{masks[0]} holds masks for the images beside it. That looks like segmentation, which is"
+                " main_segment.py. If these folders are classes after all, give --lenient_data"
             )
     elif listed := with_listed_val(splits, tree.path, files, reading, request):
         return listed

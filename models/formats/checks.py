@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..build import Config, build
+from ..build import MODELS, Config, build
 from ..errors import ModelError
+from ..segmenter import SegmenterConfig
 from .weights import Weights
 
 MAX_DEPTH = 1000
 MAX_PATCHES = 65536
 MAX_SIDE = 32768  # of an image, as evaluation resizes it
-_MAX_NUMBER, _MAX_SETTINGS = 10_000_000, 10_000
+_MAX_NUMBER, _MAX_SETTINGS, _MAX_STRIDE = 10_000_000, 10_000, 1024
 _SPARE_VALUES = 2**22  # so that a tiny model may lack its head
 _SPARE_BUFFER_VALUES = 2**26  # attention masks and indices are computed, not stored
 _DEPTH_WORDS = ("depth", "layers", "blocks", "repeat", "stages")
@@ -24,7 +25,10 @@ def check_claims(weights: Weights) -> None:
     source, state = weights.source, weights.state
     check_size(weights.config, weights)
     check_held(state, source)
-    if weights.config.registered_as:  # the user's own code, which need not run on the meta device
+    inner = weights.config.backbone["kind"] if isinstance(weights.config, SegmenterConfig) else None
+    if (
+        weights.config.registered_as or inner in MODELS.added
+    ):  # the user's own code, which need not run on the meta device
         return
     held = sum(tensor.numel() for tensor in state.values())
     budget = _Budget(4 * len(state), 4 * held + _SPARE_VALUES, source)  # timm builds a pruned model whole first
@@ -49,8 +53,11 @@ def check_size(config: Config, weights: Weights) -> None:
     images = f"images of {height}×{width} are asked of {weights.source}"
     if not (min(height, width) > 0 and crop_pct > 0 and max(height, width) / crop_pct <= MAX_SIDE):
         raise ModelError(f"{images}, at crop_pct {crop_pct}: a side is 1 to {MAX_SIDE:,} pixels")
-    stem = weights.state.get("patch_embed.proj.weight")
-    if stem is not None and "pos_embed" in weights.state and height * width > MAX_PATCHES * stem.shape[-1] ** 2:
+    part = "backbone." if isinstance(config, SegmenterConfig) else ""
+    if isinstance(config, SegmenterConfig) and not 0 < config.stride <= _MAX_STRIDE:
+        raise ModelError(f"{weights.source} claims a stride of {config.stride}, and the limit is {_MAX_STRIDE}")
+    stem = weights.state.get(f"{part}patch_embed.proj.weight")
+    if stem is not None and f"{part}pos_embed" in weights.state and height * width > MAX_PATCHES * stem.shape[-1] ** 2:
         raise ModelError(f"{images}, which is more than {MAX_PATCHES:,} patches: lower input_size")
 
 

@@ -18,6 +18,7 @@ from ..dinov2 import Dinov2Config
 from ..errors import ModelError
 from ..named_nets import OWN_NAMES, head_name, timm_recipe
 from ..probe import probe_kind
+from ..segmenter import SegmenterConfig
 from .onnx_export import write_onnx
 from .transformers_dinov2 import dinov2_to_transformers
 from .transformers_vit import to_transformers
@@ -32,6 +33,9 @@ def obstacles(model: Any) -> dict[str, str | None]:
     config = model.config
     if (kind := kind_of(config, model)) in MODELS.added:
         unknown = f'it has no "{kind}", which is a plugin\'s'
+        return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
+    if isinstance(config, SegmenterConfig):
+        unknown = "it has no such segmentation head"
         return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
     if (probe := probe_kind(config)) != "linear":
         unknown = f"it has no head like the {probe} probe's"
@@ -143,7 +147,10 @@ def _write_safetensors(model: Any, folder: Path) -> list[str]:
 def _write_onnx(model: Any, folder: Path) -> list[str]:
     description = {"class_names": model.card.class_names} | _task(model.card)
     description |= {} if isinstance(model.config, BigGANConfig) else _preprocessing(model)
-    return write_onnx(model, folder, description, _units(model.card))
+    notes = write_onnx(model, folder, description, _units(model.card))
+    if isinstance(model.config, SegmenterConfig):
+        notes.append("it takes one window at the image's own scale: pad a smaller image, and tile a larger one")
+    return notes
 
 
 _WRITERS: dict[str, Callable[[Any, Path], list[str]]] = {
@@ -160,6 +167,8 @@ def _entry(model: Any) -> str:
 
 def _preprocessing(model: Any) -> dict[str, Any]:
     card = {name: getattr(model.card, name) for name in ("mean", "std", "crop_pct", "crop_mode", "interpolation")}
+    if isinstance(model.config, SegmenterConfig):  # it neither resizes nor crops
+        card = {name: card[name] for name in ("mean", "std")}
     card |= {"full_precision": True} if model.card.full_precision else {}
     return card | {"input_size": (model.config.in_chans, *model.config.input_size)}
 

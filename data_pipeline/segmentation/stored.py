@@ -1,0 +1,124 @@
+"""A mask as it is stored, before anything says which class a value is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from data_pipeline import photographs
+from data_pipeline.images import reading_stream
+from data_pipeline.scientific import read_raster
+
+MAX_CLASSES = 4096
+Colour = tuple[int, int, int]
+WHITE = (255, 255, 255)
+
+
+class Shade(NamedTuple):
+    """One of a mask's values. A grey level and a palette's entry are each both a number and a colour."""
+
+    number: int | None
+    colour: Colour | None
+    is_index: bool = False
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self.colour or ())) if self.number is None else str(self.number)
+
+
+@dataclass(frozen=True)
+class StoredMask:
+    """Making one, and `counts`, raise `OSError` for what cannot be a mask."""
+
+    values: np.ndarray  # [height, width]; a colour is 0xRRGGBB
+    kind: Literal["grey", "bit", "palette", "colour"] = "grey"
+    palette: list[int] = field(default_factory=list)
+    orientation: int = 1  # as in EXIF
+
+    @cached_property
+    def _runs(self) -> tuple[list[Shade], np.ndarray, np.ndarray]:
+        """The shades, and each run's shade and length. A mask has far fewer runs than pixels."""
+        flat = self.values.ravel()
+        starts = np.flatnonzero(np.r_[True, flat[1:] != flat[:-1]])
+        distinct, which = np.unique(flat[starts], return_inverse=True)
+        if len(distinct) > MAX_CLASSES + 1:
+            raise OSError(f"it has {len(distinct):,} different values, and the limit is {MAX_CLASSES:,} classes")
+        return list(map(self._shade, distinct.tolist())), which, np.diff(starts, append=len(flat))
+
+    def _shade(self, value: int) -> Shade:
+        if self.kind == "palette":
+            red, green, blue = self.palette[3 * value : 3 * value + 3] or (0, 0, 0)
+            return Shade(value, (red, green, blue), is_index=True)
+        if self.kind == "colour":
+            red, green, blue = value.to_bytes(3)
+            return Shade(red if red == green == blue else None, (red, green, blue))
+        if self.kind == "bit" and value:
+            return Shade(1, WHITE)
+        return Shade(value, (value, value, value) if 0 <= value <= 255 else None)
+
+    def counts(self) -> dict[Shade, int]:
+        shades, which, lengths = self._runs
+        return dict(zip(shades, np.bincount(which, lengths).astype(np.int64).tolist(), strict=True))
+
+    def translated(self, number_of: Callable[[Shade], int]) -> np.ndarray:
+        shades, which, lengths = self._runs
+        return np.array(list(map(number_of, shades)), np.int16)[which].repeat(lengths).reshape(self.values.shape)
+
+
+def read_mask(file: str, ignore_exif: bool) -> StoredMask:
+    with reading_stream(file) as stream:
+        if not (raster := read_raster(stream, None, as_shown=False)):
+            image, orientation = photographs.load(stream, None, ignore_exif)
+            _refuse_if_lossy(image, file)
+            if not photographs.is_deep_png(stream) or photographs.is_deep_grey(image):
+                return replace(mask_from(image), orientation=orientation)
+            raster = replace(photographs.deep_png(stream), orientation=orientation)
+        return replace(mask_from(raster.values), orientation=raster.orientation)
+
+
+def _refuse_if_lossy(image: Image.Image, file: str) -> None:
+    if image.format in ("JPEG", "MPO") or (image.format == "WEBP" and b"VP8L" not in Path(file).read_bytes()[:4096]):
+        raise OSError(f"it is a lossy {image.format}, which changes class numbers. Save masks as PNG")
+
+
+def mask_from(mask: Image.Image | np.ndarray) -> StoredMask:
+    if isinstance(mask, Image.Image) and mask.mode == "P":
+        return StoredMask(np.asarray(mask), "palette", mask.getpalette() or [])
+    if isinstance(mask, Image.Image) and mask.mode in ("CMYK", "YCbCr", "LAB", "HSV", "PA"):
+        raise OSError(f"its pixels are {mask.mode}. Save masks as grey, palette or RGB")
+    values = np.atleast_3d(np.asarray(mask))
+    if values.dtype == bool and values.shape[2] == 1:
+        return StoredMask((values[..., 0] != 0).astype(np.uint8), "bit")
+    if values.dtype.kind == "f" and not ((np.abs(values) < 2**31) & (values == np.rint(values))).all():
+        raise OSError("its values are not whole numbers: a mask is never scaled or interpolated")
+    if values.shape[2] > 4:
+        raise OSError(f"it has {values.shape[2]} bands, and a mask has one class number for each pixel")
+    bands, alpha = np.split(values, [1 if values.shape[2] < 3 else 3], axis=2)
+    if (bands == bands[..., :1]).all():
+        stored = StoredMask(bands[..., 0].astype(np.int64) if values.dtype.kind == "f" else bands[..., 0])
+    elif values.dtype == np.uint8:
+        stored = StoredMask(bands.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32), "colour")
+    else:
+        raise OSError(f"its colours are {values.dtype}. Save colour masks with 8 bits")
+    if alpha.size and np.intersect1d(*(stored.values[side] for side in _opaque_and_not(alpha[..., 0]))).size:
+        raise OSError("only transparency tells some of its pixels apart. Give each class a value or a colour")
+    return stored
+
+
+def _opaque_and_not(alpha: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return alpha == alpha.max(), alpha != alpha.max()
+
+
+def stored_layout(file: str, ignore_exif: bool) -> tuple[tuple[int, int], int]:
+    """An image's height and width as it is stored, and the turn that reading gives it."""
+    with reading_stream(file) as stream:
+        if raster := read_raster(stream, None, as_shown=False):
+            return (raster.values.shape[0], raster.values.shape[1]), raster.orientation
+        image: Image.Image = photographs.open_header(stream)
+        if image.format in ("JPEG", "MPO"):  # the others may keep their metadata after their pixels
+            return (image.height, image.width), 1 if ignore_exif else photographs.orientation_of(image)
+        image, orientation = photographs.load(stream, None, ignore_exif)
+        return (image.height, image.width), orientation

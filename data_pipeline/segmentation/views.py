@@ -1,0 +1,102 @@
+"""An image and its mask travel as one tensor, so that nothing can crop or turn one without the other."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_pipeline.draws import Draws
+from data_pipeline.image_set import ImageSet
+from data_pipeline.segmentation.coding import UNLABELLED
+from data_pipeline.segmentation.masks import Masks
+from data_pipeline.views import View
+from util.errors import UsageError
+
+
+class WithMaskPlane(ImageSet):
+    """Each image with its mask as a last plane, in which 0 is unlabelled, as padding is. Bytes widen to int16."""
+
+    def __init__(self, images: ImageSet, masks: Masks) -> None:
+        self._images, self._masks = images, masks
+        self.channels, self.labels, self.is_random = images.channels + 1, images.labels, images.is_random
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def name(self, index: int) -> str:
+        return self._images.name(index)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self._images.is_deep else torch.int16
+
+    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        assert self.labels is not None
+        image, mask = self._images.read(index), self._masks.read(int(self.labels[index]))
+        if image.shape[1:] != mask.shape:
+            raise UsageError(f"{self.name(index)} and its mask no longer have one size")
+        return torch.cat([image.to(self.dtype), (mask[None] - UNLABELLED).to(self.dtype)])
+
+    def drawn(self, seed: int) -> "WithMaskPlane":
+        twin = copy.copy(self)
+        twin._images, twin._masks = self._images.drawn(seed), self._masks.drawn(seed)
+        return twin
+
+
+def images_and_masks(planes: Tensor, labels: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    images = planes[:, :-1] if planes.is_floating_point() else planes[:, :-1].byte()
+    return images.contiguous(), planes[:, -1].long() + UNLABELLED
+
+
+@dataclass(frozen=True)
+class WholeView(View):
+    """For batches of one image."""
+
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        return images
+
+
+@dataclass(frozen=True)
+class ScaledCropView(View):
+    """A window at a random scale and place, mirrored half of the time. Each pixel of the mask is the nearest one's."""
+
+    min_scale: float = 0.5
+    max_scale: float = 2.0
+    flip: bool = True
+    jitter: float = 0.0  # of contrast, as a share, and of brightness, in deviations
+
+    def __post_init__(self) -> None:
+        if self.min_scale > self.max_scale:
+            raise UsageError(f"--min_scale {self.min_scale} is above --max_scale {self.max_scale}")
+
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        return self.each(images.unbind(), draws)
+
+    def each(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
+        windows = images[0].new_zeros(len(images), len(images[0]), *self.size)
+        for planes, window, drawn in zip(images, windows, draws.uniform("window", 6).tolist(), strict=True):
+            zoom, down, across, mirror, contrast, brightness = drawn
+            scale = self.min_scale * (self.max_scale / self.min_scale) ** zoom
+            rows, to_rows = _stretch(planes.shape[1], self.size[0], scale, down)
+            columns, to_columns = _stretch(planes.shape[2], self.size[1], scale, across)
+            crop, target = planes[None, :, rows, columns].float(), window[:, to_rows, to_columns]
+            image = F.interpolate(crop[:, :-1], target.shape[1:], mode="bilinear", antialias=True)
+            if self.jitter:
+                shift = self.jitter * (2 * brightness - 1) * image.std(correction=0)
+                image = image + shift + self.jitter * (2 * contrast - 1) * (image - image.mean())
+            image = image if planes.is_floating_point() else image.round_().clamp_(0, 255)
+            both = torch.cat([image, F.interpolate(crop[:, -1:], target.shape[1:], mode="nearest-exact")], dim=1)[0]
+            target.copy_(both.flip(2) if self.flip and mirror < 0.5 else both)
+        return windows
+
+
+def _stretch(source: int, window: int, scale: float, place: float) -> tuple[slice, slice]:
+    """Along one side: which of the image's pixels fill which of the window's."""
+    taken = min(source, math.ceil(window / scale))
+    filled = max(1, min(window, round(taken * scale)))
+    start, offset = int(place * (source - taken + 1)), int(place * (window - filled + 1))
+    return slice(start, start + taken), slice(offset, offset + filled)

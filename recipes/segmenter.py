@@ -1,0 +1,140 @@
+"""The segmenter that a run starts from, and its optimizer."""
+
+import re
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+import models
+from data_pipeline.image_set import Splits
+from models import ModelCard
+from models.architectures import Size, as_size, named_sizes
+from models.build import kind_of
+from models.formats.weights import Weights
+from models.segmenter import SegmenterConfig
+from models.smallnet import DEFAULT_WIDTHS
+from models.transfer import backbone_of, transfer
+from recipes.classifier import choose_architecture
+from training.architecture import ModelOptions, normalisation
+from training.optimizers import OPTIMIZERS, build_optimizer, decay_groups, layer_decay_groups
+from training.placement import seeded
+from training.size_limits import MAX_SIDE, MAX_WIDTH, check_vit_size
+from util import misc
+from util.errors import UsageError
+from util.options import option
+
+_NEVER = -1e4  # the bias of a class that is not to be predicted
+_CONVOLUTIONS_STRIDE = 32  # that of nearly all their last maps, which then lie evenly over the window
+
+
+@dataclass(frozen=True)
+class SegmenterOptions(ModelOptions):
+    finetune: str | None = option(None, "start from these weights: a file, a folder, a URL, a Hub or a timm/ name")
+    random_weights: bool = option(False, "take only the architecture and normalisation from --finetune, as a control")
+    freeze_backbone: bool = option(False, "train the head alone")
+    backbone_lr_scale: float = option(1.0, "a pretrained backbone's rate, as a share of the head's", above=0, high=1)
+    layer_decay: float = option(0.9, "and each of its layers', as a share of the next one's", above=0, high=1)
+    optimizer: str = option("adamw", "one of ours, or a plugin's", registry=OPTIMIZERS)
+    backbone_muon: bool = option(True, "Muon takes a pretrained backbone too; AdamW is cheaper at small batches")
+    drop_path: float = option(0.0, "stochastic depth", low=0, below=1)
+    head: Literal["conv", "linear"] | None = option(None, "unset: the checkpoint's, or conv, which finds finer edges")
+    head_width: int | None = option(None, "the conv head's; unset: the checkpoint's, or 128", low=8, high=MAX_WIDTH)
+    max_window: int = option(
+        512, "without --input_size, windows are as large as the images, up to this side", low=16, high=MAX_SIDE
+    )
+
+
+def build_segmenter(options: SegmenterOptions, splits: Splits, weights: Weights | None, resuming: bool) -> Any:
+    is_whole = resuming or options.eval
+    if weights and is_whole and not isinstance(weights.config, SegmenterConfig):
+        raise UsageError(
+            f"{weights.source} has no segmentation head, and random weights are never scored or resumed: "
+            "train one first, with --finetune and without --eval"
+        )
+    config = _architecture(options, splits, weights, resuming)
+    with seeded(options.seed):
+        model: Any = models.build(config)
+    card = normalisation(options, splits, weights)
+    labels: dict[str, Any] = {"class_names": splits.class_names, "task": splits.task, "fitted": splits.fitted}
+    model.card = ModelCard(card.mean, card.std, full_precision=card.full_precision, **labels)
+    if weights and is_whole:
+        transfer(weights, model)
+    elif weights and options.random_weights:
+        misc.say(f"weights: random, in the architecture of {weights.source}")
+    elif weights and isinstance(weights.config, SegmenterConfig):
+        has_same_classes = all(getattr(weights.card, name) == value for name, value in labels.items())
+        has_same_head = (weights.config.head, weights.config.head_width) == (config.head, config.head_width)
+        new = ("head.",) if not has_same_head else () if has_same_classes else ("head.classify.",)
+        misc.say(str(transfer(weights, model, leave_out=new)))
+    elif weights:
+        misc.say(str(transfer(weights, model.backbone)))
+    if splits.fitted["ignore_index"] in range(config.nb_classes) and not is_whole:
+        with torch.no_grad():
+            model.get_classifier().bias[splits.fitted["ignore_index"]] = _NEVER
+    model.choose_trained(options.freeze_backbone)
+    return model
+
+
+def _architecture(
+    options: SegmenterOptions, splits: Splits, weights: Weights | None, resuming: bool
+) -> SegmenterConfig:
+    stored = weights.config if weights and isinstance(weights.config, SegmenterConfig) else None
+    head = {name: value for name in ("head", "head_width") if (value := getattr(options, name))}
+    fixed = head | ({"input_size": as_size(options.input_size)} if options.input_size and resuming else {})
+    for name, value in fixed.items() if weights and stored and (resuming or options.eval) else ():
+        if value != getattr(stored, name):
+            raise UsageError(f"--{name} contradicts {weights and weights.source}, which has {getattr(stored, name)}")
+    # The backbone is chosen at a size that it is sure to take, and gets the window's when it is built.
+    patch = options.patch_size or (named_sizes(options.model or options.default_model) or {}).get("patch_size")
+    sized = replace(options, input_size=(patch,) if patch and not weights else ())
+    backbone = choose_architecture(sized, splits, weights and backbone_of(weights), False, True, options.drop_path)
+    fields = asdict(replace(backbone, nb_classes=0, probe_head=False, probe_settings={}))
+    del fields["input_size"], fields["registered_as"]
+    window = as_size(options.input_size or (stored.input_size if stored else _usual_size(splits, options.max_window)))
+    config = SegmenterConfig(
+        input_size=window,
+        in_chans=backbone.in_chans,
+        backbone={"kind": kind_of(backbone), **fields},
+        stride=_stride(backbone),
+        nb_classes=len(splits.class_names),
+    )
+    if hasattr(backbone, "patch_size"):
+        check_vit_size(fields | {"input_size": config.padded_size})
+    if stored:
+        kept = stored.backbone | {"drop_path": options.drop_path}
+        config = replace(stored, input_size=window, nb_classes=config.nb_classes, backbone=kept)
+    return replace(config, **head)
+
+
+def _usual_size(splits: Splits, most: int) -> Size:
+    assert splits.masks is not None
+    height, width = np.median(splits.masks.sizes[splits.train.labels], axis=0).clip(max=most).astype(int).tolist()
+    return height, width
+
+
+def _stride(backbone: Any) -> int:
+    if hasattr(backbone, "patch_size"):
+        return backbone.patch_size
+    if named := re.search(r"patch(\d\d)", getattr(backbone, "model", "")):  # timm's ViTs
+        return int(named[1])
+    return (
+        2 ** len(backbone.widths or DEFAULT_WIDTHS)
+        if getattr(backbone, "model", "") == "smallnet"
+        else _CONVOLUTIONS_STRIDE
+    )
+
+
+def segmenter_optimizer(model: Any, options: SegmenterOptions, lr: float, is_pretrained: bool) -> Optimizer:
+    """A backbone that knows nothing yet learns as fast as the head."""
+    if options.freeze_backbone and not is_pretrained and not options.finetune:
+        misc.warn("--freeze_backbone keeps a random backbone: give its weights with --finetune")
+    scale, decay = (options.backbone_lr_scale, options.layer_decay) if is_pretrained else (1.0, 1.0)
+    groups = decay_groups(model.head, options.weight_decay)
+    for group in [] if options.freeze_backbone else layer_decay_groups(model.backbone, options.weight_decay, decay):
+        trained = [parameter for parameter in group["params"] if parameter.requires_grad]
+        groups += [group | {"params": trained, "lr_scale": scale * group["lr_scale"]}] if trained else []
+    is_for_head = options.optimizer == "muon" and is_pretrained and not options.backbone_muon
+    return build_optimizer(options.optimizer, model.head if is_for_head else model, groups, lr)
