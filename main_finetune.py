@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained model as a classifier. Without `--finetune`, the same recipe trains from scratch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from data_pipeline.mixing import Mixer
@@ -37,6 +37,7 @@ class FinetuneOptions(TrainedClassifierOptions):
     min_epoch_images: int = option(
         1, "an epoch passes over fewer images several times, to reach this", low=1, high=10**5
     )
+    min_mixed_images: int = option(1, "with fewer training images, Mixup and CutMix are off", low=1)
 
 
 def finetune(options: FinetuneOptions) -> dict[str, Any]:
@@ -53,7 +54,9 @@ def finetune(options: FinetuneOptions) -> dict[str, Any]:
 
         size = model.config.input_size
         view = options.with_colour(ResizedCropView(size, options.min_crop, flip=options.flip), model.card.mean)
-        loader = plan.loader(train, view, Mixer(options, size))
+        is_mixed = len(splits.train) >= options.min_mixed_images
+        mixing = options if is_mixed else replace(options, mixup=0.0, cutmix=0.0, cutmix_minmax=())
+        loader = plan.loader(train, view, Mixer(mixing, size))
         evaluation = Evaluation(model, splits.held_out, centre_view(model), run, plan, ema)
         run.track(evaluation.metrics, model=model, model_ema=ema and ema.average, optimizer=optimizer)
         run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")

@@ -7,7 +7,7 @@ from typing import Any
 from data_pipeline.segmentation.opening import MaskOptions
 from data_pipeline.segmentation.views import ScaledCropView, WithMaskPlane, images_and_masks
 from engine_segment import Evaluation, segmentation_phase
-from recipes.segmenter import SegmenterOptions, build_segmenter, segmenter_optimizer
+from recipes.segmenter import SegmenterOptions, build_segmenter, segmenter_optimizer, starts_pretrained
 from training.architecture import starting_weights
 from training.data import open_data
 from training.placement import place
@@ -48,10 +48,9 @@ def segment(options: SegmentOptions) -> dict[str, Any]:
         splits = open_data(run, weights, labelled=True)
         assert splits.masks is not None
         plan = make_plan(options, len(splits.train))
-        model = place(build_segmenter(options, splits, weights, resuming=bool(run.resumed)), options)
+        is_pretrained = starts_pretrained(run, options)
+        model = place(build_segmenter(options, splits, weights, bool(run.resumed), is_pretrained), options)
         del weights
-        is_pretrained = bool(options.finetune) and not options.random_weights
-        run.entries["pretrained"] = is_pretrained = (run.resumed or {}).get("pretrained", is_pretrained)
         optimizer = segmenter_optimizer(model, options, plan.lr, is_pretrained)
 
         scales = options.min_scale, options.max_scale

@@ -35,13 +35,14 @@ class Arm:
     stages: tuple[int, ...] = ()
 
 
-_MUON_AND_HOG = "--optimizer muon --target hog --min_crop 0.5"
 ARMS = {
     "exact": Arm("Exact MAE", "--lr 4e-3", (8, 20, 40)),
     "shallow": Arm("One decoder block", "--decoder_depth 1 --lr 1e-3", (10, 24)),
     "cross": Arm("CrossMAE's decoder", "--cross_decoder --pred_share 0.33 --lr 2e-3", (12, 24)),
     "fast": Arm("One decoder block, in stages", "--decoder_depth 1 --lr 2e-3", (14, 30), stages=(16, 20)),
-    "fastest": Arm("The same, with Muon and HOG", f"--decoder_depth 1 --lr 4e-3 {_MUON_AND_HOG}", (9,), (16, 20)),
+    "fastest": Arm(
+        "The same, with Muon and HOG", "--decoder_depth 1 --lr 4e-3 --optimizer muon --target hog", (12,), (16, 20)
+    ),
 }
 POINTS = {f"{name}-{epochs}": (arm, epochs) for name, arm in ARMS.items() for epochs in arm.epochs}
 LABELS, RACED_STEPS, ROUNDS = 1000, 10, 15

@@ -80,19 +80,23 @@ def segmented(
                 yield window
 
     windows = all_windows()
+    while True:
+        batch = list(islice(windows, size))
+        if not (misc.vote(bool(batch)) if is_sharded(model) else batch):  # shards must all take every step
+            return
+        for logits in _logits(model, batch, size, precision):
+            canvas = owners.popleft()
+            if not logits.sum().isfinite():
+                raise NotFinite(f"the model's output is not finite, first for {canvas.name}")
+            if (classes := canvas.add(logits * (down[:, None] * across))) is not None:
+                yield classes, canvas.tag
+
+
+def _logits(model: Any, windows: list[Tensor], full_batch: int, precision: str) -> Tensor:
+    backend = misc.backend()
+    filled = windows or [torch.zeros(model.config.in_chans, *model.config.input_size)]
+    if backend.device.type == "xla":
+        filled = filled + filled[:1] * (full_batch - len(filled))
     with evaluating(model, precision):
-        while True:
-            batch = list(islice(windows, size))
-            if not (misc.vote(bool(batch)) if is_sharded(model) else batch):  # shards must all take every step
-                return
-            filled = batch or [torch.zeros(config.in_chans, height, width)]
-            filled = filled + filled[:1] * (size - len(filled)) * (backend.device.type == "xla")
-            logits = backend.fetch(
-                model(normalised_for(model, backend.send(torch.stack(filled), backend.device))).float()
-            )
-            for each in logits[: len(batch)]:
-                canvas = owners.popleft()
-                if not each.sum().isfinite():
-                    raise NotFinite(f"the model's output is not finite, first for {canvas.name}")
-                if (classes := canvas.add(each * (down[:, None] * across))) is not None:
-                    yield classes, canvas.tag
+        logits = model(normalised_for(model, backend.send(torch.stack(filled), backend.device)))
+        return backend.fetch(logits.float())[: len(windows)]

@@ -11,16 +11,17 @@ from torch.optim import Optimizer
 import models
 from data_pipeline.image_set import Splits
 from models import ModelCard
-from models.architectures import Size, as_size, named_sizes
+from models.architectures import EncoderConfig, Size, named_sizes
 from models.build import kind_of
 from models.formats.weights import Weights
 from models.segmenter import SegmenterConfig
 from models.smallnet import DEFAULT_WIDTHS
 from models.transfer import backbone_of, transfer
 from recipes.classifier import choose_architecture
-from training.architecture import ModelOptions, normalisation
+from training.architecture import ModelOptions, normalisation, stored_fields
 from training.optimizers import OPTIMIZERS, build_optimizer, decay_groups, layer_decay_groups
 from training.placement import seeded
+from training.run import Run
 from training.size_limits import MAX_SIDE, MAX_WIDTH, check_vit_size
 from util import misc
 from util.errors import UsageError
@@ -34,7 +35,7 @@ _CONVOLUTIONS_STRIDE = 32  # that of nearly all their last maps, which then lie 
 class SegmenterOptions(ModelOptions):
     finetune: str | None = option(None, "start from these weights: a file, a folder, a URL, a Hub or a timm/ name")
     random_weights: bool = option(False, "take only the architecture and normalisation from --finetune, as a control")
-    freeze_backbone: bool = option(False, "train the head alone")
+    freeze_backbone: bool = option(False, "leave a pretrained backbone as it is, and train the head alone")
     backbone_lr_scale: float = option(1.0, "a pretrained backbone's rate, as a share of the head's", above=0, high=1)
     layer_decay: float = option(0.9, "and each of its layers', as a share of the next one's", above=0, high=1)
     optimizer: str = option("adamw", "one of ours, or a plugin's", registry=OPTIMIZERS)
@@ -47,7 +48,16 @@ class SegmenterOptions(ModelOptions):
     )
 
 
-def build_segmenter(options: SegmenterOptions, splits: Splits, weights: Weights | None, resuming: bool) -> Any:
+def starts_pretrained(run: Run, options: SegmenterOptions) -> bool:
+    """Checkpoints keep the answer, since a run may be resumed without its --finetune."""
+    from_options = bool(options.finetune) and not options.random_weights
+    run.entries["pretrained"] = (run.resumed or {}).get("pretrained", from_options)
+    return run.entries["pretrained"]
+
+
+def build_segmenter(
+    options: SegmenterOptions, splits: Splits, weights: Weights | None, resuming: bool, is_pretrained: bool
+) -> Any:
     is_whole = resuming or options.eval
     if weights and is_whole and not isinstance(weights.config, SegmenterConfig):
         raise UsageError(
@@ -74,39 +84,39 @@ def build_segmenter(options: SegmenterOptions, splits: Splits, weights: Weights 
     if splits.fitted["ignore_index"] in range(config.nb_classes) and not is_whole:
         with torch.no_grad():
             model.get_classifier().bias[splits.fitted["ignore_index"]] = _NEVER
-    model.choose_trained(options.freeze_backbone)
+    if options.freeze_backbone and not is_pretrained and not options.eval:
+        misc.say("the backbone is trained despite --freeze_backbone, since it starts from random weights")
+    model.choose_trained(options.freeze_backbone and is_pretrained)
     return model
 
 
 def _architecture(
     options: SegmenterOptions, splits: Splits, weights: Weights | None, resuming: bool
 ) -> SegmenterConfig:
-    stored = weights.config if weights and isinstance(weights.config, SegmenterConfig) else None
-    head = {name: value for name in ("head", "head_width") if (value := getattr(options, name))}
-    fixed = head | ({"input_size": as_size(options.input_size)} if options.input_size and resuming else {})
-    for name, value in fixed.items() if weights and stored and (resuming or options.eval) else ():
-        if value != getattr(stored, name):
-            raise UsageError(f"--{name} contradicts {weights and weights.source}, which has {getattr(stored, name)}")
     # The backbone is chosen at a size that it is sure to take, and gets the window's when it is built.
     patch = options.patch_size or (named_sizes(options.model or options.default_model) or {}).get("patch_size")
     sized = replace(options, input_size=(patch,) if patch and not weights else ())
+    # As for a probe, so that a ViT keeps the last norm that it was pretrained with.
     backbone = choose_architecture(sized, splits, weights and backbone_of(weights), False, True, options.drop_path)
-    fields = asdict(replace(backbone, nb_classes=0, probe_head=False, probe_settings={}))
-    del fields["input_size"], fields["registered_as"]
-    window = as_size(options.input_size or (stored.input_size if stored else _usual_size(splits, options.max_window)))
-    config = SegmenterConfig(
-        input_size=window,
-        in_chans=backbone.in_chans,
-        backbone={"kind": kind_of(backbone), **fields},
-        stride=_stride(backbone),
-        nb_classes=len(splits.class_names),
-    )
-    if hasattr(backbone, "patch_size"):
-        check_vit_size(fields | {"input_size": config.padded_size})
-    if stored:
-        kept = stored.backbone | {"drop_path": options.drop_path}
-        config = replace(stored, input_size=window, nb_classes=config.nb_classes, backbone=kept)
-    return replace(config, **head)
+    given = options.given({"input_size", "head", "head_width"})
+    if weights and isinstance(stored := weights.config, SegmenterConfig):
+        free = set() if resuming else {"input_size"} if options.eval else set(given)
+        stored_fields(weights, given, SegmenterConfig, free)
+        config = replace(stored, backbone=stored.backbone | {"drop_path": options.drop_path})
+    else:
+        fields = asdict(replace(backbone, nb_classes=0, probe_head=False, probe_settings={}))
+        del fields["input_size"], fields["registered_as"]
+        config = SegmenterConfig(
+            input_size=_usual_size(splits, options.max_window),
+            in_chans=backbone.in_chans,
+            backbone={"kind": kind_of(backbone), **fields},
+            stride=_stride(backbone),
+            nb_classes=0,
+        )
+    config = replace(config, nb_classes=len(splits.class_names), **given)
+    if isinstance(backbone, EncoderConfig):
+        check_vit_size(asdict(backbone) | {"input_size": config.padded_size})
+    return config
 
 
 def _usual_size(splits: Splits, most: int) -> Size:
@@ -116,25 +126,20 @@ def _usual_size(splits: Splits, most: int) -> Size:
 
 
 def _stride(backbone: Any) -> int:
-    if hasattr(backbone, "patch_size"):
-        return backbone.patch_size
-    if named := re.search(r"patch(\d\d)", getattr(backbone, "model", "")):  # timm's ViTs
-        return int(named[1])
-    return (
-        2 ** len(backbone.widths or DEFAULT_WIDTHS)
-        if getattr(backbone, "model", "") == "smallnet"
-        else _CONVOLUTIONS_STRIDE
-    )
+    name = getattr(backbone, "model", "")
+    if name == "smallnet":
+        return 2 ** len(backbone.widths or DEFAULT_WIDTHS)
+    if patch := re.search(r"patch(\d\d)", name):  # timm's ViTs
+        return int(patch[1])
+    return getattr(backbone, "patch_size", _CONVOLUTIONS_STRIDE)
 
 
 def segmenter_optimizer(model: Any, options: SegmenterOptions, lr: float, is_pretrained: bool) -> Optimizer:
     """A backbone that knows nothing yet learns as fast as the head."""
-    if options.freeze_backbone and not is_pretrained and not options.finetune:
-        misc.warn("--freeze_backbone keeps a random backbone: give its weights with --finetune")
     scale, decay = (options.backbone_lr_scale, options.layer_decay) if is_pretrained else (1.0, 1.0)
     groups = decay_groups(model.head, options.weight_decay)
-    for group in [] if options.freeze_backbone else layer_decay_groups(model.backbone, options.weight_decay, decay):
-        trained = [parameter for parameter in group["params"] if parameter.requires_grad]
-        groups += [group | {"params": trained, "lr_scale": scale * group["lr_scale"]}] if trained else []
+    for group in layer_decay_groups(model.backbone, options.weight_decay, decay):
+        if trained := [parameter for parameter in group["params"] if parameter.requires_grad]:
+            groups.append(group | {"params": trained, "lr_scale": scale * group["lr_scale"]})
     is_for_head = options.optimizer == "muon" and is_pretrained and not options.backbone_muon
     return build_optimizer(options.optimizer, model.head if is_for_head else model, groups, lr)

@@ -306,3 +306,10 @@ def test_test_time_flips_give_a_mirrored_set_the_same_loss(photos, tmp_path):
 
 def test_an_epoch_passes_over_few_images_as_often_as_min_epoch_images_needs(photos):
     assert train("finetune", photos, "run", "--train_images 6 --min_epoch_images 20 --epochs 1")["steps"] == 24 // 8
+
+
+def test_a_set_below_min_mixed_images_trains_as_without_mixing(photos):
+    runs = {"plain": "--mixup 0 --cutmix 0", "few": "--min_mixed_images 9", "enough": "--min_mixed_images 8"}
+    for name, flags in runs.items():
+        train("finetune", photos, name, f"--train_images 8 --min_epoch_images 16 {flags}")
+    assert log_lines("plain") == log_lines("few") != log_lines("enough")

@@ -2,7 +2,7 @@
 
 Each was made by `train(recipe, photos, folder, "--max_steps 3")`, and outputs.safetensors by `outputs_of`.
 Those under tasks/ are fine-tunings on the fixture `table`, with their runs' own predictions.csv.
-Those under distill/ and convolutional/ were made like the first ones, and have their outputs beside them.
+Those under distill/, convolutional/ and segment/ were made like the first ones, and have their outputs beside them.
 """
 
 import csv
@@ -77,3 +77,12 @@ def test_a_convolutional_autoencoders_checkpoint_computes_the_same_and_resumes_u
     torch.testing.assert_close(found, load_file(run / "outputs.safetensors"), rtol=0, atol=1e-4)
     flags = f"--config {run}/config.yaml --resume {file} --data_path {photos} --max_steps 4 --output_dir run"
     assert main("pretrain", flags)["steps"] == 4
+
+
+def test_a_segmenters_checkpoint_computes_the_same_and_its_run_ends_as_it_did(scenes):
+    run = ROOT / "tests/compatibility/segment"
+    file, expected = run / "checkpoint-last.pth", load_file(run / "outputs.safetensors")
+    imgs = torch.linspace(-1, 1, 2 * 3 * 16 * 16).view(2, 3, 16, 16)
+    torch.testing.assert_close(models.load(file)(imgs), expected["logits"], rtol=0, atol=1e-4)
+    main("segment", f"--config {run}/config.yaml --resume {file} --data_path {scenes} --max_steps 5 --output_dir run")
+    torch.testing.assert_close(models.load("run")(imgs), expected["after_five_steps"], rtol=0, atol=2e-3)

@@ -28,7 +28,7 @@ RECIPES = [
     ("distill", "--precision bf16 --max_steps 3"),
     ("distill", "--precision fp16 --no_cache_features --teacher_input_size 24 --device_augment --max_steps 3"),
     ("segment", "--precision bf16 --balance --max_steps 3"),
-    ("segment", "--precision fp16 --optimizer muon --freeze_backbone --max_steps 3"),
+    ("segment", "--precision fp16 --optimizer muon --max_steps 3"),
     ("ijepa", "--precision bf16 --max_steps 3"),
     ("biggan", "--diffaugment --G_ortho 1e-4 --show_D_inputs --sample_every 2 --max_steps 3"),
     ("biggan", "--G_attn 16 --D_attn 16 --device_augment --augment --num_D_accumulations 2 --max_steps 2"),

@@ -65,7 +65,7 @@ def test_scoring_the_predicted_files_with_scikit_learn_gives_the_reported_figure
         assert (scored["n"], scored["miou"]) == (5, results["miou"])
 
 
-def test_a_class_that_is_nowhere_has_no_iou_and_an_ignored_class_is_never_predicted(scenes):
+def test_an_ignored_class_is_never_predicted_and_has_no_iou(scenes):
     shutil.copytree(scenes, "data")
     Path("data/classes.txt").write_text("red\ngreen\nblue\n")
     for file in Path("data").glob("*/masks/*"):
@@ -182,11 +182,14 @@ def test_only_a_pretrained_backbone_learns_slowly_and_a_resumed_run_remembers_wh
         return {group.get("lr_scale", 1) for group in checkpoint(folder)["optimizer"]["param_groups"]}
 
     flags = f"--data_path {scenes} --backbone_lr_scale 0.1 --layer_decay 1 --head_width 8 --epochs 2 --precision fp32"
-    main("segment", f"{flags} --finetune {TEACHER} --random_weights --max_steps 1 --output_dir random")
+    main(
+        "segment", f"{flags} --finetune {TEACHER} --random_weights --freeze_backbone --max_steps 1 --output_dir random"
+    )
     main("segment", f"{flags} --finetune {TEACHER} --output_dir whole")
     main("segment", f"{flags} --finetune {TEACHER} --max_steps 2 --output_dir run")
     main("segment", f"{flags} --resume auto --output_dir run")
     assert (scales("random"), scales("run")) == ({1}, {1, 0.1})
+    assert len(checkpoint("random")["optimizer"]["state"]) == len(checkpoint("run")["optimizer"]["state"])
     assert_same_run("run", "whole")
 
 
@@ -197,6 +200,7 @@ def test_a_segmenter_starts_other_runs(trained, scenes, photos, capsys):
     main("segment", f"--finetune {run} --data_path {scenes} --ignore_index 255 --head linear --max_steps 1")
     assert "new: head.classify" in capsys.readouterr().out
     assert main("linprobe", f"--finetune {run} --data_path {photos} --epochs 1 --warmup_epochs 0")["n"] == 13
+    assert train("distill", photos, "student", f"--teacher {run} --max_steps 1")["val_loss"] > 0
     assert api.embed(run, photos / "val").shape == (13, 16)
 
 
@@ -206,7 +210,7 @@ def test_a_segmenter_starts_other_runs(trained, scenes, photos, capsys):
         ("segment", "--data_path {photos}", "has no masks"),
         ("segment", "--data_path {scenes} --cache", "without their masks"),
         ("segment", f"--data_path {{scenes}} --eval --finetune {TEACHER}", "no segmentation head"),
-        ("segment", "--data_path {scenes} --resume {run} --head linear", "--head contradicts"),
+        ("segment", "--data_path {scenes} --resume {run} --head linear", "head is conv there"),
         ("segment", "--data_path {scenes} --min_scale 3", "above --max_scale"),
         ("finetune", "--data_path {scenes}", "main_segment.py"),
         ("finetune", "--data_path {photos} --resume {run}", "main_segment.py"),
@@ -247,6 +251,7 @@ def test_a_made_split_and_a_bucket_last_through_resuming(scenes):
     train("segment", scenes / "train", "memory://segment/run", f"{flags} --max_steps 3")
     results = train("segment", scenes / "train", "memory://segment/run", flags)
     assert (results["n"], results["miou"]) == (12, expected["miou"])
+    assert main("segment", f"--eval --resume whole --data_path {scenes}/train")["per_class"] == results["per_class"]
     rows = main("predict", f"--checkpoint memory://segment/run --input {scenes}/val --output memory://segment/masks")
     assert rows[0][1] == "memory://segment/masks/000.png"
 

@@ -59,7 +59,7 @@ def predict_masks(model: Any, images: ImageSet, options: InferenceOptions, overl
     left_out_by(loader)
     results = {index: result for found in misc.all_gather(results) for index, result in found.items()}
     if files:
-        misc.say(f"wrote {len(results):,} masks{' and their overlays' * overlays} to {options.output}")
+        misc.say(f"wrote {len(results):,} masks{' and their overlays' if overlays else ''} to {options.output}")
     return [(images.name(index), results[index]) for index in sorted(results)]
 
 

@@ -13,6 +13,7 @@ drop_path: 0
 min_crop: 1
 mixup: 0.4
 cutmix: 1
+min_mixed_images: 500  # mixing helped with 1,000 labels, and hurt with 100
 aa: none
 reprob: 0
 eval_interval: 25

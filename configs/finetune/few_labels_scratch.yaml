@@ -1,9 +1,12 @@
-# The control for few_labels.yaml: the same network from scratch. `baselines` sets its epochs, for equal time.
-# The values are ours, and not tuned. One seed reached 82.3% on held-out training images of the built-in sample, with 1,000 labels.
+# The control for few_labels.yaml: the same network from scratch. Its epochs take as long as mae/sample_best and
+# few_labels together; `baselines` sets them for other checkpoints.
+# The values are ours, chosen on held-out training images of the built-in sample. Measured: see docs/results.md.
 base: few_labels.yaml
+lr: 4e-3
 layer_decay: 1
-epochs: 50
-warmup_epochs: 4
-min_crop: 0.8
-reprob: 0.25
-drop_path: 0.1
+epochs: 110
+warmup_epochs: 6
+batch_size: 50
+min_crop: 0.7
+min_mixed_images: 1
+eval_interval: 110

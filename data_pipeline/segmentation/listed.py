@@ -43,7 +43,7 @@ def pair_listed(
         mask_files.append(_mask_named(cell, image, own))
         if not mask_files[-1]:
             problems.append(f"{place}: " + (f'there is no mask "{cell[:200]}"' if cell else f"{image} has no mask"))
-    folders = [folder for table in tables for folder in (table.file.parent, table.base) if folder != Path() or is_named]
+    folders = [folder for table in tables for folder in (table.file.parent, table.base)]
     mask_source = MaskFiles(image_files, mask_files, reading.ignore_exif)
     return Pairs(replace(splits, raw_labels=None), mask_source, folders, problems)
 

@@ -1,7 +1,6 @@
 """From the data options to images with their masks."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from data_pipeline.segmentation.legend import Legend, find_legend
 from data_pipeline.segmentation.listed import pair_listed
 from data_pipeline.segmentation.masks import Masks, survey
 from data_pipeline.segmentation.pairing import NoMasks, pair_folders
+from data_pipeline.segmentation.remarks import remarks
 from data_pipeline.segmentation.scenes import open_scenes
 from data_pipeline.segmentation.sources import ChainedMasks, MaskSource
 from data_pipeline.sources.combined import with_channels
@@ -23,7 +23,7 @@ from data_pipeline.sources.dataset_images import DatasetImages
 from data_pipeline.sources.fetch import refuse_url
 from data_pipeline.sources.files import EncodedImages, Reading
 from data_pipeline.sources.groups import divided_groups
-from data_pipeline.sources.labels import printable, some, split_mentioned
+from data_pipeline.sources.labels import printable, split_mentioned
 from data_pipeline.sources.listings import table_files
 from data_pipeline.sources.parquet import holds_images
 from data_pipeline.sources.request import Request
@@ -34,7 +34,6 @@ from util.errors import UsageError
 from util.options import option
 
 TASK = "segmentation"
-_VOID = re.compile(r"_*(void|ignored?|unlabell?ed|unannotated|no.?data)_*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ def find_masked(
     masks = survey(source.masks, legend, ignore_index, options.lenient_data)
     masks = replace(masks, problems=list(map(printable, (*source.problems, *masks.problems))))
     splits = source.splits
-    notes = [*splits.notes, *([] if masks.problems else _remarks(masks, splits, ignore_index, scoring))]
+    notes = [*splits.notes, *([] if masks.problems else remarks(masks, splits, ignore_index, scoring))]
     names, fitted = masks.coding.legend.names, masks.coding.fitted()
     return replace(splits, class_names=names, task=TASK, fitted=fitted, masks=masks, notes=list(map(printable, notes)))
 
@@ -162,23 +161,3 @@ def _joined(source: _Source, other: _Source) -> _Source:
     masks = ChainedMasks(source.masks, rows, other.masks)
     splits = replace(splits, val=val, notes=notes)
     return _Source(splits, masks, source.legend or other.legend, source.problems + other.problems)
-
-
-def _remarks(masks: Masks, splits: Splits, asked: int | None, scoring: bool) -> list[str]:
-    names, ignored = masks.coding.legend.names, masks.coding.ignore_index
-    *pixels, _ = masks.pixels(splits.train.labels)
-    notes = [f"{ignored} marks unlabelled pixels, as is usual. --ignore_index changes that"] * (asked != ignored)
-    if ignored in range(len(names)) and masks.coding.legend.source:
-        notes.append(
-            f'class {ignored}, "{names[ignored or 0]}", is unlabelled: it is never learnt, predicted or scored'
-        )
-    if scoring:
-        return notes
-    if np.count_nonzero(pixels) < 2:
-        hint = " Masks of 0 and 255 are two classes, if --ignore_index is not 255." * (ignored == 255)
-        raise UsageError(f"the training masks of {splits.description} show fewer than two classes.{hint}")
-    if absent := [f'"{name}"' for number, name in enumerate(names) if not pixels[number] and number != ignored]:
-        notes.append(f"no training mask has the class(es) {some(absent)}")
-    if void := [number for number, name in enumerate(names) if _VOID.fullmatch(name) and number != ignored]:
-        notes.append(f'"{names[void[0]]}" is a class like any other. To leave it out, give --ignore_index {void[0]}')
-    return notes

@@ -27,5 +27,6 @@ def share_table(shares: dict[str, Any], most: int) -> list[str]:
     heading = f"{len(names):,} classes, by pixels"
     width = max(len(heading), *map(len, rows)) + 2
     lines = [f"  {name}".ljust(width) + "".join(f"{share:>9.2f}%" for share in row) for name, row in rows.items()]
-    rest = [f"  and {len(names) - most:,} more"] * (len(names) > most)
-    return [heading.ljust(width) + "".join(f"{split:>10}" for split in shares), *lines[:-1], *rest, lines[-1]]
+    if len(names) > most:
+        lines.insert(-1, f"  and {len(names) - most:,} more")
+    return [heading.ljust(width) + "".join(f"{split:>10}" for split in shares), *lines]

@@ -274,3 +274,8 @@ def test_a_crop_moves_the_mask_with_the_image_and_invents_no_class(seed):
     )
     inside = ~edges & (masks >= 0)
     assert ((images[:, 0] - (10 + 50 * masks)).abs()[inside] < 25).all() and inside.float().mean() > 0.3
+
+
+def test_a_title_that_cannot_be_told_from_a_class_is_pointed_out():
+    write(MASKS, "My streets\nsky\nmain road\ncar")
+    assert any('"My streets" is class 0' in note for note in opened().notes)
