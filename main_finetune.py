@@ -37,7 +37,12 @@ class FinetuneOptions(TrainedClassifierOptions):
     min_epoch_images: int = option(
         1, "an epoch passes over fewer images several times, to reach this", low=1, high=10**5
     )
-    min_mixed_images: int = option(1, "with fewer training images, Mixup and CutMix are off", low=1)
+    min_augmented_images: int = option(1, "fewer training images are neither cropped nor mixed", low=1)
+
+    def for_a_set_of(self, images: int) -> "FinetuneOptions":
+        if images >= self.min_augmented_images:
+            return self
+        return replace(self, min_crop=1.0, mixup=0.0, cutmix=0.0, cutmix_minmax=())
 
 
 def finetune(options: FinetuneOptions) -> dict[str, Any]:
@@ -53,10 +58,9 @@ def finetune(options: FinetuneOptions) -> dict[str, Any]:
         optimizer = build_optimizer(options.optimizer, model, groups, plan.lr)
 
         size = model.config.input_size
-        view = options.with_colour(ResizedCropView(size, options.min_crop, flip=options.flip), model.card.mean)
-        is_mixed = len(splits.train) >= options.min_mixed_images
-        mixing = options if is_mixed else replace(options, mixup=0.0, cutmix=0.0, cutmix_minmax=())
-        loader = plan.loader(train, view, Mixer(mixing, size))
+        augmenting = options.for_a_set_of(len(splits.train))
+        view = options.with_colour(ResizedCropView(size, augmenting.min_crop, flip=options.flip), model.card.mean)
+        loader = plan.loader(train, view, Mixer(augmenting, size))
         evaluation = Evaluation(model, splits.held_out, centre_view(model), run, plan, ema)
         run.track(evaluation.metrics, model=model, model_ema=ema and ema.average, optimizer=optimizer)
         run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")

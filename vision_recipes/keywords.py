@@ -251,7 +251,7 @@ class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _M
 
 class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LayerDecay, total=False):
     min_epoch_images: int
-    min_mixed_images: int
+    min_augmented_images: int
 
 
 class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _GlobalPool, _DropPath, _Task, _CacheFeatures, total=False):

@@ -4,9 +4,9 @@
 base: few_labels.yaml
 lr: 4e-3
 layer_decay: 1
-epochs: 110
+epochs: 125
 warmup_epochs: 6
 batch_size: 50
 min_crop: 0.7
-min_mixed_images: 1
-eval_interval: 110
+min_augmented_images: 1
+eval_interval: 125

@@ -4,5 +4,5 @@ base: sample_fast.yaml
 optimizer: muon
 target: hog
 lr: 4e-3
-epochs: 12
-warmup_epochs: 1.2
+epochs: 9
+warmup_epochs: 0.9
