@@ -41,7 +41,10 @@ ARMS = {
     "cross": Arm("CrossMAE's decoder", "--cross_decoder --pred_share 0.33 --lr 2e-3", (12, 24)),
     "fast": Arm("One decoder block, in stages", "--decoder_depth 1 --lr 2e-3", (14, 30), stages=(16, 20)),
     "fastest": Arm(
-        "The same, with Muon and HOG", "--decoder_depth 1 --lr 4e-3 --optimizer muon --target hog", (9,), (16, 20)
+        "The same, with Muon and HOG",
+        "--decoder_depth 1 --lr 4e-3 --optimizer muon --target hog --min_crop 0.5",
+        (9,),
+        (16, 20),
     ),
 }
 POINTS = {f"{name}-{epochs}": (arm, epochs) for name, arm in ARMS.items() for epochs in arm.epochs}

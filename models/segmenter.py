@@ -135,7 +135,7 @@ class _ConvHead(nn.Module):
         widths = [_width_at(stride, config.head_width) // 2 for stride in halvings]
         pairs = zip([config.in_chans, *widths], widths, strict=False)
         self.details = nn.ModuleList(_layer(inputs, width, stride=2) for inputs, width in pairs)
-        *finer, (stride, inputs) = [*zip(halvings, widths, strict=True), *config.maps]
+        finer, (stride, inputs) = [*zip(halvings, widths, strict=True), *config.maps[:-1]], config.maps[-1]
         width = _width_at(stride, config.head_width)
         self.start = _layer(inputs, width, kernel=1)
         self.narrow, self.skips, self.blend = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()

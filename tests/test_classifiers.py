@@ -309,7 +309,11 @@ def test_an_epoch_passes_over_few_images_as_often_as_min_epoch_images_needs(phot
 
 
 def test_a_set_below_min_augmented_images_trains_as_without_crops_and_mixing(photos):
-    runs = {"plain": "--mixup 0 --cutmix 0 --min_crop 1", "few": "--min_augmented_images 9", "enough": "--min_augmented_images 8"}
+    runs = {
+        "plain": "--mixup 0 --cutmix 0 --min_crop 1",
+        "few": "--min_augmented_images 9",
+        "enough": "--min_augmented_images 8",
+    }
     for name, flags in runs.items():
         train("finetune", photos, name, f"--train_images 8 --min_epoch_images 16 {flags}")
     assert log_lines("plain") == log_lines("few") != log_lines("enough")
