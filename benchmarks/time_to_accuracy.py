@@ -42,8 +42,8 @@ ARMS = {
     "fast": Arm("One decoder block, in stages", "--decoder_depth 1 --lr 2e-3", (14, 30), stages=(16, 20)),
     "fastest": Arm(
         "The same, with Muon and HOG",
-        "--decoder_depth 1 --lr 4e-3 --optimizer muon --target hog --min_crop 0.5",
-        (9,),
+        "--decoder_depth 1 --lr 4e-3 --optimizer muon --target hog",
+        (12,),
         (16, 20),
     ),
 }
