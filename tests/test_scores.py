@@ -449,6 +449,7 @@ def test_the_extractor_runs_with_tf32_off_and_the_callers_setting_returns(scorer
 
     during, forward = set(), DINOv2.forward
     monkeypatch.setattr(DINOv2, "forward", lambda self, batch: (during.add(allowed()), forward(self, batch))[1])
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # a run on the stand-in GPU may have turned it off
     torch.set_float32_matmul_precision("high")
     try:
         scorer(pictures(3, 0)).score(Listed(pictures(3, 1)))
