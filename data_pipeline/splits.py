@@ -17,7 +17,7 @@ from data_pipeline.options import DataOptions, SourceOptions
 from data_pipeline.sources import balanced_indices, download, open_source
 from data_pipeline.sources.request import Request
 from data_pipeline.sources.selection import sample_indices
-from data_pipeline.sources.val_data import with_val_data
+from data_pipeline.sources.val_data import refuse_two_held_out_sets, with_val_data
 from util import misc
 from util.calls import is_dataset
 from util.errors import UsageError
@@ -93,8 +93,7 @@ def find_splits(
 ) -> Splits:
     if options.mirror and options.dataset == "auto":
         raise UsageError("--mirror needs a --dataset to download")
-    if options.val_data and getattr(options, "hold_out", False):
-        raise UsageError("--hold_out and --val_data both choose the held-out images: give one of them")
+    refuse_two_held_out_sets(options)
 
     def find(dataset: str, path: str | None, channels: int | None, deep: bool | None, scoring: bool) -> Splits:
         opening = partial(

@@ -28,6 +28,7 @@ from data_pipeline.sources.listings import table_files
 from data_pipeline.sources.parquet import holds_images
 from data_pipeline.sources.request import Request
 from data_pipeline.sources.tree import PARQUET, TABLES, has_suffix, scan
+from data_pipeline.sources.val_data import refuse_two_held_out_sets
 from models.card import ModelCard
 from util.calls import is_dataset
 from util.errors import UsageError
@@ -63,8 +64,7 @@ def find_masked(
     """As `find_splits`, with `Splits.masks`. `fixed` is the card and the name of a model that is resumed or scored."""
     if options.dataset != "auto":
         raise NoMasks(f"--dataset {options.dataset} has no masks: give images and masks as --data_path")
-    if options.val_data and getattr(options, "hold_out", False):
-        raise UsageError("--hold_out and --val_data both choose the held-out images: give one of them")
+    refuse_two_held_out_sets(options)
     if fixed and ignore_index is None:
         ignore_index = fixed[0].fitted.get("ignore_index")
     reading = Reading(channels, options.ignore_exif, full_precision)

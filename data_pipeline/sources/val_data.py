@@ -4,13 +4,20 @@ from dataclasses import replace
 
 from data_pipeline.image_set import Splits
 from data_pipeline.normalisation import measure_statistics, misfit
+from data_pipeline.options import SourceOptions
 from data_pipeline.sources.groups import divided_groups
 from data_pipeline.sources.labels import Part, join
 from data_pipeline.sources.raw import joined
 from data_pipeline.sources.request import Request
 from util.calls import is_dataset
+from util.errors import UsageError
 
 _OTHER_SCALE = 3  # as `misfit` counts
+
+
+def refuse_two_held_out_sets(options: SourceOptions) -> None:
+    if options.val_data and getattr(options, "hold_out", False):
+        raise UsageError("--hold_out and --val_data both choose the held-out images: give one of them")
 
 
 def with_val_data(splits: Splits, other: Splits, request: Request) -> Splits:
