@@ -279,3 +279,10 @@ def test_a_crop_moves_the_mask_with_the_image_and_invents_no_class(seed):
 def test_a_title_that_cannot_be_told_from_a_class_is_pointed_out():
     write(MASKS, "My streets\nsky\nmain road\ncar")
     assert any('"My streets" is class 0' in note for note in opened().notes)
+
+
+@pytest.mark.parametrize("recipe", ["segment", "finetune"])
+def test_hold_out_and_val_data_are_refused_together(recipe):
+    write(MASKS)
+    with pytest.raises(UsageError, match="both choose the held-out images"):
+        main(recipe, "--data_path data --val_data data --hold_out")
