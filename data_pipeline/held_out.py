@@ -16,7 +16,7 @@ from data_pipeline.options import DataOptions
 from data_pipeline.sources.groups import divided_groups, held_out_groups
 from data_pipeline.sources.selection import held_out_indices, sample_indices
 from util import misc
-from util.calls import is_dataset, length_named
+from util.given_data import is_given, length_named
 from util.errors import UsageError
 
 LIST = "held_out.txt"
@@ -37,7 +37,7 @@ class Origin:
         """Whether the options name that data: in the same words, since a project may move, or at the same place."""
         if self.options.get("dataset", "auto") != options.dataset:
             return False
-        then, now = self.options.get("data_path"), options.data_path
+        then, now = self.options.get("data_path"), options.data_path and str(options.data_path)
         if options.dataset != "auto" or then == now:
             return True
         return bool(then and now) and _resolved(now) in (_resolved(then), self.record and self.record["path"])
@@ -182,7 +182,7 @@ def _brightness(images: ImageSet, index: int) -> Any:
 
 def warn_of_training_images(images: ImageSet, origin: Origin) -> None:
     """For data that is scored whole, and may be a copy of the run's own."""
-    if is_dataset(then := origin.options.get("data_path")):
+    if is_given(then := origin.options.get("data_path")):
         if origin.listed and len(images) >= length_named(str(then)):
             misc.warn(
                 "these images are not those of the run's own Dataset, so all are scored. If they are the same under "
@@ -224,4 +224,4 @@ def _digest(lines: list[str]) -> str:
 
 
 def _resolved(path: str | None) -> str | None:
-    return path if is_dataset(path) else path and str(Path(path).expanduser().resolve())
+    return str(path) if is_given(path) else path and str(Path(path).expanduser().resolve())

@@ -19,7 +19,7 @@ from data_pipeline.sources.request import Request
 from data_pipeline.sources.selection import sample_indices
 from data_pipeline.sources.val_data import refuse_two_held_out_sets, with_val_data
 from util import misc
-from util.calls import is_dataset
+from util.given_data import is_given
 from util.errors import UsageError
 
 DEFAULT_DOWNLOADS = "data"
@@ -108,7 +108,7 @@ def find_splits(
             scoring=scoring,
             full_precision=deep,
         )
-        if path is None or is_dataset(path):  # every rank has it
+        if path is None or is_given(path):  # every rank has it
             return opening()
         if dataset == "auto":
             return misc.on_master(opening)  # listing a large tree is slow, and slower with every rank at it

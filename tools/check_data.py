@@ -58,7 +58,7 @@ def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
     findings = replace(audit(splits), mask_problems=masks.problems if masks else [], pixel_shares=shares)
     print(findings.report())
     output = Path(options.output).resolve()
-    if options.data_path and output.is_relative_to(Path(options.data_path).resolve()):
+    if options.data_path and output.is_relative_to(Path(str(options.data_path)).resolve()):
         print("no contact sheet, since it would become part of the data: give an --output elsewhere")
     else:
         write_picture(output, contact_sheet(splits, lettering=legible))

@@ -50,7 +50,7 @@ def score(options: FidOptions) -> dict[str, Any]:
         scorer = Scorer(
             options.extractor,
             real,
-            real_split=options.real,
+            real_split=str(options.real),
             device=misc.backend().device,
             weights=options.extractor_weights,
             max_real=options.max_real,

@@ -68,7 +68,7 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
             raise UsageError(
                 f"--output {self.output} cannot be written: give a file, or a URL such as gs://bucket/name"
             )
-        if Location(self.output).resolve() == Location(self.input).resolve():
+        if Location(self.output).resolve() == Location(str(self.input)).resolve():
             raise UsageError(f"--output would replace the input, {self.input}")
 
     def _check_suffix(self) -> None:

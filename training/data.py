@@ -18,7 +18,7 @@ from training.run import Run
 from training.statistics import precision_to_read, with_statistics
 from training.tasks import TASKS
 from util import misc
-from util.calls import is_dataset
+from util.given_data import is_given
 from util.config_files import file_beside, reading
 from util.options import specs
 
@@ -69,7 +69,7 @@ def _with_masks(options: Any, channels: int | None, scoring: bool, deep: bool | 
     find = partial(
         find_masked, options, options.ignore_index, channels, scoring=scoring, full_precision=deep, fixed=stored
     )
-    has_dataset = is_dataset(options.data_path) or is_dataset(options.val_data)  # which every rank has
+    has_dataset = is_given(options.data_path) or is_given(options.val_data)  # which every rank has
     splits = find() if has_dataset else misc.on_master(find)
     assert splits.masks is not None
     refuse_problems(splits.masks)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -19,16 +19,15 @@ import torch
 
 from models.registry import REGISTRIES
 from util.errors import UsageError
+from util.given_data import GivenData
 from util.options import Spec, Text
 from util.plugins import LOADED, load_plugins
 
 OnEpoch = Callable[[dict[str, Any]], object]
-DATASET_MARK = "<Dataset of "  # begins the name that stands for one in options, configs and checkpoints
 
 
 @dataclass(frozen=True)
 class Call:
-    datasets: dict[str, Any] = field(default_factory=dict)  # by those names
     on_epoch: OnEpoch | None = None
 
 
@@ -44,24 +43,6 @@ def calling(call: Call | None) -> Iterator[None]:
         CURRENT.reset(before)
 
 
-def is_dataset(path: object) -> bool:
-    return isinstance(path, str) and path.startswith(DATASET_MARK)
-
-
-def length_named(name: str) -> int:
-    return int(name.removeprefix(DATASET_MARK).split()[0])
-
-
-def dataset_named(name: str) -> Any:
-    call = CURRENT.get()
-    if call is None or name not in call.datasets:
-        raise UsageError(
-            f"the run's data was a {name}, which it does not keep: "
-            "give that to vision_recipes.api again, as the data or as val_data"
-        )
-    return call.datasets[name]
-
-
 @dataclass(frozen=True)
 class Keyword:
     """Stands in `argv` for a flag and its value. With the value `...`, a required option is left empty."""
@@ -69,8 +50,10 @@ class Keyword:
     name: str
     value: object
 
-    def text(self, spec: Spec) -> Text:
+    def text(self, spec: Spec) -> Text | GivenData:
         """The value as it would be typed, so that it is checked as a flag's is."""
+        if isinstance(self.value, GivenData):
+            return self.value
         value = self.value.tolist() if isinstance(self.value, np.ndarray | torch.Tensor) else self.value
         if isinstance(value, bool) and spec.declared.bare:
             return spec.declared.bare if value else "none"

@@ -10,9 +10,10 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import yaml
 
-from util.calls import Keyword, is_dataset
+from util.calls import Keyword
 from util.config_files import SHIPPED, file_beside, find_config, read_with_bases
 from util.errors import UsageError, did_you_mean
+from util.given_data import is_given
 from util.options import Spec, plain_values, read_option, specs, spellings
 from util.plugins import load_plugins
 from util.storage import Location
@@ -59,7 +60,7 @@ def parse_options(options_class: type[Options], argv: Sequence[object] | None, f
         named = declared["plugin"].convert(given.get("plugin", []))
         load_plugins(named if "plugin" in given else _plugins_of(config, family))
     flags = dict(read_option(options_class, key, text) for key, text in given.items())
-    if is_dataset(flags.get("data_path")) and flags.setdefault("dataset", "auto") != "auto":
+    if is_given(flags.get("data_path")) and flags.setdefault("dataset", "auto") != "auto":
         raise UsageError(f'dataset="{flags["dataset"]}" is a download, and a Dataset is given too: leave one out')
 
     layers, habits = _config_layers(options_class, config, family, flags) if family else ([], {})
@@ -113,13 +114,13 @@ def _config_layers(
     if config:
         return read_config(options_class, find_config(config, family=family)), {}
     resume, data, names_data = flags.get("resume"), flags.get("data_path"), "dataset" in flags or "data_path" in flags
-    if names_data and not is_dataset(data):  # a run cannot keep its Dataset, so resuming names that again
+    if names_data and not is_given(data):  # a run cannot keep its Dataset, so resuming names that again
         return [], {}
     source = flags.get("output_dir") if resume in AUTOMATIC else resume
     if source and (saved := file_beside(source, "config.yaml")):
         declared = specs(options_class)
         values = {name: value for layer in read_config(options_class, saved) for name, value in layer.items()}
-        if names_data and values.get("data_path") != data:
+        if names_data and values.get("data_path") != str(data):
             return [], {}
         if values.get("val_data"):
             flags.setdefault("val_data", values["val_data"])  # which naming the data would clear

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from models.registry import Registry
 from util.errors import UsageError, did_you_mean
+from util.given_data import GivenData
 
 Text = str | list[str]  # a value as typed: scalars stay text until the option's type converts them
 _LARGEST_WHOLE = 10**12  # for an option with no limit of its own
@@ -65,8 +66,10 @@ class Spec:
             return tuple(self.declared.registry)
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
-    def convert(self, text: Text) -> Any:
+    def convert(self, text: Text | GivenData) -> Any:
         """Raises ValueError with the end of a sentence that begins with the option's name."""
+        if isinstance(text, GivenData):
+            return text
         if text in ([], [self.declared.unset], self.declared.unset) or _is_null(text, self.choices):
             if self.optional:
                 return None
@@ -181,4 +184,8 @@ def plain_values(options: Any, *, runtime: bool = True) -> dict[str, Any]:
         for name, spec in specs(options_class).items()
         if runtime or not spec.declared.runtime
     }
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+    return {name: _plain(value) for name, value in values.items()}
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value.name if isinstance(value, GivenData) else value

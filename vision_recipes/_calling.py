@@ -9,9 +9,10 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch.utils.data import Dataset
 
-from data_pipeline.sources.dataset_items import name_of
+from data_pipeline.sources.dataset_items import given_data
 from util.calls import Call, Keyword, OnEpoch, calling
 from util.errors import UsageError
+from util.given_data import GivenData
 from util.options import Spec, specs
 from util.process_state import left_as_found
 
@@ -39,15 +40,16 @@ def call(main: Main, options: Mapping[str, Any], on_epoch: OnEpoch | None = None
         raise UsageError(f"{min(twice)} is given twice: as a keyword, and as one of the call's first arguments")
     if on_epoch is not None and not callable(on_epoch):
         raise UsageError(f"on_epoch is a function that takes a line of log.txt, and not {on_epoch!r}")
-    values, datasets = {**options, **named}, dict[str, Any]()
+    values = {**options, **named}
     with _ONE_AT_A_TIME, left_as_found(), torch.inference_mode(False), torch.enable_grad():
         for option in _DATA_OPTIONS:
             if not isinstance(dataset := values.get(option), str | os.PathLike | None):
-                name = name_of(dataset)
-                if datasets.get(name, dataset) is not dataset:  # they differ in their labels, or in a few images
-                    name = f"{name.removesuffix('>')}, {option}>"
-                values[option], datasets[name] = name, dataset
-        with calling(Call(datasets, on_epoch)):
+                given = given_data(dataset)
+                twins = [other for other in values.values() if isinstance(other, GivenData) and other == given]
+                if any(twin.content is not dataset for twin in twins):  # in their labels, or in a few images
+                    given = GivenData(f"{given.name.removesuffix('>')}, {option}>", dataset)
+                values[option] = given
+        with calling(Call(on_epoch)):
             return main([Keyword(name, value) for name, value in values.items()])
 
 

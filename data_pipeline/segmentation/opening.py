@@ -30,7 +30,7 @@ from data_pipeline.sources.request import Request
 from data_pipeline.sources.tree import PARQUET, TABLES, has_suffix, scan
 from data_pipeline.sources.val_data import refuse_two_held_out_sets
 from models.card import ModelCard
-from util.calls import is_dataset
+from util.given_data import is_given
 from util.errors import UsageError
 from util.options import option
 
@@ -97,7 +97,7 @@ def _open(path: str | None, reading: Reading, request: Request, ignore_index: in
     if path is None:
         splits, masks = open_scenes()
         source = _Source(splits, masks, Legend(splits.class_names, source=splits.description))
-    elif is_dataset(path):
+    elif is_given(path):
         source = _open_dataset(path, reading, request)
     else:
         source = _open_files(Path(path).expanduser(), reading, request, ignore_index)
@@ -135,9 +135,10 @@ def _open_files(path: Path, reading: Reading, request: Request, ignore_index: in
     return _Source(splits, pairs.masks, find_legend(pairs.folders, ignore_index), tuple(pairs.problems))
 
 
-def _open_dataset(name: str, reading: Reading, request: Request) -> _Source:
+def _open_dataset(data: str, reading: Reading, request: Request) -> _Source:
+    name = str(data)
     notes: list[str] = []
-    images = DatasetImages(name, reading, request.options.path_column, notes)
+    images = DatasetImages(data, reading, request.options.path_column, notes)
     if (key := mask_key(next(iter(images.probed.values())), request.options.label_column)) is None:
         raise NoMasks('the Dataset has no masks: an item is (image, mask), or a dict with "image" and "mask"')
     images.labels = np.arange(len(images))

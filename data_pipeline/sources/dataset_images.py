@@ -26,17 +26,23 @@ from data_pipeline.sources.dataset_items import (
     probe,
 )
 from data_pipeline.sources.files import Reading
-from util.calls import dataset_named
 from util.errors import UsageError
+from util.given_data import Data, GivenData
 
 
 class DatasetImages(ImageSet):
     """What the set is like is judged from a few items, and every item that is read is held to that."""
 
     def __init__(
-        self, name: str, reading: Reading, column: str | None, notes: list[str], skips_unreadable: bool = True
+        self, data: Data, reading: Reading, column: str | None, notes: list[str], skips_unreadable: bool = True
     ) -> None:
-        self.dataset, self.description, self.column = dataset_named(name), name, column
+        if not isinstance(data, GivenData):
+            raise UsageError(
+                f"the run's data was a {data}, which it does not keep: "
+                "give that to vision_recipes.api again, as the data or as val_data"
+            )
+        name = data.name
+        self.dataset, self.description, self.column = data.content, name, column
         self.labels, self.seed = None, 0
         self.skips_unreadable = skips_unreadable
         self.listed: tuple[str | int, list[Any]] | None = None  # labels that were not taken from the items

@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset
 
 from data_pipeline.sources.labels import LABEL_WORDS, some
-from util.calls import DATASET_MARK
+from util.given_data import GivenData
 from util.errors import UsageError, did_you_mean
 from util.misc import derive_seed
 from util.process_state import GLOBAL_GENERATORS, random_state_kept
@@ -65,12 +65,12 @@ def is_repeatable(dataset: Any, items: dict[int, Any]) -> bool:
     return all(_pixels(item) == _pixels(item_of(dataset, index)) for index, item in items.items())
 
 
-def name_of(dataset: Any) -> str:
+def given_data(dataset: Any) -> GivenData:
     """The same in every process for the same images, so that a run knows its own Dataset again."""
     _check(dataset)
     items = probe(dataset)
     digest = hashlib.sha256(b"".join(map(_pixels, items.values())) if is_repeatable(dataset, items) else b"")
-    return f"{DATASET_MARK}{len(dataset)} images, {digest.hexdigest()[:12]}>"
+    return GivenData.of(dataset, digest.hexdigest()[:12])
 
 
 def _check(dataset: Any) -> None:

@@ -24,9 +24,10 @@ from util import misc
 _ITEMS_AT_ONCE = 2000
 
 
-def open_dataset(name: str, reading: Reading, request: Request) -> Splits:
+def open_dataset(data: Any, reading: Reading, request: Request) -> Splits:
+    name = str(data)
     notes: list[str] = []
-    images = DatasetImages(name, reading, request.options.path_column, notes)
+    images = DatasetImages(data, reading, request.options.path_column, notes)
     part, first = Part(images, (), name), next(iter(images.probed.values()))
     group, asked = request.options.group_column, request.options.label_column
     if group and isinstance(first, Mapping) and group in first:

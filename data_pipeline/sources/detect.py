@@ -24,7 +24,7 @@ from data_pipeline.sources.shards import ShardImages, common_folder, expand_brac
 from data_pipeline.sources.tables import join_tables, open_tables, table_images
 from data_pipeline.sources.tree import ARCHIVES, ARRAYS, PARQUET, SHARDS, TABLES, Folder, has_suffix, scan
 from util import misc
-from util.calls import is_dataset
+from util.given_data import is_given
 from util.errors import UsageError, did_you_mean
 
 _MAX_PREVIEWS = 10  # image files that may lie beside Parquet files, and are not the data
@@ -53,9 +53,9 @@ def open_source(
     `full_precision` reads images as float32 in place of uint8; None does so if the data has more than 8 bits.
     """
     refuse_url(data_path)
-    if is_dataset(data_path):
+    if is_given(data_path):
         request = Request(options or SourceOptions(), labels, scoring)
-        splits = open_dataset(str(data_path), Reading(channels, ignore_exif, full_precision), request)
+        splits = open_dataset(data_path, Reading(channels, ignore_exif, full_precision), request)
     elif dataset != "auto":
         check_name(dataset)
         if data_path is None:
@@ -107,8 +107,8 @@ def open_inputs(
     """Every image at `path`, in file order and whatever its split, without labels."""
     refuse_url(path)
     reading, given, notes = Reading(channels, ignore_exif, full_precision), options or ReadingOptions(), list[str]()
-    if is_dataset(path):  # none is left out, or the rows of a result would not be the items'
-        dataset = DatasetImages(str(path), reading, given.path_column, notes, skips_unreadable=False)
+    if is_given(path):  # none is left out, or the rows of a result would not be the items'
+        dataset = DatasetImages(path, reading, given.path_column, notes, skips_unreadable=False)
         for note in notes:
             misc.warn(note)
         return dataset

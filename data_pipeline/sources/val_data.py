@@ -9,7 +9,7 @@ from data_pipeline.sources.groups import divided_groups
 from data_pipeline.sources.labels import Part, join
 from data_pipeline.sources.raw import joined
 from data_pipeline.sources.request import Request
-from util.calls import is_dataset
+from util.given_data import is_given
 from util.errors import UsageError
 
 _OTHER_SCALE = 3  # as `misfit` counts
@@ -42,7 +42,7 @@ def with_val_data(splits: Splits, other: Splits, request: Request) -> Splits:
 def _classes(val: Splits, train: Splits) -> tuple[str, ...]:
     """A Dataset that only numbers its classes has those of the training Dataset."""
     numbered = {str(number): name for number, name in enumerate(train.class_names)}
-    are_datasets = is_dataset(val.description) and is_dataset(train.description)
+    are_datasets = is_given(val.description) and is_given(train.description)
     if are_datasets and numbered.keys() >= set(val.class_names) and not any(map(str.isdigit, train.class_names)):
         return tuple(numbered[name] for name in val.class_names)
     return val.class_names

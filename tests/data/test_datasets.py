@@ -15,10 +15,9 @@ from torchvision.datasets import ImageFolder
 from data_pipeline.batches import BatchMaker, images_and_labels
 from data_pipeline.draws import Draws
 from data_pipeline.options import SourceOptions
-from data_pipeline.sources.dataset_items import name_of
+from data_pipeline.sources.dataset_items import given_data
 from data_pipeline.splits import find_splits
 from data_pipeline.views import CentreView
-from util.calls import Call, calling
 from vision_recipes import api
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 6, 8, 3), np.uint8)
@@ -26,10 +25,8 @@ CLASSIFIER = TINY_KEYWORDS["finetune"]
 
 
 def opened(data, val=None, *, channels=None, deep=None, labels="needed", **options):
-    given = {name_of(each): each for each in (data, val) if each is not None}
-    options = SourceOptions(data_path=name_of(data), val_data=None if val is None else name_of(val), **options)
-    with calling(Call(given)):
-        return find_splits(options, channels, labels=labels, full_precision=deep)
+    options = SourceOptions(data_path=given_data(data), val_data=None if val is None else given_data(val), **options)
+    return find_splits(options, channels, labels=labels, full_precision=deep)
 
 
 def read(images):
