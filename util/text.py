@@ -1,4 +1,7 @@
-"""Turning the bytes of a user's file into text."""
+"""Decoding a user's file, and making any text safe to print."""
+
+import unicodedata
+from collections.abc import Iterable
 
 from charset_normalizer import from_bytes
 
@@ -25,3 +28,16 @@ def decode(content: bytes, where: object, encoding: str | None = None) -> str:
         raise UsageError(f'--encoding is "{encoding}", which is no encoding. Try cp1251, gbk or shift_jis.') from None
     except UnicodeError as error:
         raise UsageError(f"{where} is not in the encoding {encoding}: {error}") from None
+
+
+def printable(text: str, lacking: Iterable[str] = ()) -> str:
+    """With escapes, such as `\\n` and `\\xe9`, for control characters, bytes that were not UTF-8, and the `lacking`."""
+    lacking = set(lacking)
+
+    def spelt(character: str) -> str:
+        if "\udc80" <= character <= "\udcff":  # how Python holds such a byte of a file's name
+            return f"\\x{ord(character) - 0xDC00:02x}"
+        is_shown = character.isprintable() and character not in lacking
+        return character if is_shown else character.encode("unicode_escape").decode()
+
+    return "".join(map(spelt, unicodedata.normalize("NFC", text)))
