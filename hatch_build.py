@@ -14,7 +14,7 @@ class PrefixImports(BuildHookInterface):
         if version == "editable":  # the checkout itself is imported
             return
         root = Path(self.root)
-        imports = runpy.run_path(str(root / "vision_recipes" / "_imports.py"))
+        imports = runpy.run_path(str(root / "vision_recipes" / "_checkout.py"))
         names = imports["top_level"](root)
         for part in [*names.values(), root / "configs", root / "vision_recipes"]:
             for file in part.rglob("*") if part.is_dir() else [part]:

@@ -1,6 +1,5 @@
 """Trains a BigGAN. With no arguments it runs configs/biggan/quickstart.yaml on the built-in sample."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,7 +27,7 @@ from training.run import Run
 from training.state import restore
 from util import misc
 from util.cli import exit_with
-from util.config import parse_options
+from util.config import build_options, read_flags
 from util.errors import UsageError
 from util.launch import launch
 from util.storage import Location
@@ -139,14 +138,18 @@ def train_biggan(options: BigGANOptions, cautions: Sequence[str] = ()) -> dict[s
         return run.finish()
 
 
+def launch_biggan(given: dict[str, Any]) -> dict[str, Any]:
+    """`given` are flags or keywords. `--config_from_name` puts a run's config.yaml below them."""
+    options = build_options(BigGANOptions, given, "biggan")
+    if options.config_from_name:
+        saved = {"config": f"{options.in_own_terms().output_dir}/config.yaml", "max_steps": None, "max_hours": None}
+        options = build_options(BigGANOptions, saved | given, "biggan")
+    return launch(partial(train_biggan, cautions=differences(options)), options.in_own_terms())
+
+
 def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
     """Returns the contents of results.json."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    options = parse_options(BigGANOptions, words, "biggan")
-    if options.config_from_name:
-        saved = ["--config", f"{options.in_own_terms().output_dir}/config.yaml", "--max_steps=none", "--max_hours=none"]
-        options = parse_options(BigGANOptions, [*saved, *words], "biggan")
-    return launch(partial(train_biggan, cautions=differences(options)), options.in_own_terms())
+    return launch_biggan(read_flags(BigGANOptions, argv, "biggan"))
 
 
 if __name__ == "__main__":

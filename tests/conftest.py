@@ -21,8 +21,8 @@ from support import scenes_of, skip_curves, unpacked_wheel, write_photos, write_
 
 
 def pytest_collection_modifyitems(items):
-    """The files with slow shared fixtures go first: one worker makes each once, and the run ends on short tests."""
-    items.sort(key=lambda item: item.path.name not in ("test_release.py", "test_xla_replicas.py"))
+    """The file with slow shared fixtures goes first: one worker makes them once, and the run ends on short tests."""
+    items.sort(key=lambda item: item.path.name != "test_xla_replicas.py")
 
 
 def pytest_runtest_setup(item):

@@ -62,12 +62,8 @@ def arguments(recipe, data, output, flags=""):
 
 
 def main(name, argv):
-    import vision_recipes
-
-    if name in EXAMPLES:
-        module = importlib.import_module(f"examples.{name}")
-    else:
-        module = getattr(vision_recipes, f"main_{name}" if name in TINY else name)
+    prefix = "examples." if name in EXAMPLES else "main_" if name in TINY else "tools."
+    module = importlib.import_module(prefix + name)
     return module.main(argv.split() if isinstance(argv, str) else argv)
 
 

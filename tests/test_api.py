@@ -19,8 +19,11 @@ import pytest
 import torch
 from support import ROOT, TINY_KEYWORDS, assert_same_run, checkpoint, in_processes, installed, log_lines, train
 
+import main_pretrain
 import vision_recipes
 from util import misc
+from util.config import parse_options
+from util.launch import launch
 from vision_recipes import _keywords, api, keywords
 
 MAE = TINY_KEYWORDS["pretrain"]
@@ -62,6 +65,28 @@ def test_a_bad_keyword_raises_before_anything_is_written(given, message):
     with pytest.raises(api.UsageError, match=message):
         api.pretrain(**given)
     assert not files()
+
+
+def test_a_call_reads_no_command_line_and_stores_nothing_of_the_call(photos, monkeypatch):
+    monkeypatch.setattr("argparse.ArgumentParser.parse_known_args", lambda *_: pytest.fail("a command line was read"))
+    api.pretrain(photos, output_dir="run", max_steps=1, on_epoch=lambda line: None, **MAE)
+    assert "python_call" not in checkpoint("run")["args"] and "python_call" not in Path("run/config.yaml").read_text()
+    assert api.embed("run", photos / "val").shape == (13, 16)
+    with pytest.raises(api.UsageError, match="checkpoint needs a value"):
+        api.embed(None, photos)
+
+
+def test_a_users_main_gets_keywords_beside_flags_of_its_own_and_a_run_inside_on_epoch_is_not_reported(photos):
+    def main(argv):
+        return launch(main_pretrain.pretrain, parse_options(main_pretrain.PretrainOptions, [*argv, "--seed=7"], "mae"))
+
+    def on_epoch(line):
+        lines.append(line)
+        train("pretrain", photos, "inner", "--max_steps 1")
+
+    lines = []
+    api.run(main, photos, output_dir="run", max_steps=2, on_epoch=on_epoch, **MAE)
+    assert lines == log_lines("run") and (checkpoint("run")["args"]["seed"], checkpoint("run")["step"]) == (7, 2)
 
 
 def test_an_error_in_on_epoch_reaches_the_caller_and_the_epoch_is_saved(photos, monkeypatch):

@@ -27,8 +27,9 @@ from torch import nn
 
 from models.biggan.layers import ConditionalBatchNorm
 from util import misc
+from util.cluster import first_slurm_host
 from util.errors import RunError, UsageError
-from util.launch import DeviceOptions, first_slurm_host, launch
+from util.launch import DeviceOptions, launch
 from util.sync_batch_norm import synchronise_batch_norm
 
 pytestmark = pytest.mark.processes

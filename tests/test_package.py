@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, arguments, installed, unpacked_wheel
 
-from vision_recipes._imports import prefixed, top_level
+from vision_recipes._checkout import prefixed, top_level
 
 
 def write_own_packages():
@@ -56,16 +56,15 @@ assert not any(entry.endswith("vision_recipes") for entry in sys.path)
 
 
 @pytest.mark.processes
-def test_the_short_names_come_with_the_releases_import_and_no_sooner(wheel):
-    Path("util").mkdir()  # with no code in it
+def test_an_installed_copy_takes_no_short_name_and_adds_no_import_hook(wheel):
     program = """
-import importlib.util
-from vision_recipes.util import errors
-assert importlib.util.find_spec("training") is None
-from vision_recipes import misc
-import util.errors, util.misc, util.text, vision_recipes.util.text
-assert (util.errors, util.misc, util.text) == (errors, misc, vision_recipes.util.text)
-assert util.text.__spec__.name == "vision_recipes.util.text"
+import importlib.util, sys
+finders = sys.meta_path[:]
+import vision_recipes
+assert sys.meta_path == finders
+from vision_recipes import compare, main_pretrain
+assert compare.main and main_pretrain.main
+assert not any(map(importlib.util.find_spec, ("training", "util", "main_pretrain")))
 """
     assert_runs(wheel, program)
 

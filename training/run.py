@@ -32,7 +32,6 @@ from training.state import TrainingState
 from training.stopping import Best, Clock
 from training.stopwatch import Stopwatch
 from util import misc
-from util.calls import CURRENT
 from util.errors import Diverged, Interrupted, NotFinite, RunError
 from util.files import to_json
 from util.options import plain_values
@@ -242,7 +241,7 @@ class Run(Monitor):
         self._tell_caller(line)
 
     def _tell_caller(self, line: Figures) -> None:
-        if self.writer and (call := CURRENT.get()) and call.on_epoch:
+        if self.writer and (call := self.options.python_call) and call.on_epoch:
             self._saver.wait()  # the callback may read the checkpoint
             try:
                 call.on_epoch(json.loads(to_json(line)))

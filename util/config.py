@@ -1,4 +1,4 @@
-"""From a command line to an options object: defaults, then `base:` files, then `--config`, then flags."""
+"""From flags or keywords to an options object: defaults, then `base:` files, then `--config`, then flags."""
 
 import argparse
 import inspect
@@ -10,16 +10,16 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import yaml
 
-from util.calls import Keyword
 from util.config_files import SHIPPED, file_beside, find_config, read_with_bases
 from util.errors import UsageError, did_you_mean
 from util.given_data import is_given
-from util.options import Spec, plain_values, read_option, specs, spellings
+from util.options import CommandOptions, Spec, plain_values, read_option, specs, spellings
 from util.plugins import load_plugins
 from util.storage import Location
 
 Options = TypeVar("Options")
 AUTOMATIC = ("auto", "automatic")  # values of --resume
+_PRINT_CONFIG = "--print_config"  # its key among the flags, which is no keyword's name
 
 # Two ways to say one thing: giving the key clears what an earlier layer said with the other.
 CLEARS = {"blr": "lr", "batch_size": "effective_batch_size", "effective_batch_size": "batch_size"}
@@ -38,12 +38,16 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_options(options_class: type[Options], argv: Sequence[object] | None, family: str | None = None) -> Options:
     """`family` is a recipe's folder under `configs/`. Tools have none, and take no config file."""
+    return build_options(options_class, read_flags(options_class, argv, family), family)
+
+
+def read_flags(options_class: type, argv: Sequence[object] | None, family: str | None = None) -> dict[str, Any]:
+    """The flags' text by name. An item of `argv` may also be a dict of keywords, which is how `api.run` gives them."""
     argv = sys.argv[1:] if argv is None else argv
-    words = [_underscored(str(word)) for word in argv if not isinstance(word, Keyword)]
+    words = [_underscored(str(word)) for word in argv if not isinstance(word, dict)]
     parsed, unknown = _parser(options_class, family).parse_known_args(words)
-    keywords = [word for word in argv if isinstance(word, Keyword)]
-    given, declared = vars(parsed) | _as_typed(options_class, keywords, family), specs(cast(type, options_class))
-    waived = {keyword.name for keyword in keywords if keyword.value is ...}
+    keywords = {name: value for item in argv if isinstance(item, dict) for name, value in item.items()}
+    given, declared = vars(parsed) | keywords, specs(options_class)
     for word in unknown:
         if word.startswith("--"):
             read_option(options_class, word[2:].partition("=")[0], "")  # raises, with a suggestion
@@ -52,29 +56,38 @@ def parse_options(options_class: type[Options], argv: Sequence[object] | None, f
         if spec is None:
             raise UsageError(f'unexpected argument "{unknown[0]}": options look like --name value')
         given[spec.name] = unknown if spec.is_sequence or unknown[1:] else unknown[0]
-    required = [name for name, spec in declared.items() if spec.declared.required and name not in waived]
-    if missing := [f"--{name}" for name in required if name not in given]:
+    if missing := [f"--{name}" for name, spec in declared.items() if spec.declared.required and name not in given]:
         raise UsageError(f"{' and '.join(missing)} must be given")
-    config, print_config = (given.pop(name, None) if family else None for name in ("config", "print_config"))
+    return given
+
+
+def build_options(options_class: type[Options], given: dict[str, Any], family: str | None = None) -> Options:
+    """Checked options from flags or keywords, over the config file or the resumed run that those name."""
+    given, declared, known = dict(given), specs(cast(type, options_class)), spellings(cast(type, options_class))
+    print_config, python_call = given.pop(_PRINT_CONFIG, False), given.pop("python_call", None)
+    config = str(given.pop("config", None) or "") if family else ""
+    if unknown := [name for name in given if name not in known]:
+        raise UsageError(f'unknown option "{unknown[0]}".{did_you_mean(unknown[0], [*known, "config"])}')
     if "plugin" in declared:  # first, since the other options may name what it registers
-        named = declared["plugin"].convert(given.get("plugin", []))
+        _, named = read_option(options_class, "plugin", given.get("plugin", []))
         load_plugins(named if "plugin" in given else _plugins_of(config, family))
-    flags = dict(read_option(options_class, key, text) for key, text in given.items())
+    flags = dict(read_option(options_class, name, value) for name, value in given.items())
     if is_given(flags.get("data_path")) and flags.setdefault("dataset", "auto") != "auto":
         raise UsageError(f'dataset="{flags["dataset"]}" is a download, and a Dataset is given too: leave one out')
 
-    layers, habits = _config_layers(options_class, config, family, flags) if family else ([], {})
-    values: dict[str, Any] = {}
+    layers, saved_runtime_options = _config_layers(options_class, config, family, flags) if family else ([], {})
+    values: dict[str, Any] = {"python_call": python_call} if issubclass(options_class, CommandOptions) else {}
     for layer in (*layers, flags):
         cleared = {CLEARS[name] for name in layer.keys() & CLEARS if layer[name] is not None}
         values |= dict.fromkeys(cleared & declared.keys()) | layer
     options = options_class(**values)
-    for name in sorted(habits.keys() - flags.keys()):
+    for name in sorted(saved_runtime_options.keys() - flags.keys()):
+        value = saved_runtime_options[name]
         try:
-            options = options_class(**values | {name: habits[name]})
-            values[name] = habits[name]
+            options = options_class(**values | {name: value})
+            values[name] = value
         except UsageError as error:
-            print(f"warning: the run's --{name} {habits[name]} is left out, since {error}", file=sys.stderr)
+            print(f"warning: the run's --{name} {value} is left out, since {error}", file=sys.stderr)
     if print_config:
         print(to_yaml(plain_values(options)), end="")
         raise SystemExit(0)
@@ -88,19 +101,7 @@ def to_yaml(values: dict[str, Any]) -> str:
     )
 
 
-def _as_typed(options_class: type, keywords: list[Keyword], family: str | None) -> dict[str, Any]:
-    known, given = spellings(options_class), dict[str, Any]()
-    for keyword in keywords:
-        if family and keyword.name == "config":
-            given["config"] = keyword.value and str(keyword.value)
-        elif keyword.name not in known:
-            raise UsageError(f'unknown option "{keyword.name}".{did_you_mean(keyword.name, [*known, "config"])}')
-        elif keyword.value is not ...:
-            given[keyword.name] = keyword.text(known[keyword.name][0])
-    return given
-
-
-def _plugins_of(config: str | None, family: str | None) -> list[str]:
+def _plugins_of(config: str, family: str | None) -> list[str]:
     """Only a config that the user names may ask for one. A run's folder never does."""
     layers = read_with_bases(find_config(config, family=family)) if config and family else []
     named = [mapping["plugin"] for _, mapping in layers if "plugin" in mapping]
@@ -108,9 +109,9 @@ def _plugins_of(config: str | None, family: str | None) -> list[str]:
 
 
 def _config_layers(
-    options_class: type, config: str | None, family: str, flags: dict[str, Any]
+    options_class: type, config: str, family: str, flags: dict[str, Any]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """The files' values and, for a bare `--resume`, that run's way of running, to be kept where the devices allow."""
+    """The files' values and, for a bare `--resume`, that run's runtime options, to be kept where the devices allow."""
     if config:
         return read_config(options_class, find_config(config, family=family)), {}
     resume, data, names_data = flags.get("resume"), flags.get("data_path"), "dataset" in flags or "data_path" in flags
@@ -124,8 +125,8 @@ def _config_layers(
             return [], {}
         if values.get("val_data"):
             flags.setdefault("val_data", values["val_data"])  # which naming the data would clear
-        habits = {name: values.pop(name) for name in list(values) if declared[name].declared.runtime}
-        return [values], {name: value for name, value in habits.items() if name not in _FOR_ONE_START}
+        runtime = {name: values.pop(name) for name in list(values) if declared[name].declared.runtime}
+        return [values], {name: value for name, value in runtime.items() if name not in _FOR_ONE_START}
     quickstart = SHIPPED / family / "quickstart.yaml"  # a user's own recipe has only its defaults
     return read_config(options_class, quickstart) if quickstart.is_file() and not names_data else [], {}
 
@@ -162,7 +163,9 @@ def _parser(options_class: type, family: str | None) -> argparse.ArgumentParser:
     )
     if family:
         parser.add_argument("--config", metavar="FILE", help=f"a YAML or JSON file, or a name from configs/{family}/")
-        parser.add_argument("--print_config", action="store_true", help="print the options as YAML, and stop")
+        parser.add_argument(
+            _PRINT_CONFIG, dest=_PRINT_CONFIG, action="store_true", help="print the options as YAML, and stop"
+        )
     groups = _help_groups(parser, options_class)
     for name, (spec, negated) in spellings(options_class).items():
         if name == spec.name:

@@ -15,15 +15,12 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 
-from util import calls, cluster, misc, ranks
+from util import cluster, misc, ranks
 from util.cli import outliving_the_reader, report
-from util.cluster import first_slurm_host as first_slurm_host
 from util.cluster import usable_cores as usable_cores
 from util.errors import Interrupted, RunError, UsageError
-from util.lifeline import GRACE_SECONDS as GRACE_SECONDS
-from util.lifeline import Lifeline
-from util.lifeline import LostPeer as LostPeer
-from util.options import option
+from util.lifeline import Lifeline, LostPeer
+from util.options import OnEpoch, PythonCall, option
 from util.plugins import PluginOptions, load_plugins
 from util.signals import ListenOnArrival, reclaim_stop_signals
 
@@ -69,7 +66,7 @@ def launch(job: Callable[[Options], Result], options: Options) -> Result:
     """Runs `job(options)` on every rank. Returns this rank's result, or the master's if the ranks were started here."""
     cluster.adopt_scheduler_ranks(options.dist_on_itp)
     launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if options.nproc > (most := max(16, usable_cores())):
+    if options.nproc > (most := max(16, cluster.usable_cores())):
         raise UsageError(
             f"--nproc {options.nproc} is more than the {most} that this host allows: give one for each GPU"
         )
@@ -79,21 +76,24 @@ def launch(job: Callable[[Options], Result], options: Options) -> Result:
         raise UsageError("--spmd is one process over all devices: start it without torchrun or --nproc")
     if options.xla:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or SPMD repeats a deprecation notice at every compilation
-    call = calls.CURRENT.get()
+    call = options.python_call
     if options.xla and not options.spmd and _has_xla_replicas(options):
-        start: Callable[[Work, Path], None] = _start_xla_replicas
+        start: Callable[[Work, Path, OnEpoch | None], None] = _start_xla_replicas
     elif options.nproc > 1 or (options.xla and call and not launched):
         # A process cannot leave SPMD again, and autograd knows only the devices that were there at its first use.
         start = partial(_start_processes, options.nproc)
     else:
         return _run_here(job, options, on_failure=report if launched else lambda error: None)
     with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder:
-        work: Work = partial(_run_here, job, options)
-        if call:
-            sent = replace(call, on_epoch=call.on_epoch and partial(ranks.leave_line, Path(folder)))
-            work = calls.packed(work, sent, Path(folder) / "call")
-        start(work, Path(folder))
-        return ranks.outcome(Path(folder))
+        outcomes = Path(folder)
+        if call is None:
+            start(partial(_run_here, job, options), outcomes, None)
+        else:
+            relay = PythonCall(call.on_epoch and partial(ranks.leave_line, outcomes))
+            work = ranks.packed(partial(_run_here, job, replace(options, python_call=relay)), outcomes / "call")
+            with ranks.main_not_run_again():
+                start(work, outcomes, call.on_epoch)
+        return ranks.outcome(outcomes)
 
 
 def _run_here(job: Callable[[Options], Result], options: Options, on_failure: Callable[[Exception], None]) -> Result:
@@ -179,24 +179,23 @@ def _has_xla_replicas(options: DeviceOptions) -> bool:
     return True
 
 
-def _start_xla_replicas(work: Work, outcomes: Path) -> None:
+def _start_xla_replicas(work: Work, outcomes: Path, on_epoch: OnEpoch | None) -> None:
     from util.backends import xla
 
     strangers = set(multiprocessing.active_children())
-    with calls.main_not_run_again(), ThreadPool(1) as pool:
+    with ThreadPool(1) as pool:
         launching = pool.apply_async(xla.launch, (_worker, (work, outcomes, ListenOnArrival())))
-        ranks.supervise(lambda: set(multiprocessing.active_children()) - strangers, launching.ready, outcomes)
+        ranks.supervise(lambda: set(multiprocessing.active_children()) - strangers, launching.ready, outcomes, on_epoch)
     if not ranks.any_failed(outcomes):
         launching.get()
 
 
-def _start_processes(count: int, work: Work, outcomes: Path) -> None:
+def _start_processes(count: int, work: Work, outcomes: Path, on_epoch: OnEpoch | None) -> None:
     context = multiprocessing.get_context("spawn")
     local = [context.Process(target=_local_rank, args=(rank, count, work, outcomes)) for rank in range(count)]
-    with calls.main_not_run_again():
-        for process in local:
-            process.start()
-    ranks.supervise(lambda: local, lambda: not any(process.is_alive() for process in local), outcomes)
+    for process in local:
+        process.start()
+    ranks.supervise(lambda: local, lambda: not any(process.is_alive() for process in local), outcomes, on_epoch)
 
 
 def _local_rank(rank: int, count: int, work: Work, outcomes: Path) -> None:

@@ -3,12 +3,18 @@
 import dataclasses
 import inspect
 import math
+import numbers
+import os
 import re
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
+
+import numpy as np
+import torch
 
 from models.registry import Registry
 from util.errors import UsageError, did_you_mean
@@ -17,6 +23,20 @@ from util.given_data import GivenData
 Text = str | list[str]  # a value as typed: scalars stay text until the option's type converts them
 _LARGEST_WHOLE = 10**12  # for an option with no limit of its own
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+OnEpoch = Callable[[dict[str, Any]], object]
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    """What a call of `api` has that a command line cannot."""
+
+    on_epoch: OnEpoch | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandOptions:
+    # It has no declaration, so it is no flag and is never stored.
+    python_call: PythonCall | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -51,7 +71,7 @@ class Spec:
     """An option's declaration together with its name and type."""
 
     name: str
-    kind: Any  # without the `| None`
+    kind: Any  # of a union, its first member
     optional: bool
     default: Any
     declared: Declaration
@@ -66,10 +86,14 @@ class Spec:
             return tuple(self.declared.registry)
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
-    def convert(self, text: Text | GivenData) -> Any:
-        """Raises ValueError with the end of a sentence that begins with the option's name."""
-        if isinstance(text, GivenData):
-            return text
+    def convert(self, value: object) -> Any:
+        """Checks a flag's text or a keyword's value alike.
+
+        Raises ValueError with the end of a sentence that begins with the option's name.
+        """
+        if isinstance(value, GivenData):
+            return value
+        text = self._as_text(value)
         if text in ([], [self.declared.unset], self.declared.unset) or _is_null(text, self.choices):
             if self.optional:
                 return None
@@ -84,6 +108,21 @@ class Spec:
         if not isinstance(text, str):
             raise ValueError(f"takes one value, not the list {text}")
         return self._scalar(self.kind, text.strip())
+
+    def _as_text(self, value: object) -> Text:
+        value = value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
+        if isinstance(value, bool) and self.declared.bare:
+            return self.declared.bare if value else "none"
+        return [self._word(item) for item in value] if isinstance(value, list | tuple | range) else self._word(value)
+
+    def _word(self, value: object) -> str:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        is_switch = isinstance(value, bool | np.bool_)
+        if self.kind is bool if is_switch else isinstance(value, str | numbers.Real | torch.device | None):
+            return str(value)
+        given = str(value) if is_switch else f"a {type(value).__name__}"
+        raise ValueError(f"cannot be {given}. Its help says: {self.declared.help}")
 
     def _scalar(self, kind: Any, text: str) -> Any:
         if self.choices:
@@ -142,10 +181,11 @@ def specs(options_class: type) -> dict[str, Spec]:
         hints |= {name: kind for name, kind in inspect.get_annotations(owner).items() if kind is not Any}
     found = {}
     for field in dataclasses.fields(options_class):
-        kind = hints[field.name]
-        optional = typing.get_origin(kind) in (typing.Union, types.UnionType)
-        kind = typing.get_args(kind)[0] if optional else kind
-        found[field.name] = Spec(field.name, kind, optional, field.default, field.metadata["declaration"])
+        if field.name != "python_call":
+            kind = hints[field.name]
+            kinds = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+            optional = type(None) in kinds
+            found[field.name] = Spec(field.name, kinds[0], optional, field.default, field.metadata["declaration"])
     return found
 
 
@@ -160,7 +200,7 @@ def spellings(options_class: type) -> dict[str, tuple[Spec, bool]]:
     return names
 
 
-def read_option(options_class: type, key: str, text: Text, *, file: str | None = None) -> tuple[str, Any]:
+def read_option(options_class: type, key: str, given: object, *, file: str | None = None) -> tuple[str, Any]:
     """The field that a flag (or a key of `file`) names, and its typed value."""
     known = spellings(options_class)
     name = key.strip().replace("-", "_")
@@ -170,7 +210,7 @@ def read_option(options_class: type, key: str, text: Text, *, file: str | None =
         raise UsageError(f"unknown flag --{key}.{did_you_mean(name, known, '--')}")
     spec, negated = known[name]
     try:
-        value = spec.convert(text)
+        value = spec.convert(given)
     except ValueError as error:
         raise UsageError(f"{file}: {key} {error}" if file else f"--{key} {error}") from None
     return spec.name, (not value if negated and value is not None else value)

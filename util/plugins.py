@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from util.errors import UsageError
-from util.options import option
+from util.options import CommandOptions, option
 
 LOADED: list[Path] = []  # for the ranks that a later call starts
 _IMPORTING = threading.RLock()  # XLA replicas can be threads
 
 
 @dataclass(frozen=True, kw_only=True)
-class PluginOptions:
+class PluginOptions(CommandOptions):
     plugin: tuple[str, ...] = option((), "Python files to import first, on every rank", runtime=True)
 
 

@@ -13,7 +13,6 @@ import torch
 
 from util import misc
 from util.backends.allocator import release_freed_memory
-from util.calls import CURRENT
 
 GLOBAL_GENERATORS = threading.RLock()  # for whoever seeds them, since XLA replicas can be threads
 
@@ -31,7 +30,8 @@ def random_state_kept() -> Iterator[None]:
 
 
 @contextmanager
-def left_as_found() -> Iterator[None]:
+def left_as_found(is_nested: bool) -> Iterator[None]:
+    """`is_nested` if a run goes on around it, whose `on_epoch` has made the call."""
     with ExitStack() as stack:
         stack.enter_context(random_state_kept())
         stack.enter_context(warnings.catch_warnings())
@@ -39,7 +39,7 @@ def left_as_found() -> Iterator[None]:
         stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch.distributed wraps it
         stack.callback(misc.XLA_CFG.update, dict(misc.XLA_CFG))
         stack.callback(vars(misc.backend()).update, dict(vars(misc.backend())))
-        if CURRENT.get() is None:  # or a run goes on, whose `on_epoch` has made this call
+        if not is_nested:
             stack.callback(release_freed_memory)
         if torch.cuda.is_available():
             cudnn = torch.backends.cudnn

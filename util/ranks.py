@@ -4,20 +4,63 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.machinery import ModuleSpec
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from util.calls import CURRENT
-from util.errors import Interrupted, RunError
+import cloudpickle
+
+from models.registry import REGISTRIES
+from util.errors import Interrupted, RunError, UsageError
 from util.files import replacing
 from util.lifeline import GRACE_SECONDS, LostPeer
+from util.options import OnEpoch
+from util.plugins import LOADED, load_plugins
 from util.signals import handling_stop_signals, requested_stop
+
+
+def packed(work: Callable[..., Any], file: Path) -> Callable[..., Any]:
+    """`work`, for other processes. What a notebook's cells have defined or registered travels by value."""
+    added = {kind: registry.added for kind, registry in REGISTRIES.items()}
+    with file.open("wb") as stream:
+        pickle.dump(list(LOADED), stream)
+        try:
+            cloudpickle.dump((work, added), stream)
+        except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"the Dataset, or a part that was registered, cannot be sent to the other processes ({error}). "
+                "Open files and connections in __getitem__, not in __init__"
+            ) from error
+    return partial(_run_packed, file)
+
+
+def _run_packed(file: Path, *arguments: Any) -> Any:
+    with file.open("rb") as stream:
+        load_plugins(filter(os.path.exists, pickle.load(stream)))
+        work, added = pickle.load(stream)
+    for kind in added.keys() & REGISTRIES.keys():
+        REGISTRIES[kind].added |= added[kind]
+    return work(*arguments)
+
+
+@contextmanager
+def main_not_run_again() -> Iterator[None]:
+    """A spawned process runs its parent's script again, unless that is a package's `__main__`. A call needs none."""
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    main.__spec__ = ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec
 
 
 def run_as_child(index: int, work: Callable[[Callable[[Exception], None]], object], outcomes: Path) -> None:
@@ -43,8 +86,8 @@ def run_as_child(index: int, work: Callable[[Callable[[Exception], None]], objec
 
 
 def _leave(file: Path, content: object) -> None:
-    with replacing(file) as partial:
-        partial.write_bytes(pickle.dumps(content))
+    with replacing(file) as temporary:
+        temporary.write_bytes(pickle.dumps(content))
 
 
 def leave_line(outcomes: Path, line: dict[str, Any]) -> None:
@@ -52,15 +95,14 @@ def leave_line(outcomes: Path, line: dict[str, Any]) -> None:
     _leave(outcomes / f"line-{time.monotonic_ns():020}", line)
 
 
-def _pass_on_lines(outcomes: Path) -> Exception | None:
+def _pass_on_lines(outcomes: Path, on_epoch: OnEpoch | None) -> Exception | None:
     """Returns what the caller's `on_epoch` raised."""
-    call = CURRENT.get()
     for file in sorted(outcomes.glob("line-*")):
         line = pickle.loads(file.read_bytes())
         file.unlink()
         try:
-            assert call and call.on_epoch
-            call.on_epoch(line)
+            assert on_epoch
+            on_epoch(line)
         except Exception as error:
             return error
     return None
@@ -84,7 +126,9 @@ def outcome(outcomes: Path) -> Any:
     return pickle.loads(min(outcomes.glob("result-*")).read_bytes())
 
 
-def supervise(current: Callable[[], Iterable[BaseProcess]], finished: Callable[[], bool], outcomes: Path) -> None:
+def supervise(
+    current: Callable[[], Iterable[BaseProcess]], finished: Callable[[], bool], outcomes: Path, on_epoch: OnEpoch | None
+) -> None:
     """Waits for the ranks, passes a stop signal on, and ends them all if one fails or dies."""
     ranks: dict[BaseProcess, bool] = {}  # whether each has been told to stop
     raised: Exception | None = None
@@ -95,7 +139,7 @@ def supervise(current: Callable[[], Iterable[BaseProcess]], finished: Callable[[
     try:
         with handling_stop_signals():
             while True:
-                raised = raised or _pass_on_lines(outcomes)
+                raised = raised or _pass_on_lines(outcomes, on_epoch)
                 stop = requested_stop() or (signal.SIGTERM if raised else 0)
                 for process in current():
                     if stop and not ranks.get(process) and process.pid and process.is_alive():
@@ -112,7 +156,7 @@ def supervise(current: Callable[[], Iterable[BaseProcess]], finished: Callable[[
     finally:
         for process in ranks:
             process.kill()
-    if raised := raised or _pass_on_lines(outcomes):
+    if raised := raised or _pass_on_lines(outcomes, on_epoch):
         raise raised
     if dead and not any(outcomes.glob("error-0-*")):
         raise Interrupted(f"{signal.Signals(stop).name}, without saving", 128 + stop) if stop else _death(*dead[0])

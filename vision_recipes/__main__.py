@@ -1,4 +1,5 @@
 import difflib
+import importlib
 import sys
 from typing import NoReturn
 
@@ -6,7 +7,7 @@ import vision_recipes
 from util.cli import exit_with
 
 COMMANDS = {name: f"main_{name}" for name in vision_recipes.RECIPES}
-COMMANDS |= {name.replace("_", "-"): name for name in vision_recipes.TOOLS}
+COMMANDS |= {name.replace("_", "-"): f"tools.{name}" for name in vision_recipes.TOOLS}
 USAGE = f"usage: vision-recipes COMMAND [options]\ncommands: {', '.join(COMMANDS)}\nEach explains itself with --help."
 
 
@@ -19,7 +20,7 @@ def main() -> NoReturn:
         hint = "".join(f' Did you mean "{close}"?' for close in difflib.get_close_matches(name, COMMANDS, n=1))
         print(f'error: there is no command "{name}".{hint}\n{USAGE}', file=sys.stderr)
         sys.exit(2)
-    command = vision_recipes._module(COMMANDS[name.replace("_", "-")])
+    command = importlib.import_module(f"vision_recipes.{COMMANDS[name.replace('_', '-')]}")
     exit_with(lambda: command.main(arguments))
 
 

@@ -1,19 +1,19 @@
-"""How a call of `api` becomes one of a command's `main`."""
+"""What every call of `api` does around its command, and how its keywords are shown."""
 
 import inspect
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.utils.data import Dataset
 
 from data_pipeline.sources.dataset_items import given_data
-from util.calls import Call, Keyword, OnEpoch, calling
 from util.errors import UsageError
 from util.given_data import GivenData
-from util.options import Spec, specs
+from util.options import OnEpoch, PythonCall, Spec, specs
 from util.process_state import left_as_found
 
 
@@ -23,34 +23,51 @@ class Indexed(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+class DataFrame(Protocol):
+    """pandas', which need not be installed."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
 Text = str | os.PathLike[str]
-Data = Text | Indexed | Dataset[Any]
-Main = Callable[[Sequence[object]], Any]
+Data = Text | Sequence[Text] | DataFrame | Indexed | Dataset[Any]
+Main = Callable[[list[Any]], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 KEYWORDS: dict[str, dict[str, Spec]] = {}  # of each call, beside its named parameters
-_DATA_OPTIONS = ("data_path", "val_data", "input", "real", "fake")
+_OPTIONAL_DATA = ("data_path", "val_data")
+_DATA_OPTIONS = (*_OPTIONAL_DATA, "input", "real", "fake")
 _ONE_AT_A_TIME = threading.RLock()  # calls share the process's generators and its backend
+_RUNNING: list[PythonCall] = []  # several, while an `on_epoch` makes a call of its own
 
 
-def call(main: Main, options: Mapping[str, Any], on_epoch: OnEpoch | None = None, **named: Any) -> Any:
-    """`named` are the options that the call takes as parameters of its own."""
-    named = {name: value for name, value in named.items() if value is not None}
-    if twice := named.keys() & options.keys():
+@contextmanager
+def calling(keywords: Mapping[str, Any], on_epoch: OnEpoch | None = None, **named: Any) -> Iterator[dict[str, Any]]:
+    """Yields the values for `build_options`. `named` are the options that the call takes as parameters of its own."""
+    named = {name: value for name, value in named.items() if value is not None or name not in _OPTIONAL_DATA}
+    if twice := named.keys() & keywords.keys():
         raise UsageError(f"{min(twice)} is given twice: as a keyword, and as one of the call's first arguments")
     if on_epoch is not None and not callable(on_epoch):
         raise UsageError(f"on_epoch is a function that takes a line of log.txt, and not {on_epoch!r}")
-    values = {**options, **named}
-    with _ONE_AT_A_TIME, left_as_found(), torch.inference_mode(False), torch.enable_grad():
-        for option in _DATA_OPTIONS:
-            if not isinstance(dataset := values.get(option), str | os.PathLike | None):
-                given = given_data(dataset)
-                twins = [other for other in values.values() if isinstance(other, GivenData) and other == given]
-                if any(twin.content is not dataset for twin in twins):  # in their labels, or in a few images
-                    given = GivenData(f"{given.name.removesuffix('>')}, {option}>", dataset)
-                values[option] = given
-        with calling(Call(on_epoch)):
-            return main([Keyword(name, value) for name, value in values.items()])
+    call = PythonCall(on_epoch)
+    with _ONE_AT_A_TIME, left_as_found(is_nested=bool(_RUNNING)), torch.inference_mode(False), torch.enable_grad():
+        _RUNNING.append(call)
+        try:
+            yield _with_given_data({**keywords, **named}) | {"python_call": call}
+        finally:
+            _RUNNING.pop()
+
+
+def _with_given_data(values: dict[str, Any]) -> dict[str, Any]:
+    for option in _DATA_OPTIONS:
+        if not isinstance(data := values.get(option), str | os.PathLike | None):
+            given = given_data(data)
+            namesakes = [other for other in values.values() if isinstance(other, GivenData) and other == given]
+            if any(other.content is not data for other in namesakes):  # they differ in labels, or in a few images
+                given = GivenData(f"{given.name.removesuffix('>')}, {option}>", given.content)
+            values[option] = given
+    return values
 
 
 def takes(options_class: type) -> Callable[[Function], Function]:

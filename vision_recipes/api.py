@@ -9,20 +9,14 @@ from typing import Any, Unpack
 import numpy as np
 from PIL import Image
 
+import main_biggan
+import main_cifar
+import main_distill
+import main_finetune
+import main_linprobe
+import main_pretrain
+import main_segment
 from evaluation.metric import Metric
-from main_biggan import main as _biggan
-from main_cifar import CifarOptions
-from main_cifar import main as _cifar
-from main_distill import DistillOptions
-from main_distill import main as _distill
-from main_finetune import FinetuneOptions
-from main_finetune import main as _finetune
-from main_linprobe import ProbeOptions
-from main_linprobe import main as _linprobe
-from main_pretrain import PretrainOptions
-from main_pretrain import main as _pretrain
-from main_segment import SegmentOptions
-from main_segment import main as _segment
 from models import ModelError, load, register_masking, register_model, register_target
 from recipes.gan.options import BigGANOptions
 from tools import baselines as _baselines
@@ -37,11 +31,13 @@ from tools import sweep as _sweep
 from tools import visualize as _visualize
 from training.optimizers import register_optimizer
 from training.tasks import RawLabels, Single, Task, register_task
-from util.calls import OnEpoch
+from util.config import build_options
 from util.errors import Diverged, Interrupted, RunError, UsageError
+from util.launch import launch
+from util.options import OnEpoch
 
 from . import keywords
-from ._calling import Data, Main, Text, call, takes
+from ._calling import Data, Main, Text, calling, takes
 
 __all__ = [
     "Diverged",
@@ -82,7 +78,7 @@ __all__ = [
 Results = dict[str, Any]  # what results.json holds
 
 
-@takes(PretrainOptions)
+@takes(main_pretrain.PretrainOptions)
 def pretrain(
     data: Data | None = None,
     *,
@@ -91,10 +87,11 @@ def pretrain(
     **options: Unpack[keywords.Pretrain],
 ) -> Results:
     """Pretrains a masked autoencoder."""
-    return call(_pretrain, options, on_epoch, data_path=data, val_data=val_data)
+    with calling(options, on_epoch, data_path=data, val_data=val_data) as given:
+        return launch(main_pretrain.pretrain, build_options(main_pretrain.PretrainOptions, given, "mae"))
 
 
-@takes(FinetuneOptions)
+@takes(main_finetune.FinetuneOptions)
 def finetune(
     data: Data | None = None,
     *,
@@ -103,10 +100,11 @@ def finetune(
     **options: Unpack[keywords.Finetune],
 ) -> Results:
     """Trains a classifier, from the weights that `finetune` names or from scratch."""
-    return call(_finetune, options, on_epoch, data_path=data, val_data=val_data)
+    with calling(options, on_epoch, data_path=data, val_data=val_data) as given:
+        return launch(main_finetune.finetune, build_options(main_finetune.FinetuneOptions, given, "finetune"))
 
 
-@takes(ProbeOptions)
+@takes(main_linprobe.ProbeOptions)
 def linprobe(
     data: Data | None = None,
     *,
@@ -115,10 +113,11 @@ def linprobe(
     **options: Unpack[keywords.Linprobe],
 ) -> Results:
     """Trains a head on the frozen encoder that `finetune` names."""
-    return call(_linprobe, options, on_epoch, data_path=data, val_data=val_data)
+    with calling(options, on_epoch, data_path=data, val_data=val_data) as given:
+        return launch(main_linprobe.linprobe, build_options(main_linprobe.ProbeOptions, given, "linprobe"))
 
 
-@takes(DistillOptions)
+@takes(main_distill.DistillOptions)
 def distill(
     data: Data | None = None,
     *,
@@ -127,10 +126,11 @@ def distill(
     **options: Unpack[keywords.Distill],
 ) -> Results:
     """Trains the student that `model` names to predict the features of `teacher`."""
-    return call(_distill, options, on_epoch, data_path=data, val_data=val_data)
+    with calling(options, on_epoch, data_path=data, val_data=val_data) as given:
+        return launch(main_distill.distill, build_options(main_distill.DistillOptions, given, "distill"))
 
 
-@takes(SegmentOptions)
+@takes(main_segment.SegmentOptions)
 def segment(
     data: Data | None = None,
     *,
@@ -139,10 +139,11 @@ def segment(
     **options: Unpack[keywords.Segment],
 ) -> Results:
     """Trains semantic segmentation on images with masks, from the weights that `finetune` names or from scratch."""
-    return call(_segment, options, on_epoch, data_path=data, val_data=val_data)
+    with calling(options, on_epoch, data_path=data, val_data=val_data) as given:
+        return launch(main_segment.segment, build_options(main_segment.SegmentOptions, given, "segment"))
 
 
-@takes(CifarOptions)
+@takes(main_cifar.CifarOptions)
 def cifar(
     data: Data | None = None,
     *,
@@ -151,7 +152,8 @@ def cifar(
     **options: Unpack[keywords.Cifar],
 ) -> Results:
     """Trains a small convolutional classifier."""
-    return call(_cifar, options, on_epoch, data_path=data, val_data=val_data)
+    with calling(options, on_epoch, data_path=data, val_data=val_data) as given:
+        return launch(main_cifar.train_cifar, build_options(main_cifar.CifarOptions, given, "cifar"))
 
 
 @takes(BigGANOptions)
@@ -163,48 +165,56 @@ def biggan(
     **options: Unpack[keywords.Biggan],
 ) -> Results:
     """Trains a BigGAN."""
-    return call(_biggan, options, on_epoch, data_path=data, val_data=val_data)
+    with calling(options, on_epoch, data_path=data, val_data=val_data) as given:
+        return main_biggan.launch_biggan(given)
 
 
 def run(main: Main, data: Data | None = None, *, on_epoch: OnEpoch | None = None, **options: Any) -> Any:
     """Runs a recipe of your own, given its `main(argv)`, as the other calls run ours."""
-    return call(main, options, on_epoch, data_path=data)
+    with calling(options, on_epoch, data_path=data) as given:
+        return main([given])  # for its `parse_options`
 
 
 @takes(_embed.EmbedOptions)
 def embed(checkpoint: Text, data: Data, **options: Unpack[keywords.Embed]) -> np.ndarray:
     """An N×D array of the images' features, with nothing masked."""
-    return call(_embed.main, {"output": ..., **options}, checkpoint=checkpoint, input=data)["features"]
+    with calling(options, checkpoint=checkpoint, input=data) as given:
+        return launch(_embed.embed, build_options(_embed.EmbedOptions, given))["features"]
 
 
 @takes(_predict.PredictOptions)
 def predict(checkpoint: Text, data: Data, **options: Unpack[keywords.Predict]) -> list[_predict.Prediction]:
     """A row for each image: its name, and then its label and probability, its task's columns, or its mask."""
-    return call(_predict.main, {"output": ..., **options}, checkpoint=checkpoint, input=data)
+    with calling(options, checkpoint=checkpoint, input=data) as given:
+        return launch(_predict.predict, build_options(_predict.PredictOptions, given))
 
 
 @takes(_visualize.VisualizeOptions)
 def visualize(checkpoint: Text, data: Data, **options: Unpack[keywords.Visualize]) -> Image.Image:
     """A picture of images, their masked versions and an autoencoder's reconstructions."""
-    return call(_visualize.main, {"output": ..., **options}, checkpoint=checkpoint, input=data)
+    with calling(options, checkpoint=checkpoint, input=data) as given:
+        return launch(_visualize.visualize, build_options(_visualize.VisualizeOptions, given))
 
 
 @takes(_sample.SampleOptions)
 def sample(checkpoint: Text, **options: Unpack[keywords.Sample]) -> dict[str, np.ndarray]:
     """A BigGAN's `images`, as uint8 N×H×W×C, and their `labels`."""
-    return call(_sample.main, {"output": ..., **options}, checkpoint=checkpoint)
+    with calling(options, checkpoint=checkpoint) as given:
+        return launch(_sample.sample, build_options(_sample.SampleOptions, given))
 
 
 @takes(_export.ExportOptions)
 def export(checkpoint: Text, output: Text, **options: Unpack[keywords.Export]) -> Path | str:
     """Writes a model in the layout that `format` names, and returns the folder."""
-    return call(_export.main, options, checkpoint=checkpoint, output=output)
+    with calling(options, checkpoint=checkpoint, output=output) as given:
+        return _export.main([given])
 
 
 @takes(_fid.FidOptions)
 def fid(real: Data, fake: Data, **options: Unpack[keywords.Fid]) -> dict[str, Any]:
     """The scores of generated images against real ones."""
-    return call(_fid.main, options, real=real, fake=fake)
+    with calling(options, real=real, fake=fake) as given:
+        return launch(_fid.score, build_options(_fid.FidOptions, given))
 
 
 @takes(_check_data.CheckDataOptions)
@@ -212,19 +222,22 @@ def check_data(
     data: Data | None = None, *, val_data: Data | None = None, **options: Unpack[keywords.CheckData]
 ) -> dict[str, Any]:
     """Reads every image, and reports classes, counts, sizes, channel statistics and problems."""
-    return call(_check_data.main, options, data_path=data, val_data=val_data)
+    with calling(options, data_path=data, val_data=val_data) as given:
+        return _check_data.main([given])
 
 
 @takes(_sweep.SweepOptions)
 def sweep(config: Text, *, on_epoch: OnEpoch | None = None, **options: Unpack[keywords.Sweep]) -> list[_compare.Row]:
     """Runs the grid that a YAML file describes, or what is left of it, and compares the runs."""
-    return call(_sweep.main, options, on_epoch, config=config)
+    with calling(options, on_epoch, config=config) as given:
+        return _sweep.main([given])
 
 
 @takes(_compare.CompareOptions)
 def compare(runs: Text | Sequence[Text], **options: Unpack[keywords.Compare]) -> list[_compare.Row]:
     """The options in which runs differ, and their results as mean and spread over seeds."""
-    return call(_compare.main, options, runs=runs)
+    with calling(options, runs=runs) as given:
+        return _compare.main([given])
 
 
 @takes(_baselines.BaselinesOptions)
@@ -232,4 +245,5 @@ def baselines(
     data: Data | None = None, *, val_data: Data | None = None, **options: Unpack[keywords.Baselines]
 ) -> dict[str, Any]:
     """Whether pretraining paid: the `sentence`, the `answers` by number of labels, the table's `rows`, and `notes`."""
-    return call(_baselines.main, options, data_path=data, val_data=val_data)
+    with calling(options, data_path=data, val_data=val_data) as given:
+        return _baselines.main([given])

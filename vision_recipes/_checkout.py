@@ -1,6 +1,6 @@
-"""The source says `from util import misc`; an installed copy is `vision_recipes.util`. This joins the two spellings.
+"""Makes a checkout, whose source says `from util import misc`, import as a wheel does: as `vision_recipes.util`.
 
-It needs only the standard library, since the wheel's build hook runs it too.
+An installed copy never imports this. It needs only the standard library, since the wheel's build hook runs it too.
 """
 
 import ast
@@ -38,26 +38,21 @@ def prefixed(source: str, names: Collection[str]) -> str:
     return "\n".join(lines)
 
 
-class Spellings:
+class CheckoutFinder:
     """An import finder that loads each module once, under one of its names, and makes the other an alias of it."""
 
-    def __init__(self, root: Path, is_checkout: bool) -> None:
-        self.root, self.is_checkout, self.names = root, is_checkout, top_level(root)
+    def __init__(self, root: Path) -> None:
+        self.root, self.names = root, top_level(root)
         # A checkout is loaded under its short names, unless a user has one of them and it is not too late.
-        self.short_is_real = is_checkout and (
-            not any(map(self._is_taken, self.names))
-            or any(name in sys.modules and not self._is_taken(name) for name in self.names)
+        self.short_is_real = not any(map(self._is_taken, self.names)) or any(
+            name in sys.modules and not self._is_taken(name) for name in self.names
         )
-
-    def install(self) -> None:
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         short = name.removeprefix(PREFIX)
         top = short.partition(".")[0]
         is_alias = top in self.names and (name != short) == self.short_is_real and not self._is_taken(top)
-        if not is_alias and (name == short or not self.is_checkout):
+        if not is_alias and name == short:
             return None
         spec = PathFinder.find_spec(name, path or [str(self.root)])
         if spec and spec.origin and is_alias:
