@@ -13,7 +13,7 @@ from data_pipeline.options import SourceOptions
 from data_pipeline.splits import find_splits
 from data_pipeline.views import ResizedCropView, ShiftView
 from models import MAE_SIZES, VIT_SIZES, MAEConfig, ViTConfig
-from util.launch import usable_cores
+from util.cluster import usable_cores
 
 T = TypeVar("T")
 

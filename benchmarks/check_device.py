@@ -24,10 +24,10 @@ import torch
 from benchmarks.device_checks import Check, checks_for
 from training.report import provenance
 from util.cli import exit_with
+from util.cluster import usable_cores
 from util.config import parse_options
 from util.errors import RunError, UsageError, did_you_mean
 from util.files import write_text
-from util.launch import usable_cores
 from util.options import option
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -17,7 +17,7 @@ from torchvision.transforms.v2.functional import normalize, resize
 
 from models.errors import ModelError
 from models.formats.files import locate
-from models.formats.remote import is_remote
+from models.formats.remote import as_path
 from util.errors import UsageError, did_you_mean
 
 _LOADING = threading.Lock()  # XLA replicas can be threads, and transformers patches PyTorch while it loads
@@ -46,7 +46,7 @@ class Extractor(nn.Module, ABC):
 
     def _local_source(self) -> Path:
         try:
-            return locate(self.source) if is_remote(self.source) else Path(self.source).expanduser()
+            return locate(self.source) if as_path(self.source).protocol else Path(self.source).expanduser()
         except ModelError as error:
             raise self.unusable(error) from None
 

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import random
-import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,12 +17,12 @@ from torch import Tensor
 from data_pipeline.image_set import ImageSet
 from evaluation.distances import Gaussian, frechet_distance, inception_score, kernel_distance, precision_and_recall
 from evaluation.extractors import load_extractor
-from evaluation.features import BATCH_BYTES as BATCH_BYTES
 from evaluation.features import Features, digest, extract
 from evaluation.shares import shared_out
 from util import misc
 from util.cache import cache_folder
 from util.errors import RunError, UsageError
+from util.files import write_arrays
 
 _T = TypeVar("_T")
 _Subsets = Callable[[np.ndarray], ImageSet]  # the images at those indices
@@ -135,7 +134,9 @@ class Scorer:
 
         def to_cache() -> None:
             features = found["features"]
-            _save(self._cache_file(found), features)  # named after this pass, in case a file has just changed
+            with suppress(OSError):  # a cache that cannot be written only costs time
+                # It is named after this pass, in case a file has just changed.
+                write_arrays(self._cache_file(found), {"features": features.numpy()})
             self._reference = _Reference(features, Gaussian.fit(features), found.left_out)
 
         real = len(self.real), self.real.subset, "real"
@@ -187,20 +188,6 @@ def _check_pixels(images: ImageSet, kind: str) -> None:
             f"the {kind} images have {images.channels} channels, as in {images.name(0)}; "
             "only grey (1) and RGB (3) images can be scored"
         )
-
-
-def _save(path: Path, features: Tensor) -> None:
-    """All of the file or none of it. A cache that cannot be written only costs time."""
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                np.savez(file, features=features.numpy())
-            partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 @contextmanager

@@ -22,6 +22,8 @@ from .card import ModelCard
 from .conv_mae import ConvAutoencoder
 from .dinov2 import Dinov2, Dinov2Config
 from .errors import ModelError
+from .formats.migration import FORMAT_VERSION
+from .limits import check_fields
 from .mae import MaskedAutoencoder
 from .named_nets import OWN_NAMES, build_named_net
 from .probe import set_probe
@@ -32,7 +34,6 @@ from .vit import VisionTransformer
 
 Config = ImageConfig
 _ModelClass = TypeVar("_ModelClass", bound=type[nn.Module])
-FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +125,7 @@ def build(config: Config) -> nn.Module:
     name = kind_of(config) or next(inherited, None)
     if name is None:
         raise ModelError(f"no model takes a {type(config).__name__}: decorate its class with @register_model")
+    check_fields(vars(config), f'the model "{name}"')  # the rule of `load`, so that whatever trains can be loaded
     model: Any = MODELS.find(name).make(config)
     if name in MODELS.added:
         try:
@@ -168,12 +170,3 @@ def _architecture(model: Any) -> dict[str, Any]:
 
 def field_names(config_class: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(config_class)} - {"registered_as"}
-
-
-def check_format(checkpoint: dict[str, Any], source: object) -> None:
-    version = checkpoint.get("format_version", 0)
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise ModelError(
-            f"{source} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}: upgrade vision-recipes"
-        )

@@ -140,7 +140,7 @@ def _own_weights(checkpoint: dict[str, Any], source: str, entry: str | None, for
         prefix = f"{part['name']}."
         state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
     config = _own_config(architecture, source)
-    run: dict[str, Any] = {name: checkpoint[name] for name in ("recipe", "args", "data") if name in checkpoint}
+    run = {name: checkpoint[name] for name in ("recipe", "args", "data")} if "recipe" in checkpoint else None
     return Weights(config, state, card_of(checkpoint), source, keeps_pooling=bool(part), run=run)
 
 
@@ -168,7 +168,7 @@ def _folder_weights(folder: Path, source: str, hints: dict[str, Any]) -> Weights
 
 
 def card_of(checkpoint: dict[str, Any]) -> ModelCard:
-    return ModelCard(**checkpoint["normalization"], class_names=checkpoint["class_names"], **checkpoint.get("task", {}))
+    return ModelCard(**checkpoint["normalization"], class_names=checkpoint["class_names"], **checkpoint["task"])
 
 
 def holds_biggan(checkpoint: dict[str, Any]) -> bool:

@@ -14,7 +14,6 @@ from .masking import given_or_random_masks
 from .patches import count_groups, patchify, resize_positions, sincos_positions, take
 from .protocols import Losses, batch_means
 from .targets import measured_width, standardised, target_values
-from .targets import patch_statistics as patch_statistics  # it was released here
 from .transformer import Encoder, LayerNorm
 
 

@@ -8,21 +8,22 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import REGRESSION, checkpoint, main, train
+from support import REGRESSION, TEACHER, checkpoint, main, train
+from upath import UPath
 
 import engine_finetune
 from data_pipeline.options import DataOptions
 from data_pipeline.splits import open_splits
 from evaluation.metric import Metric
 from models import ModelError
-from tools import contest as contests
-from tools.contenders import Contender, Speed, fastnet_schedule
-from tools.lineage import lineage_of, seen_by
-from tools.runs import Finished
-from tools.verdict import Scores, judge, lead, sentence
+from tools.baselines import experiment as experiments
+from tools.baselines.lineage import lineage_of, seen_by
+from tools.baselines.methods import Method, Speed, fastnet_schedule
+from tools.baselines.significance import Scores, conclude, lead, sentence
+from tools.runs import RunRecord
 from training.run import Run
 from util.errors import Interrupted, UsageError
-from util.storage import Location
+from util.storage import names_in
 from vision_recipes import api
 
 ACC1 = Metric("acc1", True)
@@ -47,7 +48,7 @@ def test_all_models_get_the_same_images_in_a_bucket_and_an_interruption_costs_no
 
     monkeypatch.setattr("models.formats.files.from_hub", offline)
     train("pretrain", photos / "train", "mae", "--max_steps 1")
-    fit, seen, folder = engine_finetune.fit, [], Location(f"memory://{Path.cwd().name}")
+    fit, seen, folder = engine_finetune.fit, [], UPath(f"memory://{Path.cwd().name}")
 
     def watched(run, model, loader, optimizer, evaluation, *rest):
         if not run.options.max_steps:
@@ -72,7 +73,7 @@ def test_all_models_get_the_same_images_in_a_bucket_and_an_interruption_costs_no
     assert (len(seen), seeds, len(labelled), len(set(seen))) == (7, {3, 4}, 2, 3)
     assert held_out == {tuple(Path("mae/held_out.txt").read_text().split())}
 
-    names = [name for name in folder.names() if name.startswith("mae")]
+    names = [name for name in names_in(folder) if name.startswith("mae")]
     scores = [json.loads((folder / name / "results.json").read_text())["acc1"] for name in names]
     assert [row["role"] for row in results["rows"]] == ["checkpoint", "scratch", "scratch"]
     assert [results["rows"][0][name] for name in ("acc1", "acc1_std")] == pytest.approx(
@@ -80,7 +81,7 @@ def test_all_models_get_the_same_images_in_a_bucket_and_an_interruption_costs_no
     )
     too_long, left_out = results["notes"]
     assert "raise --max_minutes" in too_long and "timm/absent is left out: the Hub did not give" in left_out
-    assert {"baselines.csv", "baselines.png", "baselines.json"} <= set(folder.names())
+    assert {"baselines.csv", "baselines.png", "baselines.json"} <= set(names_in(folder))
     with pytest.raises(UsageError, match="holds runs on other images"):
         api.baselines(photos / "train", **options, split_seed=1)
 
@@ -117,12 +118,7 @@ def test_a_copied_checkpoint_knows_the_time_of_every_start_and_of_the_run_that_i
     lineage = lineage_of(shutil.copy("second/checkpoint-last.pth", "copy.pth"))
     own = sum(checkpoint(name)["spent"][results["hardware"]] for name in ("first", "second"))
     assert lineage.spent == {"elsewhere": 600, results["hardware"]: pytest.approx(own)}
-
-    released = {key: value for key, value in checkpoint("first").items() if key != "spent"}
-    torch.save(released, "first/checkpoint-last.pth")
-    Path("first/results.json").write_text(json.dumps(results | {"seconds": 1, "images_per_second": 0.5}))
-    assert lineage_of("first").spent == {results["hardware"]: 2 * 8 / 0.5}
-    assert lineage_of(shutil.copy("first/checkpoint-last.pth", "old.pth")).spent is None
+    assert lineage_of(str(TEACHER)).spent is None  # its run kept no time
 
 
 @pytest.mark.parametrize("true_seconds", [0.25, 1.0, 3.0])
@@ -134,15 +130,15 @@ def test_the_control_gets_the_time_of_pretraining_and_fine_tuning_whatever_the_t
         epochs = int([word for word in line if word.startswith("--epochs=")][-1].partition("=")[2])
         taken[line[-3]] = epochs * (true_seconds if "control" in line[-3] else 1.0)
 
-    monkeypatch.setattr(contests, "attempt", pretend)
-    monkeypatch.setattr(contests, "measure", lambda *arguments: Speed(0.01, 0.0, 100, "here"))
-    monkeypatch.setattr(contests, "read_run", lambda at: Finished({}, {"spent": {"here": taken[str(at)]}}, []))
-    tuned = Contender("mae", "checkpoint", "mae", "finetune", ["--epochs=60"])
-    control = Contender("control", "scratch", "control", "finetune", [], rival=tuned, granted=540)
-    contest = contests.Contest(Location("out"), "data", None, [100], [0, 1])
-    contest.enter([tuned, control])
-    contest.run()
-    assert [contests.seconds_of(contest.result(control, 100, seed)) for seed in (0, 1)] == [600, 600]
+    monkeypatch.setattr(experiments, "try_run", pretend)
+    monkeypatch.setattr(experiments, "measure", lambda *arguments: Speed(0.01, 0.0, 100, "here"))
+    monkeypatch.setattr(experiments, "read_run", lambda at: RunRecord({}, {"spent": {"here": taken[str(at)]}}, []))
+    tuned = Method("mae", "checkpoint", "mae", "finetune", ["--epochs=60"])
+    control = Method("control", "scratch", "control", "finetune", [], control_for=tuned, extra_seconds=540)
+    experiment = experiments.Experiment(UPath("out"), "data", None, [100], [0, 1])
+    experiment.add_methods([tuned, control])
+    experiment.run()
+    assert [experiments.seconds_of(experiment.result(control, 100, seed)) for seed in (0, 1)] == [600, 600]
     assert len(taken) == (4 if true_seconds == 1 else 5)
 
 
@@ -152,7 +148,7 @@ def test_an_epochs_time_counts_repeated_images_and_the_topped_up_last_step():
 
 def test_fastnet_is_a_real_control_for_a_regression(table):
     flags = ["--config=quickstart", "--widths=16", *fastnet_schedule(48, has_classes=False), "--epochs=20"]
-    line = Contender("", "scratch", "", "cifar", flags).line(48, 0)
+    line = Method("", "scratch", "", "cifar", flags).argv(48, 0)
     assert main("cifar", [*line, "--precision=fp32", *REGRESSION.format(table=table).split()])["r2"] > 0.5
 
 
@@ -161,12 +157,12 @@ def scores(name, values, **more):
     return Scores(name, role, 100, dict(enumerate(values)), **more)
 
 
-@pytest.mark.parametrize("seeds", [2, 3, 5, 10])
+@pytest.mark.parametrize("seeds", [2, 3, 5, 12, 40])
 def test_a_leads_interval_is_that_of_scipys_paired_test(seeds):
     ours, theirs = np.random.default_rng(seeds).normal(70, 3, (2, seeds))
     gain, margin = lead(scores("mae", ours), scores("net", theirs), ACC1)
     assert (gain - margin, gain + margin) == pytest.approx(
-        stats.ttest_rel(ours, theirs).confidence_interval(), abs=0.01
+        stats.ttest_rel(ours, theirs).confidence_interval(), abs=1e-9
     )
 
 
@@ -182,17 +178,17 @@ def test_a_leads_interval_is_that_of_scipys_paired_test(seeds):
 )
 def test_the_sentence_respects_the_spread_and_the_strongest_control(ours, words):
     field = [scores("mae", ours), scores("vit", [40, 41, 42]), scores("net", [70, 71, 72])]
-    assert sentence([judge(field, ACC1)]).startswith(words)
+    assert sentence([conclude(field, ACC1)]).startswith(words)
 
 
 def test_a_yes_names_its_doubts_and_one_lucky_image_is_no_lead():
-    field = [scores("mae", [80, 81]), scores("vit", [40, 41], doubt="it had less time"), scores("dino", [90, 90])]
-    assert judge(field, ACC1)[1].endswith("though it had less time and dino reaches 90")
-    assert judge(field, Metric("mae", False))[0] == "no"
-    assert judge([scores("mae", [80, 81], is_void=True), field[1]], ACC1)[0] == "cannot tell"
-    assert sentence([judge(field, ACC1), ("no", "with more")]).startswith("It depends")
+    field = [scores("mae", [80, 81]), scores("vit", [40, 41], caveat="it had less time"), scores("dino", [90, 90])]
+    assert conclude(field, ACC1)[1].endswith("though it had less time and dino reaches 90")
+    assert conclude(field, Metric("mae", False))[0] == "no"
+    assert conclude([scores("mae", [80, 81], saw_val_labels=True), field[1]], ACC1)[0] == "cannot tell"
+    assert sentence([conclude(field, ACC1), ("no", "with more")]).startswith("It depends")
     right = [dict.fromkeys(range(3), np.arange(10) < count) for count in (9, 8)]
-    assert judge([scores("mae", [90] * 3, hits=right[0]), scores("net", [80] * 3, hits=right[1])], ACC1)[0] != "yes"
+    assert conclude([scores("mae", [90] * 3, hits=right[0]), scores("net", [80] * 3, hits=right[1])], ACC1)[0] != "yes"
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def write_claims():
     state, resnet = own("finetune")["model"], timm.create_model("test_resnet", num_classes=3).state_dict()
     repeated = {key: torch.zeros(1).expand(*value.shape[:-1], 10**7) for key, value in state.items()}
     files = [
-        (own("finetune", depth=10**7), "limit is 1,000"),
+        (own("finetune", depth=10**7), "limit is 1,024"),
         (own("finetune", depth=1000), "far larger"),
         (own("finetune", embed_dim=2**20), "far larger"),
         (own("finetune", nb_classes=7), "head.weight has shape"),
@@ -46,11 +46,11 @@ def write_claims():
         (own("finetune", kind="diffusion"), "unknown kind"),
         (own("finetune", experts=8), "unknown setting, experts"),
         (own("pretrain", decoder_embed_dim=2**20), "far larger"),
-        (own("pretrain", decoder_depth=10**9), "limit is 1,000"),
+        (own("pretrain", decoder_depth=10**9), "limit is 1,024"),
         (own("cifar", widths=(10**6, 10**6)), "far larger"),
         (own("cifar", model="vit_gigantic_patch14_224", widths=(), input_size=224), "far larger"),
         (own("cifar", model="no_such_net", widths=()), "no model named"),
-        ({"model": state | {"blocks.99999999.norm1.weight": torch.ones(1)}}, "limit is 1,000"),
+        ({"model": state | {"blocks.99999999.norm1.weight": torch.ones(1)}}, "limit is 1,024"),
         ({"model": repeated}, "does not hold"),
         ({"state_dict": resnet, "arch": "resnet200d"}, "far larger"),
         ({"state_dict": resnet, "arch": "resnet9000"}, "timm does not know"),
@@ -60,7 +60,7 @@ def write_claims():
         torch.save(content, f"{number}.pth")
         claims[f"{number}.pth"] = message
     named = {"architecture": "test_resnet", "num_classes": 3, "pretrained_cfg": {}}
-    claims[folder("deep", named | {"model_args": {"layers": [10**9] * 4}}, resnet)] = "limit is 1,000"
+    claims[folder("deep", named | {"model_args": {"layers": [10**9] * 4}}, resnet)] = "limit is 1,024"
     claims[folder("wide", named | {"model_args": {"channels": [10**6] * 4}}, resnet)] = "far larger"
     sizes = {"model_type": "vit", "patch_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"hidden_size": 2**20, "intermediate_size": 2**22}

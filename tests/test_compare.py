@@ -15,11 +15,12 @@ import fsspec
 import pytest
 import yaml
 from PIL import Image
+from upath import UPath
 
 from tools import compare as tool
 from tools.runs import read_run
 from util.errors import UsageError
-from util.storage import Location
+from util.storage import names_in
 
 PLOT_CURVES = tool.plot_curves
 
@@ -38,7 +39,7 @@ def put(path, text):
 
 
 def write_run(folder, acc1=50.0, results=(), log=({},), old=False, **options):
-    """`acc1=None` leaves no results, and `old` those of the first release."""
+    """`acc1=None` leaves no results, and `old` ones that do not say which images were scored."""
     put(f"{folder}/config.yaml", yaml.safe_dump({"seed": 0, "epochs": len(log), "layer_decay": 1} | options))
     if not options.get("eval"):
         put(f"{folder}/log.txt", "".join(json.dumps({"epoch": n} | line) + "\n" for n, line in enumerate(log)))
@@ -101,7 +102,7 @@ def test_seeds_pool_when_each_has_its_own_pretraining_of_one_recipe(root):
     write_run(f"{root}/runs/e", 10, seed=4)
     rows = tool.main([f"{root}/runs", "--output", f"{root}/out/c.png"])
     assert [(row["seeds"], row["acc1"]) for row in rows] == [(2, 55), (1, 90), (1, 20), (1, 10)]
-    assert rows[0]["finetune"] == f"{root}/pre/a and 1 more" and Location(f"{root}/out").names() == ["c.csv", "c.png"]
+    assert rows[0]["finetune"] == f"{root}/pre/a and 1 more" and names_in(UPath(f"{root}/out")) == ["c.csv", "c.png"]
 
 
 def test_pretraining_is_found_from_another_folder_and_by_its_seed_in_the_path_once_it_is_gone():
@@ -156,31 +157,14 @@ def test_runs_that_were_cut_short_or_failed_are_marked_and_enter_no_mean(capsys)
     assert "runs/e: the loss is nan" in shown and "cut short by max_hours" in shown and "99" not in shown
 
 
-@pytest.mark.parametrize(
-    ("stopped_by", "then", "resumed"),
-    [
-        (None, {"epochs": 1}, {"epochs": 5}),
-        ("max_steps", {"max_steps": 6}, {}),
-        ("max_steps", {"max_steps": 6}, {"max_steps": 20}),
-        ("max_hours", {"max_hours": 1.0}, {}),
-    ],
-)
-def test_the_first_releases_results_are_not_shown_under_a_failed_resumes_options(stopped_by, then, resumed):
-    write_run("runs/a", 50, {"stopped_by": stopped_by}, old=True, **then)
-    assert compared("acc1") == [(50,)]
-    write_run("runs/a", None, lr=1e9, **resumed)
-    with pytest.raises(UsageError, match="none of these runs has finished"):
-        compared()
-
-
 def test_evaluations_are_rows_that_pool_by_the_seed_which_trained_the_weights():
     for seed in (0, 1):
         write_run(f"runs/{seed}", 50 + seed, seed=seed)
         scored = {"checkpoint": f"runs/{seed}/checkpoint-best.pth", "scored_on": "test"}
         write_run(f"runs/{seed}/eval-1", 70 + seed, scored, eval=True)
-    for name in ("old-a", "old-b"):  # the first release kept nothing else of an --eval
+    for name in ("old-a", "old-b"):  # results without their config
         put(f"runs/{name}/results.json", json.dumps({"recipe": "finetune", "acc1": 30.0}))
-    assert compared("eval", "seeds", "acc1") == [(False, 2, 50.5), (True, 2, 70.5), (True, 1, 30), (True, 1, 30)]
+    assert compared("eval", "seeds", "acc1") == [(False, 2, 50.5), (True, 2, 70.5), (None, 1, 30), (None, 1, 30)]
     assert [row["folder"] for row in table()] == ["", "", "runs/old-a", "runs/old-b"] and "epochs" not in table()[0]
 
 
@@ -243,4 +227,4 @@ def test_a_users_own_recipe_keeps_its_name_and_gets_none_of_our_options():
     write_run("runs/running", None, turns=2)
     assert compared("recipe", "seeds") == [("finetune", 1), ("turns", 2)]
     assert [row["recipe"] for row in table()] == ["finetune", "turns", "unknown"]
-    assert "mixup" not in read_run(Location("runs/own0")).options
+    assert "mixup" not in read_run(UPath("runs/own0")).options

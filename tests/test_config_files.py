@@ -6,10 +6,10 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from upath import UPath
 
 from util.config_files import SHIPPED, find_config, read_mapping, read_with_bases
 from util.errors import UsageError
-from util.storage import Location
 
 
 def bucket_with(files):
@@ -19,7 +19,7 @@ def bucket_with(files):
     return root
 
 
-@pytest.mark.parametrize("named", [str, Location])
+@pytest.mark.parametrize("named", [str, UPath])
 def test_a_config_in_a_bucket_finds_bases_beside_it_above_it_on_disk_and_among_the_shipped(named):
     local = Path("local.yaml").absolute()
     local.write_text("seed: 1")
@@ -33,18 +33,18 @@ def test_a_config_in_a_bucket_finds_bases_beside_it_above_it_on_disk_and_among_t
     layers = read_with_bases(find_config(named(f"{root}/a/c")))
     assert layers[-5][0] == SHIPPED / "mae/quickstart.yaml"
     assert layers[-4:] == [
-        (Location(f"{root}/a/near.yaml"), {"seed": "2"}),
-        (Location(f"{root}/above.yaml"), {"seed": "3"}),
+        (UPath(f"{root}/a/near.yaml"), {"seed": "2"}),
+        (UPath(f"{root}/above.yaml"), {"seed": "3"}),
         (local, {"seed": "1"}),
-        (Location(f"{root}/a/c.yaml"), {"seed": "4"}),
+        (UPath(f"{root}/a/c.yaml"), {"seed": "4"}),
     ]
 
 
 def test_a_local_config_stays_a_path_and_may_have_its_base_in_a_bucket():
     root = bucket_with({"b.yaml": "seed: 1"})
     Path("c.yaml").write_text(f"base: {root}/b.yaml")
-    assert find_config("c") == find_config(Location("c.yaml")) == Path("c.yaml")
-    assert read_with_bases("c.yaml") == [(Location(f"{root}/b.yaml"), {"seed": "1"}), (Path("c.yaml"), {})]
+    assert find_config("c") == find_config(UPath("c.yaml")) == Path("c.yaml")
+    assert read_with_bases("c.yaml") == [(UPath(f"{root}/b.yaml"), {"seed": "1"}), (Path("c.yaml"), {})]
 
 
 def test_a_cycle_a_missing_file_and_a_failing_bucket_are_each_named(monkeypatch):

@@ -8,13 +8,12 @@ import fsspec
 import pytest
 from PIL import Image
 from support import ROOT, main, train
+from upath import UPath
 
 import main_cifar
-from tools.sweep import is_finished
+from tools.sweep import pending_runs
 from training.run import Run
-from util.config import parse_options
 from util.errors import Interrupted, RunError, UsageError
-from util.storage import Location
 
 PLAN = """
 recipe: cifar
@@ -52,7 +51,7 @@ def test_a_sweep_continues_where_it_was_interrupted_and_compares_over_seeds(phot
 
 
 def test_in_a_bucket_a_run_that_diverges_costs_no_other_and_is_not_trained_again(photos, monkeypatch, capsys):
-    root = Location(f"memory://{uuid.uuid4().hex}")
+    root = UPath(f"memory://{uuid.uuid4().hex}")
     plan = (PLAN % photos).replace("1e-1", "1e39").replace("[0, 1]", "[0]") + f"output_dir: {root}/runs"
     fsspec.filesystem("memory").pipe(f"{root}/grid.yaml", plan.encode())
     with pytest.raises(RunError, match="1 of 2 runs failed: lr=1e39"):
@@ -94,14 +93,12 @@ def test_probes_of_each_seeds_pretraining_pool_and_so_do_their_evaluations(photo
     assert {row["epochs"] for row in main("compare", "runs") if not row["eval"]} == {1}
 
 
-def test_a_sweep_takes_a_folder_of_the_first_release_for_its_own():
-    folder = ROOT / "tests/compatibility/v1/cifar"
-    options = parse_options(main_cifar.CifarOptions, ["--config", folder / "config.yaml"], "cifar")
-    Path("run").mkdir()
-    shutil.copy(folder / "config.yaml", "run")
-    assert not is_finished(Path("run"), options)
+def test_a_sweep_takes_a_folder_of_format_version_1_for_its_own():
+    run = UPath(shutil.copytree(ROOT / "tests/compatibility/v1/cifar", "run"))
+    lines = {run: ["--config", "run/config.yaml"]}
+    assert list(pending_runs("cifar", lines)[0]) == [run]
     Path("run/results.json").write_text('{"stopped_by": null}')
-    assert is_finished(Path("run"), options)
+    assert pending_runs("cifar", lines) == ({}, [])
 
 
 @pytest.mark.parametrize(

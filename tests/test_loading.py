@@ -9,7 +9,10 @@ from support import REFERENCE, serving
 
 import models
 from models import ModelError
+from models.loading import weights_in
 from models.patches import masks_from_noise
+from training.architecture import ArchitectureOptions
+from util.options import specs
 
 PLAIN, HEADS = REFERENCE / "mae_plain" / "checkpoint.pth", {"num_heads": 2, "decoder_num_heads": 4}
 
@@ -123,3 +126,13 @@ def test_a_later_format_is_refused(state):
     torch.save({"model": state, "format_version": 99}, "future.pth")
     with pytest.raises(ModelError, match="upgrade"):
         models.load("future.pth")
+
+
+def test_the_deepest_model_that_the_options_allow_is_read_and_a_deeper_one_is_never_built():
+    sizes = {"input_size": 4, "patch_size": 4, "embed_dim": 4, "num_heads": 1}
+    deepest = specs(ArchitectureOptions)["depth"].declared.high
+    model = models.build(models.ViTConfig(depth=deepest, **sizes))
+    weights = weights_in(models.describe(model) | {"model": model.state_dict()}, "deep", {})  # what `load` checks
+    assert weights.config.depth == deepest == 1024
+    with pytest.raises(ModelError, match="the limit is 1,024"):
+        models.build(models.ViTConfig(depth=deepest + 1, **sizes))

@@ -27,7 +27,7 @@ def test_a_parameter_of_no_dimension_trains_undecayed_and_leaves_the_others_numb
     assert model.temperature.item() == pytest.approx(2.9)  # Adam's first step is the rate
 
 
-def test_a_checkpoint_from_when_scalars_were_left_out_gives_the_others_their_moments():
+def test_a_checkpoint_without_state_for_scalars_gives_the_others_their_moments():
     model = nn.Linear(2, 2)
     model.temperature = nn.Parameter(torch.tensor(3.0))
     older = adamw([{"params": [model.bias]}, {"params": [model.weight]}])

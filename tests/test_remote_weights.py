@@ -1,10 +1,12 @@
 """Weights at fsspec URLs."""
 
 import io
+import os
 import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fsspec
 import huggingface_hub
@@ -17,6 +19,7 @@ from support import ROOT, main, serving
 import models
 from models import ModelError
 from models.formats.files import locate
+from models.formats.remote import as_path
 
 RUN = ROOT / "tests/compatibility/v1/finetune"
 
@@ -74,13 +77,25 @@ def test_only_the_needed_checkpoint_is_downloaded_and_only_once(bucket):
     assert bucket.fetched == ["checkpoint-last.pth"] and models.load(copies.pop()).head.bias[0] == 1 and not copies
 
 
-@pytest.mark.parametrize("tells_versions", [True, False])
-def test_a_file_that_changed_is_never_served_from_the_cache(bucket, monkeypatch, tells_versions):
-    if not tells_versions:
-        monkeypatch.setattr(Bucket, "info", lambda *path: MemoryFileSystem.info(*path) | {"created": None})
+def test_a_file_that_changed_is_never_served_from_the_cache(bucket):
     for value in (1, 2):
         bucket.pipe("/run/checkpoint-last.pth", with_bias(value))
         assert models.load("weightbucket://run").head.bias[0] == value
+
+
+def test_a_run_on_a_web_server_is_fetched_again_once_it_has_saved_again():
+    Path("run").mkdir()
+    with serving(Path.cwd()) as (url, _):
+        for value in (1, 2):
+            Path("run/checkpoint-last.pth").write_bytes(with_bias(value))
+            os.utime("run/checkpoint-last.pth", (value, value))  # the server tells the time in whole seconds
+            assert models.load(f"{url}/run").head.bias[0] == value
+
+
+@pytest.mark.parametrize("root", ["ftp://me:secret@127.0.0.1:2121/runs", "memory://runs", "/runs"])
+def test_a_path_prints_as_the_url_that_it_was_made_from(root):
+    """Nothing connects: ranks and a sweep's runs get their folders as this text."""
+    assert str((as_path(f"{root}/a/") / "b").parent / "c") == f"{root}/a/c"
 
 
 def test_a_file_that_is_replaced_during_its_download_is_fetched_again(bucket):
@@ -92,7 +107,7 @@ def test_a_file_that_is_replaced_during_its_download_is_fetched_again(bucket):
 def test_a_download_that_was_cut_short_is_reported_and_not_kept(bucket):
     bucket.pipe("/a.pth", with_bias(1))
     Bucket.after_download = lambda _, local: io.FileIO(local, "w").close()
-    with pytest.raises(ModelError, match=r"cannot download weightbucket://a\.pth: 0 of the"):
+    with pytest.raises(ModelError, match=r"cannot download weightbucket:/+a\.pth: 0 of the"):
         models.load("weightbucket://a.pth")
     Bucket.after_download = lambda *_: None
     assert models.load("weightbucket://a.pth").head.bias[0] == 1
@@ -137,7 +152,7 @@ def test_a_failed_upload_is_reported_and_leaves_the_earlier_export_whole(bucket,
     bucket.pipe("/a.pth", with_bias(1))
     main("export", flags)
     monkeypatch.setattr(Bucket, "put_file", fail)
-    with pytest.raises(ValueError, match="cannot write to weightbucket://out: reset"):
+    with pytest.raises(ValueError, match=r"cannot write to weightbucket:/+out: reset"):
         main("export", flags)
     assert models.load("weightbucket://out").head.bias[0] == 1
 
@@ -158,13 +173,13 @@ def test_every_shard_comes_from_the_revision_that_is_named(source, monkeypatch, 
     (tmp_path / "snapshot").mkdir()
     asked = []
 
-    def download(name, file, revision):
+    def download(name, revision, allow_patterns):
         asked.append(f"{name}@{revision}")
-        if not (tmp_path / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(file)
-        return shutil.copy(tmp_path / file, tmp_path / "snapshot")
+        for file in (file for pattern in allow_patterns for file in tmp_path.glob(pattern)):
+            shutil.copy(file, tmp_path / "snapshot")
+        return str(tmp_path / "snapshot")
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     images = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(models.load(source)(images), theirs(images))
     assert set(asked) == {source.removeprefix("hf-hub:")} and len(list(tmp_path.glob("snapshot/model-*"))) > 1

@@ -4,31 +4,37 @@ import itertools
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from upath import UPath
+
 from main_biggan import initial_weights
 from models import ModelError
+from models.formats.remote import as_path
 from models.loading import read_weights
 from recipes.gan.options import BigGANOptions
 from tools.compare import Row, compare
-from tools.runs import RECIPES, SCRIPTS, Finished, is_run, options_class, read_run
+from tools.runs import RECIPES, SCRIPTS, RunRecord, is_run, options_class, read_run
 from training.architecture import starting_weights, stored_fields
 from training.checkpoints import LAST
-from training.folder import BATCH_OPTIONS, changed_options
-from training.released import continue_as_begun
+from training.resuming import BATCH_OPTIONS, changed_options, default_options, inherit_saved_options
 from util.config import parse_options
-from util.config_files import File, as_file, find_config, read_mapping, reading
+from util.config_files import find_config, read_mapping
 from util.errors import RunError, UsageError, did_you_mean
 from util.options import option
-from util.storage import Location
+from util.storage import is_file, reading
 
 KEYS = {"recipe": str, "config": str, "options": dict, "grid": dict, "seeds": list, "output_dir": str}
 SET_BY_SWEEP = {"seed": "seeds", "output_dir": "output_dir", "config": "config", "resume": None}
 MAX_RUNS = 10_000
 _MAX_FLAGS = 16_384  # characters, of which every run has a copy
-_REMEDIES = ("precision", "on_nonfinite", "max_skipped")  # a run that diverged is tried again if one of them changes
+_RETRY_OPTIONS = (
+    "precision",
+    "on_nonfinite",
+    "max_skipped",
+)  # a run that diverged is tried again if one of them changes
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class SweepOptions:
     output_dir: str | None = option(None, "in place of the file's; unset there too: output_dir/<the file's name>")
 
 
-def read_plan(file: File) -> dict[str, Any]:
+def read_plan(file: UPath) -> dict[str, Any]:
     plan = read_mapping(file)
     for key, value in plan.items():
         if key not in KEYS:
@@ -59,7 +65,7 @@ def read_plan(file: File) -> dict[str, Any]:
     return plan
 
 
-def command_lines(plan: dict[str, Any], file: File, parent: File) -> dict[File, list[str]]:
+def command_lines(plan: dict[str, Any], file: UPath, parent: UPath) -> dict[UPath, list[str]]:
     """Each run's folder and flags. Seeds vary slowest, so that an interrupted sweep has covered the grid."""
     grid = {"seed": plan.get("seeds") or ["0"]} | plan.get("grid", {})
     combinations = list(itertools.islice(itertools.product(*grid.values()), MAX_RUNS + 1))
@@ -69,7 +75,7 @@ def command_lines(plan: dict[str, Any], file: File, parent: File) -> dict[File, 
     config = (
         ["--config", str(find_config(plan["config"], beside=file.parent, family=family))] if "config" in plan else []
     )
-    lines: dict[File, list[str]] = {}
+    lines: dict[UPath, list[str]] = {}
     for combination in combinations:
         chosen = dict(zip(grid, map(_as_text, combination), strict=True))
         name = ",".join(f"{key}={chosen[key]}" for key in [*plan.get("grid", {}), "seed"])
@@ -87,20 +93,15 @@ def _as_text(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def is_finished(folder: File, options: Any) -> bool:
-    """Refuses a folder that an earlier version of the sweep filled under other options."""
-    return _is_done(_earlier_run(folder, options))
-
-
-def _is_done(run: Finished) -> bool:
+def _is_done(run: RunRecord) -> bool:
     return bool(run.results) and run.results.get("stopped_by") != "max_hours"
 
 
-def _earlier_run(folder: File, options: Any) -> Finished:
-    run = read_run(Location(folder))
+def _earlier_run(folder: UPath, options: Any) -> RunRecord:
+    run = read_run(folder)
     if run.recipe:
-        options = copy.copy(options)
-        continue_as_begun(options, run.options)  # as the run itself would
+        options, run = copy.copy(options), replace(run, options=default_options(type(options)) | run.options)
+        inherit_saved_options(options, run.options)  # as the run itself would
         changes = changed_options(run.options, options)
         changes += _changed(sorted(BATCH_OPTIONS | {"max_steps"}), run, options)
         if changes:
@@ -108,8 +109,8 @@ def _earlier_run(folder: File, options: Any) -> Finished:
     return run
 
 
-def _changed(names: Sequence[str], run: Finished, options: Any) -> list[str]:
-    return [name for name in names if name in run.options and run.options[name] != getattr(options, name)]
+def _changed(names: Sequence[str], run: RunRecord, options: Any) -> list[str]:
+    return [name for name in names if run.options[name] != getattr(options, name)]
 
 
 def _check_weights(runs: Sequence[Any]) -> None:
@@ -129,14 +130,14 @@ def _check_weights(runs: Sequence[Any]) -> None:
                 stored_fields(weights, sizes, type(weights.config), free=set())
 
 
-def survey(recipe: str, lines: dict[File, list[str]]) -> tuple[dict[File, Any], list[str]]:
+def pending_runs(recipe: str, lines: dict[UPath, list[str]]) -> tuple[dict[UPath, Any], list[str]]:
     """The options of the runs that are still to be made, by folder, and the names of those that diverged."""
     pending, diverged = {}, []
     for folder, line in lines.items():
         parsed = parse_options(options_class(recipe), line, RECIPES[recipe][1])
         parsed = parsed.in_own_terms() if recipe == "biggan" else parsed
         earlier = _earlier_run(folder, parsed)
-        if earlier.status == "diverged" and not _changed(_REMEDIES, earlier, parsed):
+        if earlier.status == "diverged" and not _changed(_RETRY_OPTIONS, earlier, parsed):
             print(f"{folder.name} diverged, and is not trained again: delete {folder} to retry it")
             diverged.append(folder.name)
         elif not _is_done(earlier):
@@ -144,7 +145,7 @@ def survey(recipe: str, lines: dict[File, list[str]]) -> tuple[dict[File, Any], 
     return pending, diverged
 
 
-def attempt(recipe: str, line: list[str]) -> bool:
+def try_run(recipe: str, line: list[str]) -> bool:
     """Whether the run ended well. A rate that diverges is a result, and no reason to lose the other runs."""
     try:
         SCRIPTS[recipe].main(line)
@@ -154,15 +155,14 @@ def attempt(recipe: str, line: list[str]) -> bool:
     return True
 
 
-def main(argv: Sequence[object] | None = None) -> list[Row]:
-    options = parse_options(SweepOptions, argv)
+def run(options: SweepOptions) -> list[Row]:
     file = find_config(options.config)
     plan = read_plan(file)
     recipe = plan["recipe"]
-    parent = as_file(options.output_dir or plan.get("output_dir") or Path("output_dir", Path(file.name).stem))
+    parent = as_path(options.output_dir or plan.get("output_dir") or Path("output_dir", file.stem))
     lines = command_lines(plan, file, parent)
     try:  # all of them before the first one starts
-        pending, failures = survey(recipe, lines)
+        pending, failures = pending_runs(recipe, lines)
         _check_weights([parsed for folder, parsed in pending.items() if not _has_checkpoint(folder)])
     except (UsageError, ModelError) as error:
         raise UsageError(f"{file}: {error}") from None
@@ -170,16 +170,20 @@ def main(argv: Sequence[object] | None = None) -> list[Row]:
 
     for number, folder in enumerate(pending, 1):
         print(f"\nrun {number} of {len(pending)}: {folder.name}", flush=True)
-        if not attempt(recipe, lines[folder]):
+        if not try_run(recipe, lines[folder]):
             failures.append(folder.name)
-    begun = [folder for folder in lines if folder.name not in failures or is_run(Location(folder))]
+    begun = [folder for folder in lines if folder.name not in failures or is_run(folder)]
     rows = compare(begun, parent / "comparison.png") if len(failures) < len(lines) else []
     if failures:
         raise RunError(f"{len(failures)} of {len(lines)} runs failed: {'; '.join(failures)}")
     return rows
 
 
-def _has_checkpoint(folder: File) -> bool:
+def _has_checkpoint(folder: UPath) -> bool:
     """Such a run goes on from its own weights."""
     with reading(folder):
-        return (folder / LAST).is_file()
+        return is_file(folder / LAST)
+
+
+def main(argv: Sequence[object] | None = None) -> list[Row]:
+    return run(parse_options(SweepOptions, argv))

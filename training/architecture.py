@@ -1,6 +1,8 @@
 """Which network a run trains: the checkpoint's if there is one, and otherwise what the options name."""
 
 import dataclasses
+import math
+import os
 from dataclasses import dataclass
 from typing import Any, get_args, get_type_hints
 
@@ -11,12 +13,12 @@ from models.architectures import EncoderConfig, MAEConfig, as_size, named_sizes
 from models.build import KINDS, MODELS, build, configure, field_names, kind_of
 from models.card import ModelCard
 from models.formats.weights import Weights
+from models.limits import MAX_DEPTH, MAX_HEADS, MAX_PATCH, MAX_PATCHES, MAX_SIDE, MAX_WIDTH
 from models.loading import read_weights, weights_in
 from models.transfer import backbone_of, transfer
 from training.options import ScheduleOptions
 from training.placement import seeded
 from training.run import Run
-from training.size_limits import MAX_DEPTH, MAX_HEADS, MAX_PATCH, MAX_SIDE, MAX_WIDTH, check_vit_size
 from training.statistics import StatisticsOptions, choose_card
 from util import misc
 from util.errors import UsageError, did_you_mean
@@ -86,6 +88,32 @@ class ModelOptions(ArchitectureOptions, StatisticsOptions, ScheduleOptions):
         super().__post_init__()
         if named := named_sizes(self.model or self.default_model):  # a checkpoint's own sizes are checked with it
             check_vit_size(named | self.given(field_names(MAEConfig)))
+
+
+def check_vit_size(sizes: dict[str, Any]) -> None:
+    """Refuses sizes that are each allowed, but not together. `sizes` are fields of a ViT or of an autoencoder."""
+    patch, (height, width) = sizes["patch_size"], sizes.get("input_size", (0, 0))
+    patches = (height // patch) * (width // patch)
+    if patches > MAX_PATCHES:
+        raise UsageError(
+            f"--input_size {height} {width} makes {patches:,} patches of {patch} pixels, over the limit of"
+            f" {MAX_PATCHES:,}: lower it, or raise --patch_size"
+        )
+    pixels, decoder_width = sizes.get("in_chans", 3) * patch**2, sizes.get("decoder_embed_dim", 0)
+    weights = 12 * sizes["depth"] * sizes["embed_dim"] ** 2 + (pixels + patches) * sizes["embed_dim"]
+    weights += 12 * sizes.get("decoder_depth", 0) * decoder_width**2
+    weights += decoder_width * (pixels * sizes.get("pred_downsampling", 1) ** 2 + patches)
+    if (merged := sizes.get("decoder_downsampling", 1)) > 1:
+        weights += (merged * decoder_width) ** 2
+    if 4 * weights > _memory():  # a model is built whole, in float32, before it is placed or sharded
+        raise UsageError(
+            f"a model of these sizes has {weights / 1e9:,.1f} billion weights, which take {4 * weights / 1e9:,.0f} GB,"
+            f" and this machine has {_memory() / 1e9:,.0f} GB: lower its width, depth or --patch_size"
+        )
+
+
+def _memory() -> float:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 
 def starting_weights(run: Run | None, options: ModelOptions, source: str | None) -> Weights | None:

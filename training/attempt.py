@@ -6,9 +6,8 @@ from typing import Any
 from models.formats.files import locate, read_file
 from training.folder import RunFolder
 from training.options import RunOptions
-from training.released import continue_as_begun
 from training.report import Report, optional_picture
-from training.resuming import saved_options
+from training.resuming import inherit_saved_options, saved_options
 from training.saving import Saver
 from util import misc
 from util.errors import Interrupted, RunError
@@ -29,11 +28,11 @@ class Attempt:
             self.held = stack.pop_all()  # until `close`
 
     def read_checkpoint(self) -> dict[str, Any] | None:
-        if self.folder.checkpoint is None:
+        if self.folder.resume_from is None:
             return None
-        content = read_file(locate(self.folder.checkpoint.url))
+        content = read_file(locate(self.folder.resume_from))
         if "recipe" in content and not self._options.eval:
-            continue_as_begun(self._options, saved_options(content))
+            inherit_saved_options(self._options, saved_options(content, type(self._options)))
         return content
 
     def begin(self, files: dict[str, str]) -> None:

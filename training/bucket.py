@@ -7,12 +7,14 @@ import uuid
 from collections import deque
 from pathlib import Path
 
+from upath import UPath
+
 from training.checkpoints import BEST, Save
 from training.options import RunOptions
 from util import misc
 from util.errors import RunError
 from util.files import PARTIAL_PREFIX, write_text
-from util.storage import Location
+from util.storage import is_file, publish, read_text
 
 _OWNER_FILE = ".lock"
 _QUIET_SECONDS = 60  # between saves, the log and the events go this often, and failed uploads are tried again
@@ -22,7 +24,7 @@ RETRY_SECONDS = (1, 3, 9)  # the pauses before a run that is ending gives up
 class Uploads:
     """Keeps `bucket` a copy of the local `folder`. A checkpoint stays on the disk only until it has arrived."""
 
-    def __init__(self, folder: Path, bucket: Location, options: RunOptions) -> None:
+    def __init__(self, folder: Path, bucket: UPath, options: RunOptions) -> None:
         self.folder, self.bucket, self.options = folder, bucket, options
         self._waiting: deque[Save] = deque()
         self._sent: dict[str, tuple[int, int]] = {}  # name: the size and time of the version that is there
@@ -37,7 +39,7 @@ class Uploads:
         """A bucket has no locks. The latest run to start signs the folder, and an earlier one stops on seeing that."""
         owner, signature = uuid.uuid4().hex, self.folder / f"{PARTIAL_PREFIX}owner"
         write_text(signature, owner)
-        (self.bucket / _OWNER_FILE).upload(signature)
+        publish(signature, self.bucket / _OWNER_FILE)
         signature.unlink()
         self._owner = owner
 
@@ -82,7 +84,7 @@ class Uploads:
         with self._sending:
             self._is_closed = True
             for waiting in self._waiting:
-                waiting.publish(Location(self.folder))
+                waiting.publish(UPath(self.folder))
             kept = self.folder.rename(f"{self.folder}-unsent-{uuid.uuid4().hex[:8]}")
         advice = f": to continue from there, add --resume {kept}" if self._waiting else ""
         return f"The earlier checkpoints are whole, and what has not arrived is kept in {kept}{advice}"
@@ -101,11 +103,11 @@ class Uploads:
                 self._send_small_files()  # first, since a checkpoint is resumed under its config and its split
                 while self._waiting and self._still_owns_folder():
                     first = self._waiting[0]
-                    (self.bucket / first.file.name).upload(first.file)
+                    publish(first.file, self.bucket / first.file.name)
                     first.publish(self.bucket)
                     with self._queueing:
                         self._waiting.popleft().file.unlink()
-                    if self._wake.is_set():  # the log has news too
+                    if self._wake.is_set():  # the log has changed too
                         self._wake.clear()
                         self._send_small_files()
                 self._failure = None
@@ -118,13 +120,13 @@ class Uploads:
         changed = [file for file, version in versions.items() if self._sent.get(file.name) != version]
         if changed and self._still_owns_folder():
             for file in changed:
-                still = shutil.copyfile(file, self.folder / f"{PARTIAL_PREFIX}upload")  # the events keep growing
-                (self.bucket / file.name).upload(still)
+                snapshot = shutil.copyfile(file, self.folder / f"{PARTIAL_PREFIX}upload")  # the events keep growing
+                publish(snapshot, self.bucket / file.name)
                 self._sent[file.name] = versions[file]
 
     def _still_owns_folder(self) -> bool:
         signature = self.bucket / _OWNER_FILE
-        self._is_displaced |= bool(self._owner) and signature.is_file() and signature.read_text() != self._owner
+        self._is_displaced |= bool(self._owner) and is_file(signature) and read_text(signature) != self._owner
         return not self._is_displaced
 
     def _drop_outdated(self) -> None:

@@ -8,27 +8,27 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from upath import UPath
 
 from training.options import RunOptions
 from util.errors import RunError
 from util.files import PARTIAL_PREFIX, replacing
-from util.storage import Location
+from util.storage import is_file, move, names_in, publish
 
 LAST, BEST = "checkpoint-last.pth", "checkpoint-best.pth"
 PREVIOUS = f"{LAST}.bak"
-Folder = TypeVar("Folder", Path, Location)
 
 
-def numbered(folder: Folder) -> dict[int, Folder]:
+def numbered(folder: UPath) -> dict[int, UPath]:
     """Oldest first."""
-    return {epoch: folder / name for epoch, name in _numbered(Location(folder).names())}
+    return {epoch: folder / name for epoch, name in _numbered(names_in(folder))}
 
 
-def newest_first(folder: Folder) -> list[Folder]:
-    names: list[str] = Location(folder).names()
+def newest_first(folder: UPath) -> list[UPath]:
+    names = names_in(folder)
     candidates = [LAST, PREVIOUS, *(name for _, name in reversed(_numbered(names))), BEST]
     return [folder / name for name in candidates if name in names]
 
@@ -38,7 +38,7 @@ def _numbered(names: Iterable[str]) -> list[tuple[int, str]]:
 
 
 class Save:
-    """A whole checkpoint on the disk, on its way to its names: the last one's, and `also`."""
+    """A written checkpoint that has yet to get its names: checkpoint-last.pth, and those in `also`."""
 
     def __init__(self, file: Path, also: list[str], options: RunOptions) -> None:
         self.file, self.also, self._options = file, also, options
@@ -46,32 +46,32 @@ class Save:
         shifts = reversed(list(itertools.pairwise(bests))) if BEST in also else ()
         self._copies = [*shifts, *((file.name, name) for name in also), (LAST, PREVIOUS)]
 
-    def publish(self, folder: Location) -> None:
+    def publish(self, folder: UPath) -> None:
         """`folder` holds the file. After a failure it goes on where it was, so no half-made file is ever copied."""
         while self._copies:
             source, target = (folder / name for name in self._copies[0])
             if source.name == self.file.name:
-                source.copy_to(target)  # a link would share the original's damage
+                publish(source, target)  # a link would share the original's damage
             else:
                 _duplicate(source, target)
             del self._copies[0]
         # The last one is named last: a run resumed from it finds everything else from that step in place.
-        (folder / self.file.name).move_to(folder / LAST)
+        move(folder / self.file.name, folder / LAST)
         keep_last, keep_every = self._options.keep_last, self._options.keep_every
         for epoch, old in [] if keep_last is None else list(reversed(numbered(folder).items()))[keep_last:]:
             if not (keep_every and (epoch + 1) % keep_every == 0):
-                old.remove()
+                old.unlink(missing_ok=True)
 
 
-def _duplicate(file: Location, second: Location) -> None:
+def _duplicate(file: UPath, second: UPath) -> None:
     """For a file that is about to be replaced. Renaming it would leave a moment with no file of its name."""
-    if not file.is_file():
+    if not is_file(file):
         return
-    if not file.is_remote:
-        with suppress(OSError), replacing(Path(second.url)) as partial:  # not every file system has links
-            os.link(file.url, partial)
+    if not file.protocol:
+        with suppress(OSError), replacing(Path(str(second))) as partial:  # not every file system has links
+            os.link(str(file), partial)
             return
-    file.copy_to(second)
+    publish(file, second)
 
 
 class CheckpointWriter:
@@ -120,7 +120,7 @@ class CheckpointWriter:
             if self._upload:
                 self._upload(save)
             else:
-                save.publish(Location(self.folder))
+                save.publish(UPath(self.folder))
         except (OSError, RuntimeError) as error:
             file.unlink(missing_ok=True)
             cause = error.__context__ if isinstance(error.__context__, OSError) else error

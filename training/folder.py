@@ -5,24 +5,22 @@ import itertools
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from upath import UPath
 
+from models.formats.remote import as_path
 from training.bucket import Uploads
 from training.checkpoints import LAST, newest_first
 from training.options import RunOptions
-from training.resuming import BATCH_OPTIONS as BATCH_OPTIONS
-from training.resuming import DEFAULT_PARENT as DEFAULT_PARENT
-from training.resuming import changed_options as changed_options
-from training.resuming import earlier_folder, named_checkpoint, newest_whole
+from training.resuming import DEFAULT_PARENT, earlier_folder, named_checkpoint, newest_whole
 from util import misc
 from util.config import AUTOMATIC
 from util.errors import UsageError
 from util.files import PARTIAL_PREFIX
-from util.storage import Location
+from util.storage import move, names_in, publish, writing
 
 LOCK_SECONDS = 6  # a killed run's loader workers hold its lock for up to 5 more
 RESULTS, FAILURE = "results.json", "failure.json"
@@ -34,19 +32,16 @@ class RunFolder:
 
     def __init__(self, options: RunOptions, recipe: str) -> None:
         self._options, self._held = options, ExitStack()
-        self._went_back = False
+        self._last_is_damaged = False
         self.uploads: Uploads | None = None
         self._event_uploads: Uploads | None = None
         try:
-            self.place, self.path, self.checkpoint = misc.on_master(lambda: self._claim(recipe))
+            place, self.path, checkpoint = misc.on_master(lambda: self._claim(recipe))
+            self.place, self.resume_from = as_path(place), as_path(checkpoint) if checkpoint else None
             self._check_other_hosts()
         except BaseException:
             self.release()
             raise
-
-    @property
-    def resume_from(self) -> Path | Location | None:
-        return self.checkpoint if not self.checkpoint or self.checkpoint.is_remote else Path(self.checkpoint.url)
 
     @property
     def events(self) -> Path:
@@ -62,31 +57,32 @@ class RunFolder:
         with _writing(self.place):
             if self.uploads:
                 self.uploads.take_over()
-            for name in self.place.names():
+            for name in names_in(self.place):
                 if name.startswith(PARTIAL_PREFIX) or name == FAILURE:
-                    (self.place / name).remove()
-                elif name == LAST and self._went_back:  # or the next save would make it the one before the last
-                    (self.place / name).move_to(self.place / f"{name}.damaged")
+                    (self.place / name).unlink(missing_ok=True)
+                elif name == LAST and self._last_is_damaged:  # or the next save would make it the one before the last
+                    move(self.place / name, self.place / f"{name}.damaged")
                 elif name == RESULTS:
-                    (self.place / name).move_to(self.place / f"{name}.bak")
+                    move(self.place / name, self.place / f"{name}.bak")
 
     def release(self) -> None:
         self._held.close()
 
-    def _claim(self, recipe: str) -> tuple[Location, Path, Location | None]:
+    def _claim(self, recipe: str) -> tuple[str, Path, str | None]:
+        """`place`, `path` and `resume_from`. URLs go to the other ranks as text: not every UPath can be pickled."""
         options, automatic = self._options, self._options.resume in AUTOMATIC
         checkpoint = None if automatic or not options.resume else named_checkpoint(options.resume)
         named = options.output_dir or (earlier_folder(options, recipe) if automatic else None)
         with _writing(named or DEFAULT_PARENT):
-            run = place = Location(named or _fresh_folder(recipe))
+            run = place = as_path(named or _fresh_folder(recipe))
             job = "eval" if options.eval else "lr_find" if getattr(options, "lr_find", False) else None
-            if job and (newest_first(run) or "log.txt" in run.names()):  # a training run's results stay as they are
-                place = next(free for count in itertools.count(1) if not (free := run / f"{job}-{count}").names())
-            self.uploads = self._stage(place) if place.is_remote else None
-            path = self.uploads.folder if self.uploads else self._lock_on_disk(Path(place.url), is_fresh=not named)
+            if job and (newest_first(run) or "log.txt" in names_in(run)):  # a training run's results stay as they are
+                place = next(free for count in itertools.count(1) if not names_in(free := run / f"{job}-{count}"))
+            self.uploads = self._stage(place) if place.protocol else None
+            path = self.uploads.folder if self.uploads else self._lock_on_disk(Path(str(place)), is_fresh=not named)
             if automatic:
                 checkpoint = newest_whole(run)
-                self._went_back = checkpoint is not None and checkpoint.name != LAST
+                self._last_is_damaged = checkpoint is not None and checkpoint.name != LAST
                 if checkpoint is None:
                     misc.say(f"--resume auto: {run} has no checkpoint yet")
             elif newest_first(place) and not (checkpoint and checkpoint.parent.resolve() == place.resolve()):
@@ -94,10 +90,10 @@ class RunFolder:
                     f"{place} holds another run's checkpoints: continue it with --resume auto, "
                     "or choose another --output_dir"
                 )
-        if options.log_dir and Location(options.log_dir).is_remote:
+        if options.log_dir and as_path(options.log_dir).protocol:
             with _writing(options.log_dir):
-                self._event_uploads = self._stage(Location(options.log_dir), f"events of {place.resolve()}")
-        return place, path, checkpoint
+                self._event_uploads = self._stage(as_path(options.log_dir), f"events of {place.resolve()}")
+        return str(place), path, str(checkpoint) if checkpoint else None
 
     def _lock_on_disk(self, folder: Path, is_fresh: bool) -> Path:
         is_new = is_fresh or not folder.exists()
@@ -107,8 +103,8 @@ class RunFolder:
             self._held.callback(_remove_if_unused, folder)
         return folder
 
-    def _stage(self, bucket: Location, purpose: str = "") -> Uploads:
-        if set("*[") & set(bucket.url):  # it would move and delete other files than those that are meant
+    def _stage(self, bucket: UPath, purpose: str = "") -> Uploads:
+        if set("*[") & set(str(bucket)):  # it would move and delete other files than those that are meant
             raise UsageError(f"fsspec takes a * or a [ in {bucket} for a pattern: name the folder without them")
         digest = hashlib.sha256(f"{bucket.resolve()}{purpose}".encode()).hexdigest()[:16]
         folder = self._options.cache_path / "uploads" / digest
@@ -118,8 +114,8 @@ class RunFolder:
         folder.mkdir()
         trial = folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}"
         trial.touch()
-        (bucket / trial.name).upload(trial)  # so that a missing permission shows now, and not at the first save
-        (bucket / trial.name).remove()
+        publish(trial, bucket / trial.name)  # so that a missing permission shows now, and not at the first save
+        (bucket / trial.name).unlink(missing_ok=True)
         uploads = Uploads(folder, bucket, self._options)
         self._held.callback(uploads.close)
         return uploads
@@ -138,7 +134,7 @@ class RunFolder:
         advice = "keep the run on a shared file system, or in a bucket, as in --output_dir gs://bucket/run"
         if isinstance(self.resume_from, Path) and not misc.vote(self.resume_from.exists(), "all"):
             raise UsageError(f"not every host can read {self.resume_from}: {advice}")
-        if not self.place.is_remote:
+        if not self.place.protocol:
             trial = misc.on_master(self._touch_new_file)
             is_shared = misc.vote(trial.exists(), "all")
             if misc.is_main_process():
@@ -152,14 +148,8 @@ class RunFolder:
         return trial
 
 
-@contextmanager
-def _writing(folder: object) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a bucket's driver may raise anything
-        if hasattr(error, "exit_status"):
-            raise
-        raise UsageError(f"cannot write to the output folder {folder}: {str(error) or type(error).__name__}") from None
+def _writing(folder: object) -> AbstractContextManager[None]:
+    return writing(f"the output folder {folder}")
 
 
 def _remove_if_unused(folder: Path) -> None:
@@ -170,7 +160,7 @@ def _remove_if_unused(folder: Path) -> None:
             folder.rmdir()
 
 
-def _fresh_folder(recipe: str) -> Path:
+def _fresh_folder(recipe: str) -> UPath:
     stem = f"{recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         with suppress(FileExistsError):

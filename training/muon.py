@@ -1,6 +1,10 @@
-"""Muon (Jordan 2024) for a network's hidden layers, scaled to take AdamW's rate and decay (Liu et al. 2025)."""
+"""Muon (Jordan 2024) for a network's hidden layers, scaled to take AdamW's rate and decay (Liu et al. 2025).
+
+PyTorch's Muon takes matrices only, and no other parameters beside them.
+"""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -56,10 +60,8 @@ def _update_matrices(optimizer: Optimizer, hidden: set[Tensor]) -> None:
         count = max(1, _STACK_ELEMENTS // shape.numel())
         for start in range(0, len(alike), count):
             weights, directions, rates = zip(*alike[start : start + count], strict=True)
-            updates = _orthogonalised(torch.stack([whole(direction).flatten(1) for direction in directions]))
-            for weight, update, rate in zip(weights, updates.unbind(), rates, strict=True):
-                update = update.reshape(shape) * rate
-                weight.sub_(misc.backend().like(update, weight) if hasattr(weight, "placements") else update)
+            for weight, update, rate in zip(weights, orthogonalised(directions, _ITERATIONS), rates, strict=True):
+                weight.sub_(update * rate)
 
 
 def _nesterov(optimizer: Optimizer, weight: Tensor, overflows: Tensor | None) -> Tensor:
@@ -73,23 +75,30 @@ def _nesterov(optimizer: Optimizer, weight: Tensor, overflows: Tensor | None) ->
     return gradient.lerp_(mean.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
 
 
-def _orthogonalised(matrices: Tensor) -> Tensor:
-    """Newton-Schulz steps on [count, rows, columns], which draw the singular values towards 1."""
+def orthogonalised(directions: Sequence[Tensor], iterations: int) -> list[Tensor]:
+    """For tensors of one shape, each taken as a matrix with a row for each output. Sharded ones stay sharded."""
+    matrices = _newton_schulz(torch.stack([whole(direction).flatten(1) for direction in directions]), iterations)
+    updates = zip(matrices.reshape(-1, *directions[0].shape).unbind(), directions, strict=True)
+    return [misc.backend().like(update, old) if hasattr(old, "placements") else update for update, old in updates]
+
+
+def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
+    """On [count, rows, columns]. It keeps the singular vectors, and draws the singular values towards 1."""
     if matrices.shape[1] > matrices.shape[2]:
-        return _orthogonalised(matrices.mT).mT
+        return _newton_schulz(matrices.mT, iterations).mT
     x = matrices / matrices.square().sum(dim=(1, 2), keepdim=True).sqrt().clamp(min=1e-20)
     if x.is_cpu and x.shape[2] >= 2 * x.shape[1]:  # half the work, but only true fp32 is precise enough for it
-        return _steps_on_the_gram_matrix(x @ x.mT) @ x
-    for _ in range(_ITERATIONS):
+        return _steps_on_the_gram_matrix(x @ x.mT, iterations) @ x
+    for _ in range(iterations):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return x
 
 
-def _steps_on_the_gram_matrix(gram: Tensor) -> Tensor:
+def _steps_on_the_gram_matrix(gram: Tensor, iterations: int) -> Tensor:
     """Each step multiplies by a polynomial of the Gram matrix. This is the product of them all."""
     factors: list[Tensor] = []
-    for _ in range(_ITERATIONS):
+    for _ in range(iterations):
         gram = factors[-1] @ gram @ factors[-1] if factors else gram
         factors.append(torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C))
         factors[-1].diagonal(dim1=1, dim2=2).add_(_A)

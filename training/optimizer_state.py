@@ -11,36 +11,43 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from util import misc
 from util.errors import UsageError
 
-EVOLVED = "evolved"  # an entry beside an optimizer's `state` and `param_groups`
+CHANGED_GROUP_KEYS = "changed_group_keys"  # an entry beside an optimizer's `state` and `param_groups`
+EVOLVED = CHANGED_GROUP_KEYS  # TRANSITIONAL
 
 
 class GroupSettings:
-    """A param group holds settings, and may hold state too, as Prodigy's does. State is what has changed since now."""
+    """A param group may hold state beside its settings, as Prodigy's does. A key whose value changes is state."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer, self.first = optimizer, deepcopy([_settings(group) for group in optimizer.param_groups])
+        self.optimizer, self.initial = optimizer, deepcopy([_settings(group) for group in optimizer.param_groups])
 
-    def evolved(self) -> list[list[str]]:
+    def changed_group_keys(self) -> list[list[str]]:
         return [
             [key for key, value in _settings(group).items() if key not in first or _differs(value, first[key])]
-            for group, first in zip(self.optimizer.param_groups, self.first, strict=False)
+            for group, first in zip(self.optimizer.param_groups, self.initial, strict=False)
         ]
 
-    def rehearse_for(self, saved: dict[str, Any]) -> None:
-        """Only the optimizer knows where it keeps a factored or scalar moment, so it makes one step's state to copy.
+    def init_state_with_dummy_step(self, saved: dict[str, Any]) -> None:
+        """A step shows on which device, and how sharded, the optimizer keeps a factored or scalar moment.
 
-        That step spoils the weights: load them after it.
+        That step changes the weights: load them after it.
         """
-        if EVOLVED not in saved or all(_is_usual(saved["state"].get(n, {}), p) for n, p in enumerate(self._trained())):
+        if CHANGED_GROUP_KEYS not in saved:  # the original programs'
+            return
+        if all(_has_parameters_shape(saved["state"].get(n, {}), p) for n, p in enumerate(self._trained())):
             return
         for parameter in self._trained():
             parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
         self.optimizer.step()
         self.optimizer.zero_grad()
-        for group, first, kept in zip(self.optimizer.param_groups, self.first, saved[EVOLVED], strict=False):
+        for group, first, kept in zip(
+            self.optimizer.param_groups, self.initial, saved[CHANGED_GROUP_KEYS], strict=False
+        ):
             for key in _settings(group).keys() - kept:
                 del group[key]
             group.update({key: deepcopy(value) for key, value in first.items() if key not in kept})
+
+    evolved, rehearse_for = changed_group_keys, init_state_with_dummy_step  # TRANSITIONAL
 
     def _trained(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -50,7 +57,7 @@ def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any], name: str) ->
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     if all(parameter.ndim == 0 for parameter in parameters[len(numbers) :]):
-        del parameters[len(numbers) :]  # the first release did not train scalars, which come last
+        del parameters[len(numbers) :]  # scalars come last, and a checkpoint may have no state for them
     if len(numbers) != len(parameters):
         raise UsageError(f"the checkpoint's {name} is for {len(numbers)} tensors, and this run has {len(parameters)}")
 
@@ -58,11 +65,11 @@ def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any], name: str) ->
     own = {}
     for place, (number, parameter) in enumerate(zip(numbers, parameters, strict=True)):
         if moments := saved["state"].get(number):
-            if EVOLVED not in saved and not _is_usual(moments, parameter):  # the original programs', perhaps
+            if CHANGED_GROUP_KEYS not in saved and not _has_parameters_shape(moments, parameter):
                 raise UsageError(f"the checkpoint's {name} orders its tensors otherwise than this recipe does")
             state[place] = own[parameter] = _placed_moments(moments, parameter, optimizer)
     groups = optimizer.state_dict()["param_groups"]
-    for group, then, keys in zip(groups, saved["param_groups"], saved.get(EVOLVED, ()), strict=False):
+    for group, then, keys in zip(groups, saved["param_groups"], saved.get(CHANGED_GROUP_KEYS, ()), strict=False):
         group.update({key: _placed(then[key], group.get(key), parameters[0].device) for key in keys})
 
     optimizer.load_state_dict(saved | {"state": state, "param_groups": groups})
@@ -71,14 +78,14 @@ def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any], name: str) ->
 
 
 def _placed_moments(moments: dict[str, Any], parameter: Tensor, optimizer: Optimizer) -> dict[str, Any]:
-    rehearsed, placed = optimizer.state.get(parameter, {}), {}
+    initial, placed = optimizer.state.get(parameter, {}), {}
     for key, value in moments.items():
         if key == "step" and isinstance(optimizer, torch.optim.Adam):  # the original programs counted in an int
             placed[key] = torch.tensor(float(value), device=parameter.device if optimizer.defaults["fused"] else "cpu")
         else:
             usual = torch.zeros(()) if key == "step" else parameter
-            is_own = key in rehearsed and getattr(value, "shape", None) != parameter.shape
-            placed[key] = _placed(value, rehearsed[key] if is_own else usual, parameter.device)
+            is_own = key in initial and getattr(value, "shape", None) != parameter.shape
+            placed[key] = _placed(value, initial[key] if is_own else usual, parameter.device)
     return placed
 
 
@@ -95,7 +102,7 @@ def _placed(value: Any, example: Any, device: torch.device) -> Any:
     return tree_map_only(Tensor, place, value)
 
 
-def _is_usual(moments: dict[str, Any], parameter: Tensor) -> bool:
+def _has_parameters_shape(moments: dict[str, Any], parameter: Tensor) -> bool:
     leaves = tree_leaves({key: value for key, value in moments.items() if key != "step"})
     return all(leaf.shape == parameter.shape for leaf in leaves if isinstance(leaf, Tensor))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from models.registry import Registry
 from models.transfer import summarise
-from training.muon import with_muon
+from training.muon import orthogonalised, with_muon
 from util import misc
 from util.backends.eager import whole
 from util.errors import UsageError
@@ -62,7 +62,7 @@ def decay_groups(model: nn.Module, weight_decay: float) -> Groups:
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
     ]
-    if scalars := [p for p in trained if p.ndim == 0]:  # last, so that older checkpoints number the others alike
+    if scalars := [p for p in trained if p.ndim == 0]:  # last, so that the others keep the original programs' numbers
         groups.append({"params": scalars, "weight_decay": 0.0})
     return groups
 
@@ -190,8 +190,10 @@ class LARS(_WithVelocity):
 
 
 class Muon(_WithVelocity):
-    """Nesterov SGD. In groups marked `orthogonal`, each update is orthogonalised and each filter bank kept at unit
-    norm a filter (Jordan 2024). PyTorch's Muon takes matrices only, and no other parameters beside them."""
+    """The CIFAR recipe's: Nesterov SGD, where `with_muon` builds on AdamW.
+
+    In groups marked `orthogonal`, updates are Muon's, and filters are kept at unit norm on average (Jordan 2024).
+    """
 
     _velocity_name = "momentum_buffer"
 
@@ -204,20 +206,8 @@ class Muon(_WithVelocity):
         update = gradient + group["momentum"] * velocity
         if group["orthogonal"]:
             parameter.mul_(len(parameter) ** 0.5 / whole(parameter.norm()))
-            update = orthogonalised(whole(update).flatten(1)).view(parameter.shape)
-            update = misc.backend().like(update, parameter) if hasattr(parameter, "placements") else update
+            [update] = orthogonalised([update], iterations=3)
         parameter.sub_(update * lr)
-
-
-def orthogonalised(matrix: Tensor, iterations: int = 3) -> Tensor:
-    """Newton-Schulz steps, which keep the singular vectors and draw the singular values towards 1."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T, iterations).T.contiguous()
-    x = matrix / (matrix.norm() + 1e-12)
-    for _ in range(iterations):
-        gram = x @ x.T
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.7750 * gram) @ x
-    return x
 
 
 def _buffer(optimizer: torch.optim.Optimizer, parameter: Tensor, name: str) -> Tensor:

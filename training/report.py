@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from upath import UPath
 
 from evaluation.plots import plot_curves
+from models.formats.migration import FORMAT_VERSION
 from training.folder import FAILURE, RESULTS
-from training.opening import opening_lines as opening_lines
 from training.options import RunOptions
 from util import misc
 from util.config import to_yaml
 from util.errors import Diverged, UsageError
 from util.files import to_json, write_picture, write_text
 from util.options import plain_values
-from util.storage import Location
+from util.storage import is_file, read_text
 
 ROOT = Path(__file__).resolve().parent.parent
 # So that `--config config.yaml` starts a run of its own, and a run's folder never names code to import.
@@ -30,11 +31,9 @@ NOT_SAVED = ("output_dir", "log_dir", "resume", "start_epoch", "plugin")
 class Report:
     """`place` and `events` differ from `folder` for a run in a bucket: see `RunFolder`."""
 
-    def __init__(
-        self, folder: Path, options: RunOptions, place: Location | None = None, events: Path | None = None
-    ) -> None:
+    def __init__(self, folder: Path, options: RunOptions, place: UPath, events: Path) -> None:
         self.folder, self.options = folder, options
-        self._place, self._events = place or Location(folder), events or options.log_dir or folder
+        self._place, self._events = place, events
         self._board: Any = None
         self._wandb: Any = None
 
@@ -57,9 +56,9 @@ class Report:
         except ImportError:
             raise UsageError("--wandb needs the `wandb` extra: pip install wandb") from None
         id_file = self._place / "wandb-id.txt"  # a resumed run continues its own curves
-        known = id_file.read_text() if id_file.is_file() else None
+        known = read_text(id_file) if is_file(id_file) else None
         name, project = self._place.name, self.options.wandb_project
-        records = None if self._place.is_remote else self.folder  # a bucket's local folder does not last
+        records = None if self._place.protocol else self.folder  # a bucket's local folder does not last
         try:
             self._wandb = wandb.init(project=project, name=name, dir=records, config=config, id=known, resume="allow")
         except wandb.Error as error:
@@ -83,7 +82,7 @@ class Report:
             self._wandb.log({name: wandb.Image(picture), "epoch_1000x": position})
 
     def write_config(self) -> None:
-        write_text(self.folder / "config.yaml", to_yaml(self._config()))
+        write_text(self.folder / "config.yaml", to_yaml({"format_version": FORMAT_VERSION} | self._config()))
 
     def write_log(self, history: list[dict[str, Any]]) -> None:
         write_text(self.folder / "log.txt", "".join(map(to_json, history)))

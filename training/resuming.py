@@ -3,24 +3,25 @@
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+from upath import UPath
 
 from data_pipeline.loaders import TrainLoader
 from models.errors import ModelError
-from models.formats.files import is_url, locate, verify
+from models.formats.files import locate, verify
+from models.formats.migration import ADDED_OPTIONS, migrate_run
+from models.formats.remote import as_path, is_url
 from training.checkpoints import newest_first
 from training.options import RunOptions
-from training.released import continue_as_begun
 from training.state import TrainingState
 from util import misc
-from util.config import read_config
-from util.config_files import reading
+from util.config_files import read_mapping
 from util.errors import UsageError
 from util.options import plain_values, specs
-from util.storage import Location
+from util.storage import is_file, reading
 
-DEFAULT_PARENT = Path("output_dir")
+DEFAULT_PARENT = UPath("output_dir")
 BATCH_OPTIONS = {"batch_size", "effective_batch_size", "accum_iter"}
 
 
@@ -33,10 +34,14 @@ class Progress:
     training_images: int
     sums: dict[str, list[float]]
     history: list[dict[str, Any]]
-    figures: dict[str, Any]
+    metrics: dict[str, Any]
     evaluated_at: int
     best: dict[str, Any]
     skipped: int
+
+    @property
+    def figures(self) -> dict[str, Any]:  # TRANSITIONAL
+        return self.metrics
 
     def changes(self, images_per_step: int, training_images: int) -> list[str]:
         pairs = {
@@ -47,7 +52,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Place:
+class ResumePoint:
     epoch: int
     epoch_step: int
     step: int
@@ -61,18 +66,20 @@ def resume(
     options: RunOptions,
     state: TrainingState,
     loader: TrainLoader,
-) -> Place:
+) -> ResumePoint:
     """Loads `state`, says what differs from the run that saved it, and finds that run's place in this one's epochs."""
-    if checkpoint.get("recipe", recipe) != recipe or not state.can_resume_from(checkpoint):
+    is_ours = "recipe" in checkpoint  # or else the original programs', which kept only an epoch
+    if (is_ours and checkpoint["recipe"] != recipe) or not state.can_resume_from(checkpoint):
         raise UsageError(
             f"{source} is not a training checkpoint of {recipe}: "
             "to start a new run from its weights, use --init or --finetune"
         )
-    _require_same_optimizer(saved_options(checkpoint), options, source)
+    saved = saved_options(checkpoint, type(options)) if is_ours else _original_options(checkpoint, options)
+    _require_same_optimizer(saved, options, source)
     state.load(checkpoint)
-    epoch, epoch_step, changes = checkpoint["epoch"] + 1, 0, changed_options(saved_options(checkpoint), options)
-    step = checkpoint.get("step", epoch * loader.steps_per_epoch)
-    progress = Progress(**checkpoint["progress"]) if checkpoint.get("progress") else None
+    epoch, epoch_step, changes = checkpoint["epoch"] + 1, 0, changed_options(saved, options)
+    step = checkpoint["step"] if is_ours else epoch * loader.steps_per_epoch
+    progress = Progress(**checkpoint["progress"]) if is_ours and checkpoint["progress"] else None
     if progress:
         changes += progress.changes(loader.images_per_step, len(loader.images))
         if progress.epoch_step is not None:
@@ -81,12 +88,36 @@ def resume(
     misc.say(f"resumed: {source}, at epoch {epoch} after step {step}")
     if changes:
         misc.warn(f"these differ from the checkpoint's, and change the run: {'; '.join(changes)}")
-    return Place(epoch, epoch_step, step, progress)
+    return ResumePoint(epoch, epoch_step, step, progress)
 
 
-def saved_options(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def saved_options(checkpoint: dict[str, Any], options_class: type = RunOptions) -> dict[str, Any]:
+    """Of a checkpoint of ours. It has every option of the class: one that is newer than the run has its default."""
+    return default_options(options_class) | checkpoint["args"]
+
+
+def default_options(options_class: type) -> dict[str, Any]:
+    """As plain values."""
+    defaults = {name: spec.default for name, spec in specs(options_class).items()}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in defaults.items()}
+
+
+def _original_options(checkpoint: dict[str, Any], options: RunOptions) -> dict[str, Any]:
+    """The original programs saved a Namespace, and had no choice of optimizer. What they lack is no change."""
     args = checkpoint.get("args", {})
-    return args if isinstance(args, dict) else vars(args)  # the original programs saved a Namespace
+    fixed = {name: value for name, value in default_options(type(options)).items() if name == "optimizer"}
+    return plain_values(options) | fixed | (args if isinstance(args, dict) else vars(args))
+
+
+def inherit_saved_options(options: Any, saved: dict[str, Any]) -> None:
+    """A run from before an option keeps the value that the migration gave it, unless the user sets another.
+
+    It changes `options` in place, since the recipe holds that object before the checkpoint is read.
+    """
+    defaults = default_options(type(options))
+    for name in ADDED_OPTIONS.keys() & defaults.keys():
+        if getattr(options, name) == defaults[name] and saved[name] == ADDED_OPTIONS[name]:
+            object.__setattr__(options, name, saved[name])
 
 
 def changed_options(saved: dict[str, Any], options: RunOptions) -> list[str]:
@@ -94,41 +125,39 @@ def changed_options(saved: dict[str, Any], options: RunOptions) -> list[str]:
     return [
         f"{name} {saved[name]} -> {value}"
         for name, value in plain_values(options, runtime=False).items()
-        if name in saved and name not in BATCH_OPTIONS and saved[name] != value and [saved[name]] != value
+        if name not in BATCH_OPTIONS and value not in (saved[name], [saved[name]])  # an input_size may be one number
     ]
 
 
 def _require_same_optimizer(saved: dict[str, Any], options: RunOptions, source: object) -> None:
-    if "optimizer" in (now := plain_values(options)):
-        options_class: type = type(options)
-        then = saved.get("optimizer", specs(options_class)["optimizer"].default)  # older ones had no choice
-        if then != now["optimizer"]:
-            raise UsageError(
-                f"{source} was trained with --optimizer {then}, whose state {now['optimizer']} cannot continue: "
-                f"resume with --optimizer {then}, or start a new run from its weights with --init or --finetune"
-            )
+    if (now := getattr(options, "optimizer", None)) and (then := saved["optimizer"]) != now:
+        raise UsageError(
+            f"{source} was trained with --optimizer {then}, whose state {now} cannot continue: "
+            f"resume with --optimizer {then}, or start a new run from its weights with --init or --finetune"
+        )
 
 
-def named_checkpoint(source: str) -> Location:
+def named_checkpoint(source: str) -> UPath:
     """The file that `--resume SOURCE` means. Of a run's folder, that is the newest whole checkpoint."""
+    place = as_path(source)
     if is_url(source):
-        return Location(source)
-    place = Location(source) if Location(source).is_remote else Location(locate(source))
+        return place
+    place = place if place.protocol else as_path(locate(source))
     with reading(place):
-        checkpoint = place if place.is_file() else newest_whole(place)
+        checkpoint = place if is_file(place) else newest_whole(place)
     if checkpoint is None:
         raise UsageError(f"--resume {source}: that folder holds no checkpoint of a run")
     return checkpoint
 
 
-def newest_whole(folder: Location) -> Location | None:
+def newest_whole(folder: UPath) -> UPath | None:
     candidates = newest_first(folder)
     for checkpoint in candidates:
-        copy = locate(checkpoint.url)  # a download that fails is no reason to go back to an older one
+        copy = locate(checkpoint)  # a download that fails is no reason to go back to an older one
         try:
             verify(copy)
         except ModelError as error:
-            misc.warn(f"{str(error).replace(str(copy), checkpoint.url)}. Trying the checkpoint before it")
+            misc.warn(f"{str(error).replace(str(copy), str(checkpoint))}. Trying the checkpoint before it")
         else:
             return checkpoint
     if candidates:
@@ -136,14 +165,26 @@ def newest_whole(folder: Location) -> Location | None:
     return None
 
 
-def earlier_folder(options: RunOptions, recipe: str) -> Path | None:
+def earlier_folder(options: RunOptions, recipe: str) -> UPath | None:
     """For `--resume auto` with no folder: the original programs' default one, or the latest run of these options."""
     if newest_first(DEFAULT_PARENT):
         return DEFAULT_PARENT
     for config in sorted(DEFAULT_PARENT.glob(f"{recipe}-*/config.yaml"), reverse=True):
-        with suppress(UsageError):
-            saved, resumed = plain_values(type(options)(**read_config(type(options), config)[-1])), copy(options)
-            continue_as_begun(resumed, saved)
+        with suppress(UsageError, ModelError):
+            stored, _ = migrate_run(read_mapping(config), {}, config)
+            saved, resumed = read_run_options(type(options), stored), copy(options)
+            inherit_saved_options(resumed, saved)
             if not changed_options(saved, resumed) and newest_first(config.parent):
                 return config.parent
     return None
+
+
+def read_run_options(options_class: type, config: dict[str, Any]) -> dict[str, Any]:
+    """Every option of the class, from a run's migrated config.yaml. A value that cannot be converted stays as it is."""
+    declared, values = specs(options_class), default_options(options_class)
+    for name in config.keys() & declared.keys():
+        values[name] = config[name]
+        with suppress(ValueError, TypeError):
+            value = declared[name].convert(config[name])
+            values[name] = list(value) if isinstance(value, tuple) else value
+    return values

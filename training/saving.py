@@ -10,8 +10,10 @@ from training.options import RunOptions
 from training.state import TrainingState, not_finite
 from util import misc
 from util.errors import NotFinite
+from util.storage import is_file
 
-SAVING_SHARE = 0.01  # of a run's time, for the saves that nobody asked for
+SAVING_SHARE = 0.01  # of a run's time, for the optional saves after each epoch
+_EMPTY_ENTRIES = {"data": None, "progress": None}  # the format has them, whether or not a recipe fills them
 
 
 class Saver:
@@ -20,7 +22,7 @@ class Saver:
     def __init__(self, folder: RunFolder, options: RunOptions) -> None:
         self._folder = folder
         self._writer = CheckpointWriter(folder.path, options, folder.uploads.add_checkpoint if folder.uploads else None)
-        self.last_good = folder.checkpoint
+        self.last_good = folder.resume_from
         self._ended = self._pause = 0.0  # when the latest save let training go on, and for how long it had held it up
 
     def save(self, state: TrainingState, entries: dict[str, Any], also: list[str]) -> None:
@@ -31,7 +33,7 @@ class Saver:
         if broken := misc.broadcast(not_finite(snapshot)):
             raise NotFinite(f"left values that are not finite in the {broken[0]}")
         if misc.is_main_process():
-            self._writer.write(snapshot | entries, also)
+            self._writer.write(_EMPTY_ENTRIES | snapshot | entries, also)
         self.last_good, self._ended = self._folder.place / LAST, time.monotonic()
         self._pause = self._ended - started
 
@@ -62,9 +64,9 @@ class Saver:
 
         def read() -> dict[str, Any] | None:
             self.flush()
-            if not (best := self._folder.place / BEST).is_file():
+            if not is_file(best := self._folder.place / BEST):
                 return None
-            return {name: entry for name, entry in read_file(locate(best.url)).items() if name in state.modules}
+            return {name: entry for name, entry in read_file(locate(best)).items() if name in state.modules}
 
         if (weights := misc.on_master(read)) is None:
             misc.warn(f"{self._folder.place / BEST} is missing, so the run ends on its last weights")

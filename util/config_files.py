@@ -1,16 +1,17 @@
 """Reading YAML and JSON configs. Scalars stay text, so `1e-3` and `32_64` mean what the option's type says."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
+from upath import UPath
 
-from models.formats.files import is_url
-from models.formats.remote import is_remote
+from models.errors import ModelError
+from models.formats.migration import migrate_config
+from models.formats.remote import as_path
 from util.errors import UsageError, did_you_mean
-from util.storage import Location
+from util.storage import file_beside as file_beside  # TRANSITIONAL
+from util.storage import is_file, read_start, reading
 from util.text import decode
 
 SHIPPED = Path(__file__).resolve().parent.parent / "configs"
@@ -18,64 +19,35 @@ MAX_BYTES = 1 << 20
 MAX_NESTING = 16
 _MAX_VALUES = 20_000
 MAX_BASES = 64
-File = Path | Location
 
 
-def find_config(name: str | File, *, beside: File | None = None, family: str = "") -> File:
+def find_config(name: str | Path | UPath, *, beside: UPath | None = None, family: str = "") -> UPath:
     """A file of the user's, or a shipped one named `configs/mae/cifar10.yaml`, `mae/cifar10` or `cifar10`."""
-    places = _places(str(name), beside or Path(), family)
+    places = _places(str(name), beside or UPath(), family)
     for place in places:
-        for path in (place, type(place)(f"{place}.yaml")):
+        for path in (place, as_path(f"{place}.yaml")):
             with reading(path):
-                if path.is_file():
+                if is_file(path):
                     return path
     shipped = [str(path.relative_to(SHIPPED.parent)) for path in SHIPPED.rglob("*.yaml")]
     shipped += [path.stem for path in (SHIPPED / family).glob("*.yaml")]
     raise UsageError(f"there is no config file {places[0]}.{did_you_mean(str(name), shipped)}")
 
 
-def _places(name: str, beside: File, family: str) -> list[File]:
-    if is_remote(name):
-        return [as_file(name)]
+def _places(name: str, beside: UPath, family: str) -> list[UPath]:
+    if as_path(name).protocol:
+        return [as_path(name)]
     portable = Path(name.replace("\\", "/")).expanduser()
-    own = portable if portable.is_absolute() else as_file(beside)
-    for part in () if portable.is_absolute() else portable.parts:
-        own = own.parent if part == ".." and isinstance(own, Location) else own / part  # buckets have no `..`
-    return [own, SHIPPED.parent / portable, SHIPPED / portable, SHIPPED / family / portable]
+    own = as_path(portable) if portable.is_absolute() else beside / portable.as_posix()
+    shipped = [SHIPPED.parent / portable, SHIPPED / portable, SHIPPED / family / portable]
+    return [own.resolve() if own.protocol else own, *map(as_path, shipped)]  # buckets have no `..`
 
 
-def as_file(name: str | File) -> File:
-    """A `Path` on a disk, and a `Location` at a URL."""
-    place = Location(name)
-    return place if place.is_remote else Path(place.url)
-
-
-@contextmanager
-def reading(place: File) -> Iterator[None]:
-    """A bucket's driver may raise anything: this makes it one message that names the place."""
-    try:
-        yield
-    except Exception as error:
-        if hasattr(error, "exit_status"):
-            raise
-        raise UsageError(f"cannot read {place}: {str(error) or type(error).__name__}") from None
-
-
-def file_beside(source: str, name: str) -> Location | None:
-    """A file of the run which a checkpoint or a folder belongs to, if it is there."""
-    if is_url(source):  # a web server has no folders to look in
-        return None
-    place = Location(source)
-    with reading(place):
-        file = (place.parent if place.is_file() else place) / name
-        return file if file.is_file() else None
-
-
-def read_mapping(path: str | File, *, aliases: bool = True) -> dict[str, Any]:
+def read_mapping(path: str | Path | UPath, *, aliases: bool = True) -> dict[str, Any]:
     """The file's keys, with values that are text, lists or mappings. Nothing in it is executed."""
-    path = as_file(path)
+    path = as_path(path)
     with reading(path):
-        raw = Location(path).read_bytes(MAX_BYTES + 1)
+        raw = read_start(path, MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the {MAX_BYTES >> 20} MB that a config may be")
     text = decode(raw, path).replace(":\N{NO-BREAK SPACE}", ": ")  # as pasted from a web page
@@ -97,7 +69,7 @@ def read_mapping(path: str | File, *, aliases: bool = True) -> dict[str, Any]:
     return _plain(node, path)
 
 
-def _refuse_excess(text: str, path: File, aliases: bool) -> None:
+def _refuse_excess(text: str, path: UPath, aliases: bool) -> None:
     """Reads only as far as the first limit that is passed, and expands no alias."""
     depth, values, expanded = 0, 0, len(text)
     lengths: dict[str | None, int | None] = {}  # by anchor; None for a list or a mapping
@@ -120,7 +92,7 @@ def _refuse_excess(text: str, path: File, aliases: bool) -> None:
             raise UsageError(f"{path} holds more than the {_MAX_VALUES:,} values that a config may")
 
 
-def _plain(node: yaml.Node, path: File) -> Any:
+def _plain(node: yaml.Node, path: UPath) -> Any:
     where = f"{path}, line {node.start_mark.line + 1}"
     if not node.tag.endswith((":str", ":seq", ":map", ":int", ":float", ":bool")):
         raise UsageError(f"{where}: a config holds plain values, not the tag {node.tag}")
@@ -141,16 +113,19 @@ def _plain(node: yaml.Node, path: File) -> Any:
     return mapping
 
 
-def read_with_bases(path: str | File) -> list[tuple[File, dict[str, Any]]]:
+def read_with_bases(path: str | Path | UPath) -> list[tuple[UPath, dict[str, Any]]]:
     """The files that `base:` names, depth first, and then the file itself: later ones win."""
-    layers: list[tuple[File, dict[str, Any]]] = []
+    layers: list[tuple[UPath, dict[str, Any]]] = []
 
-    def visit(file: File, chain: tuple[File, ...]) -> None:
+    def visit(file: UPath, chain: tuple[UPath, ...]) -> None:
         if file.resolve() in [link.resolve() for link in chain]:
             raise UsageError(f"{chain[-1]}: base makes a cycle: {' -> '.join(map(str, (*chain, file)))}")
         if len(layers) + len(chain) > MAX_BASES:
             raise UsageError(f"{path}: base leads to more than {MAX_BASES} files")
-        mapping = read_mapping(file)
+        try:
+            mapping = migrate_config(read_mapping(file), file)
+        except ModelError as error:
+            raise UsageError(str(error)) from None
         bases = mapping.pop("base", [])
         for base in bases if isinstance(bases, list) else filter(None, [bases]):
             try:
@@ -160,5 +135,5 @@ def read_with_bases(path: str | File) -> list[tuple[File, dict[str, Any]]]:
             visit(found, (*chain, file))
         layers.append((file, mapping))
 
-    visit(as_file(path), ())
+    visit(as_path(path), ())
     return layers

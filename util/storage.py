@@ -1,130 +1,134 @@
-"""One way to name a file or folder, on a disk or at an fsspec URL."""
+"""Files on a disk or in a bucket, where `UPath`'s own methods are not safe enough for a run.
 
-import os
+Its `is_file` and `iterdir` take a failing connection for a missing file, which would start a run again from nothing.
+"""
+
 import shutil
-from contextlib import suppress
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
-from models.formats.remote import file_system, is_remote
+from upath import UPath
+from upath.extensions import ProxyUPath
+
+from models.formats.remote import as_path, is_url
+from util.errors import RunError, UsageError
 from util.files import PARTIAL_PREFIX, replacing
 
 
-@dataclass(frozen=True, order=True, init=False)
-class Location:
-    """A few of `Path`'s methods. A missing file raises `FileNotFoundError`; a driver may raise anything else."""
+def is_file(path: UPath) -> bool:
+    path.fs.invalidate_cache()  # another host may have written since
+    try:
+        return path.fs.info(path.path)["type"] == "file"
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
-    url: str
 
-    def __init__(self, source: "str | os.PathLike[str] | Location") -> None:
-        name = str(source).removeprefix("file://")
-        object.__setattr__(self, "url", name.rstrip("/") if is_remote(name) else str(Path(name).expanduser()))
+def names_in(folder: UPath) -> list[str]:
+    """Sorted. A folder that does not exist holds nothing, as in a bucket."""
+    folder = folder.resolve()
+    folder.fs.invalidate_cache()
+    try:
+        entries = {entry.strip("/") for entry in folder.fs.ls(folder.path, detail=False)} - {folder.path.strip("/")}
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(entry.rpartition("/")[2] for entry in entries)
 
-    def __str__(self) -> str:
-        return self.url
 
-    def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.url}/{name}")
+def file_beside(source: str, name: str) -> UPath | None:
+    """A file of the run which a checkpoint or a folder belongs to, if it is there."""
+    if is_url(source):  # a web server has no folders to look in
+        return None
+    path = as_path(source)
+    with reading(path):
+        file = (path.parent if is_file(path) else path) / name
+        return file if is_file(file) else None
 
-    @property
-    def is_remote(self) -> bool:
-        return is_remote(self.url)
 
-    @property
-    def name(self) -> str:
-        return Path(self.url).name
+def read_start(file: UPath, size: int) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(size)
 
-    @property
-    def parent(self) -> "Location":
-        return Location(self.url.rpartition("/")[0] if self.is_remote else Path(self.url).parent)
 
-    def resolve(self) -> "Location":
-        """The same for every spelling of one place."""
-        if not self.is_remote:
-            return Location(Path(self.url).resolve())
-        system, path = file_system(self.url)
-        return Location(system.unstrip_protocol(path))
+def read_text(file: UPath) -> str:
+    return file.read_bytes().decode("utf-8", "surrogateescape")  # it may list file names that are not UTF-8
 
-    def is_file(self) -> bool:
-        if not self.is_remote:
-            return Path(self.url).is_file()
-        system, path = file_system(self.url)
+
+def publish(source: Path | UPath, target: UPath) -> None:
+    """Copies a file from the disk, or within one bucket. The copy gets its name only once it is whole."""
+    if not target.protocol:
+        with replacing(Path(str(target))) as file:
+            shutil.copyfile(str(source), file)
+        return
+    system = target.fs
+    partial = target if target.name.startswith(PARTIAL_PREFIX) else target.parent / f"{PARTIAL_PREFIX}{target.name}"
+    if isinstance(source, Path):
+        system.makedirs(partial.parent.path, exist_ok=True)
+        system.put_file(str(source), partial.path)
         system.invalidate_cache()
-        try:  # `isfile` would take a failing connection for a missing file
-            return system.info(path)["type"] == "file"
-        except FileNotFoundError:
-            return False
-
-    def names(self) -> list[str]:
-        """What a folder holds, sorted. One that does not exist holds nothing, as in a bucket."""
+        if (arrived := system.size(partial.path)) != source.stat().st_size:
+            raise OSError(f"{arrived:,} of {source.stat().st_size:,} bytes arrived")
+    else:
         try:
-            if not self.is_remote:
-                return sorted(entry.name for entry in Path(self.url).iterdir())
-            system, path = file_system(self.url)
-            system.invalidate_cache()  # another host may have written since
-            entries = {entry.strip("/") for entry in system.ls(path, detail=False)} - {path.strip("/")}
-            return sorted(entry.rpartition("/")[2] for entry in entries)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+            system.cp_file(source.path, partial.path)
+        except NotImplementedError:  # SFTP and FTP do not copy on the server
+            partial.write_bytes(source.read_bytes())
+    if partial != target:
+        move(partial, target)
 
-    def read_bytes(self, at_most: int = -1) -> bytes:
-        system, path = file_system(self.url if self.is_remote else f"file://{Path(self.url).absolute()}")
-        with system.open(path, "rb") as file:
-            return file.read(at_most)
 
-    def read_text(self) -> str:
-        return self.read_bytes().decode("utf-8", "surrogateescape")
+def move(file: UPath, target: UPath) -> None:
+    """Replaces `target`, which `UPath.replace` does only on a disk."""
+    if file.protocol:
+        file.fs.mv(file.path, target.path)
+    else:
+        file.replace(target)
 
-    def download(self, target: Path) -> None:
-        with replacing(target) as partial:
-            if self.is_remote:
-                system, path = file_system(self.url)
-                system.get_file(path, str(partial))
-            else:
-                shutil.copyfile(self.url, partial)
+
+def write_to(output: UPath, writer: Callable[[Path], None]) -> None:
+    """`writer` makes the file at a local path."""
+    if not output.protocol:
+        writer(Path(str(output)))
+        return
+    staged = Path(tempfile.mkdtemp(prefix="vision-recipes-")) / output.name
+    writer(staged)
+    try:
+        publish(staged, output)
+    except Exception as error:  # each driver has errors of its own
+        raise RunError(f"cannot write {output}: {error}. The result is kept in {staged}") from error
+    shutil.rmtree(staged.parent)
+
+
+def reading(path: object) -> AbstractContextManager[None]:
+    return _as_usage_error(f"cannot read {path}")
+
+
+def writing(path: object) -> AbstractContextManager[None]:
+    return _as_usage_error(f"cannot write to {path}")
+
+
+@contextmanager
+def _as_usage_error(failure: str) -> Iterator[None]:
+    """A bucket's driver may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "exit_status"):
+            raise
+        raise UsageError(f"{failure}: {str(error) or type(error).__name__}") from None
+
+
+class _Location(ProxyUPath):  # TRANSITIONAL: delete from here on
+    def __init__(self, source: object) -> None:
+        super().__init__(as_path(source))
+
+    is_remote = property(lambda self: bool(self.protocol))
+    url = property(str)
 
     def upload(self, source: Path) -> None:
-        """The file gets its name only once it is whole."""
-        if not self.is_remote:
-            Location(source).download(Path(self.url))
-            return
-        partial = self._partial
-        system, path = file_system(partial.url)
-        system.makedirs(path.rpartition("/")[0], exist_ok=True)
-        system.put_file(str(source), path)
-        system.invalidate_cache()
-        if (arrived := system.size(path)) != source.stat().st_size:
-            raise OSError(f"{arrived:,} of {source.stat().st_size:,} bytes arrived")
-        if partial != self:
-            partial.move_to(self)
+        publish(source, as_path(self))
 
-    def copy_to(self, target: "Location") -> None:
-        """Within one file system. The copy gets its name only once it is whole."""
-        if not self.is_remote:
-            self.download(Path(target.url))
-            return
-        (system, path), (_, copy) = file_system(self.url), file_system(target._partial.url)
-        try:
-            system.cp_file(path, copy)
-        except NotImplementedError:  # SFTP and FTP do not copy on the server
-            system.pipe_file(copy, system.cat_file(path))
-        target._partial.move_to(target)
 
-    def move_to(self, target: "Location") -> None:
-        if self.is_remote:
-            system, path = file_system(self.url)
-            system.mv(path, file_system(target.url)[1])
-        else:
-            Path(self.url).replace(target.url)
-
-    def remove(self) -> None:
-        with suppress(FileNotFoundError):
-            if self.is_remote:
-                system, path = file_system(self.url)
-                system.rm(path)
-            else:
-                Path(self.url).unlink()
-
-    @property
-    def _partial(self) -> "Location":
-        return self if self.name.startswith(PARTIAL_PREFIX) else self.parent / f"{PARTIAL_PREFIX}{self.name}"
+Location: Any = _Location

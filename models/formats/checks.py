@@ -8,16 +8,12 @@ from torch.overrides import TorchFunctionMode
 
 from ..build import MODELS, Config, build
 from ..errors import ModelError
+from ..limits import MAX_PATCHES, MAX_RESIZED_SIDE, MAX_STRIDE, check_fields
 from ..segmenter import SegmenterConfig
 from .weights import Weights
 
-MAX_DEPTH = 1000
-MAX_PATCHES = 65536
-MAX_SIDE = 32768  # of an image, as evaluation resizes it
-_MAX_NUMBER, _MAX_SETTINGS, _MAX_STRIDE = 10_000_000, 10_000, 1024
 _SPARE_VALUES = 2**22  # so that a tiny model may lack its head
 _SPARE_BUFFER_VALUES = 2**26  # attention masks and indices are computed, not stored
-_DEPTH_WORDS = ("depth", "layers", "blocks", "repeat", "stages")
 
 
 def check_claims(weights: Weights) -> None:
@@ -26,10 +22,8 @@ def check_claims(weights: Weights) -> None:
     check_size(weights.config, weights)
     check_held(state, source)
     inner = weights.config.backbone["kind"] if isinstance(weights.config, SegmenterConfig) else None
-    if (
-        weights.config.registered_as or inner in MODELS.added
-    ):  # the user's own code, which need not run on the meta device
-        return
+    if weights.config.registered_as or inner in MODELS.added:
+        return  # a plugin's code need not run on the meta device
     held = sum(tensor.numel() for tensor in state.values())
     budget = _Budget(4 * len(state), 4 * held + _SPARE_VALUES, source)  # timm builds a pruned model whole first
     with torch.random.fork_rng(devices=[]), torch.device("meta"), budget:
@@ -48,32 +42,17 @@ def check_claims(weights: Weights) -> None:
 
 def check_size(config: Config, weights: Weights) -> None:
     """The limits, for the weights' own architecture or for one that the user has changed."""
-    _check_limits(vars(config), weights.source)
+    check_fields(vars(config), weights.source)
     (height, width), crop_pct = config.input_size, weights.card.crop_pct
     images = f"images of {height}×{width} are asked of {weights.source}"
-    if not (min(height, width) > 0 and crop_pct > 0 and max(height, width) / crop_pct <= MAX_SIDE):
-        raise ModelError(f"{images}, at crop_pct {crop_pct}: a side is 1 to {MAX_SIDE:,} pixels")
+    if not (min(height, width) > 0 and crop_pct > 0 and max(height, width) / crop_pct <= MAX_RESIZED_SIDE):
+        raise ModelError(f"{images}, at crop_pct {crop_pct}: a side is 1 to {MAX_RESIZED_SIDE:,} pixels")
     part = "backbone." if isinstance(config, SegmenterConfig) else ""
-    if isinstance(config, SegmenterConfig) and not 0 < config.stride <= _MAX_STRIDE:
-        raise ModelError(f"{weights.source} claims a stride of {config.stride}, and the limit is {_MAX_STRIDE}")
+    if isinstance(config, SegmenterConfig) and not 0 < config.stride <= MAX_STRIDE:
+        raise ModelError(f"{weights.source} claims a stride of {config.stride}, and the limit is {MAX_STRIDE}")
     stem = weights.state.get(f"{part}patch_embed.proj.weight")
     if stem is not None and f"{part}pos_embed" in weights.state and height * width > MAX_PATCHES * stem.shape[-1] ** 2:
         raise ModelError(f"{images}, which is more than {MAX_PATCHES:,} patches: lower input_size")
-
-
-def _check_limits(fields: dict[str, Any], source: str) -> None:
-    """Lists of a claimed length are made even on the meta device."""
-    settings = list(fields.items())
-    for name, value in settings:  # which grows by what is nested
-        if isinstance(value, dict):
-            settings += value.items()
-        elif isinstance(value, list | tuple):
-            settings += [(name, inner) for inner in value]
-        limit = MAX_DEPTH if any(word in str(name) for word in _DEPTH_WORDS) else _MAX_NUMBER
-        if isinstance(value, int | float) and not abs(value) <= limit:
-            raise ModelError(f"{source} claims a {name} of {value}, and the limit is {limit:,}")
-        if len(settings) > _MAX_SETTINGS:
-            raise ModelError(f"{source} describes its architecture with more than {_MAX_SETTINGS:,} values")
 
 
 def check_held(state: dict[str, Tensor], source: str) -> None:

@@ -10,32 +10,27 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from upath import UPath
 
-from ..build import check_format
 from ..errors import ModelError
 from .folders import WEIGHT_SUFFIXES, tensor_files
-from .hub import from_hub, is_hub_name
-from .mirror import mirror
-from .remote import is_remote
+from .migration import migrate_checkpoint
+from .remote import as_path, download, from_hub, is_hub_name, is_url
 from .unpickling import unpickle
 
 _WRAPPING = re.compile(r"_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 
 
-def is_url(source: str) -> bool:
-    return source.startswith(("http://", "https://"))
-
-
-def locate(source: str | Path) -> Path:
+def locate(source: str | Path | UPath) -> Path:
     """The local file or folder for a path, a URL or a Hub name. Of a remote folder, only its model is fetched."""
-    name = str(source).removeprefix("file://")
+    name = str(source)
     if is_url(name):
         return _from_web(name)
-    if is_remote(name):
-        return mirror(name)
-    path = Path(name).expanduser()
+    path = as_path(name)
+    if path.protocol:
+        return download(path)
     if path.exists():
-        return path
+        return Path(str(path))
     if not is_hub_name(name):
         raise ModelError(f"{name} does not exist")
     return from_hub(name)
@@ -44,15 +39,15 @@ def locate(source: str | Path) -> Path:
 def _from_web(url: str) -> Path:
     """A server does not say whether an address is a folder's, so that is tried if it gives no checkpoint."""
     try:
-        return _download(url)
+        return _download_file(url)
     except ModelError as error:
         if "?" not in url and not url.endswith(WEIGHT_SUFFIXES):
             with suppress(ModelError):
-                return mirror(url, is_folder=True)
+                return download(as_path(url), is_folder=True)
         raise error from None
 
 
-def _download(url: str) -> Path:
+def _download_file(url: str) -> Path:
     digest = hashlib.sha256(url.encode()).hexdigest()[:12]
     target = Path(torch.hub.get_dir()) / "checkpoints" / f"{digest}-{url.partition('?')[0].rsplit('/', 1)[-1]}"
     if not target.exists():
@@ -83,6 +78,7 @@ def verify(path: Path) -> None:
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    """Its content. A checkpoint or an export of ours comes in the current format."""
     if path.suffix == ".safetensors":
         try:
             with safe_open(path, "pt") as file:
@@ -97,8 +93,7 @@ def read_file(path: Path) -> dict[str, Any]:
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from None
         content = unpickle(path)
-    check_format(content, path)
-    return content
+    return migrate_checkpoint(content, path)
 
 
 def read_json(path: Path) -> dict[str, Any]:

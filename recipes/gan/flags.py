@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import torch
 
+from models.formats.remote import as_path
 from training.options import RunOptions
 from util.errors import UsageError
 from util.options import option
-from util.storage import Location
 
 Z_VAR_NOTE = (
     "--z_var is the noise's variance, and BigGAN-PyTorch uses it as the deviation: "
@@ -133,15 +133,15 @@ def differences(options: Any) -> list[str]:
 
 def _folders(options: Any) -> dict[str, Any]:
     def root(kind: str) -> str | None:
-        return getattr(options, f"{kind}_root") or (options.base_root and str(Location(options.base_root) / kind))
+        return getattr(options, f"{kind}_root") or (options.base_root and str(as_path(options.base_root) / kind))
 
-    name = Location(options.output_dir).name if options.output_dir else _run_name(options)
+    name = as_path(options.output_dir).name if options.output_dir else _run_name(options)
     changes = {"samples_root": root("samples")}
     is_named = root("weights") or options.experiment_name or options.name_suffix or options.hashname
     if is_named and not options.output_dir:
-        changes["output_dir"] = str(Location(root("weights") or "output_dir") / name)
+        changes["output_dir"] = str(as_path(root("weights") or "output_dir") / name)
     if (logs := root("logs")) and not options.log_dir:
-        changes["log_dir"] = str(Location(logs) / name)
+        changes["log_dir"] = str(as_path(logs) / name)
     return changes
 
 
@@ -158,7 +158,7 @@ def _data(options: Any) -> dict[str, Any]:
     """The original keeps each set in a folder of its own under data_root."""
     if options.dataset[0] not in "CI":
         return {}
-    root = Location(options.data_path or Location(options.base_root or ".") / "data")
+    root = as_path(options.data_path or as_path(options.base_root or ".") / "data")
     is_cifar = options.dataset[0] == "C"
     own_folder = root / ("cifar" if is_cifar else "ImageNet")
     size = 32 if is_cifar else int(options.dataset[1:].removesuffix("_hdf5"))

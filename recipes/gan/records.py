@@ -1,16 +1,15 @@
 """What BigGAN-PyTorch's flags can add to a run's reports: singular values, and every sheet of samples."""
 
-import tempfile
-from pathlib import Path
-
 import torch
 from PIL import Image
 from torch import nn
 
+from models.formats.remote import as_path
 from recipes.gan.options import BigGANOptions
 from training.run import Run
 from util import misc
-from util.storage import Location
+from util.files import write_picture
+from util.storage import write_to
 
 
 def log_singular_values(G: nn.Module, D: nn.Module, run: Run, options: BigGANOptions) -> None:
@@ -34,10 +33,8 @@ def _singular_values(network: nn.Module, name: str, exact: bool) -> dict[str, fl
 
 
 def archive_picture(picture: Image.Image, root: str, run: Run) -> None:
-    target = Location(root) / Location(run.folder).name / f"samples-{run.step}.png"
+    target = as_path(root) / run.folder.name / f"samples-{run.step}.png"
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            picture.save(Path(folder) / target.name)
-            target.upload(Path(folder) / target.name)
+        write_to(target, lambda file: write_picture(file, picture))
     except Exception as error:  # a driver may raise anything, and no picture is worth a run
         misc.warn(f"cannot write {target}: {error}")

@@ -5,9 +5,8 @@ import io
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -19,15 +18,12 @@ from data_pipeline.sources import balanced_indices, open_source
 from data_pipeline.sources.selection import sample_indices
 from data_pipeline.splits import needs_split
 from models import ModelError
-from models.formats.files import is_url
+from models.formats.remote import as_path
 from models.loading import open_source as open_checkpoint
 from models.loading import read_weights
-from tools.runs import read_run
 from training.data import list_beside
 from training.resuming import saved_options
-from util.errors import UsageError
 from util.options import specs
-from util.storage import Location
 
 MAX_RUNS = 8
 _MAX_COMPARED = 20_000  # training images that are read, to find copies of held-out ones under other names
@@ -74,7 +70,7 @@ def lineage_of(checkpoint: str) -> Lineage:
 
 def _stage(source: str, is_named: bool) -> Stage | None:
     """Only what the user has named is fetched: a checkpoint cannot send this program to a server."""
-    if not is_named and (is_url(source) or Location(source).is_remote or not os.path.exists(source)):  # noqa: PTH110
+    if not is_named and (as_path(source).protocol or not os.path.exists(source)):  # noqa: PTH110
         return None
     try:
         content = open_checkpoint(source)
@@ -82,20 +78,9 @@ def _stage(source: str, is_named: bool) -> Stage | None:
         return None
     if not isinstance(content, dict) or "recipe" not in content:
         return None
-    record = content.get("data")
+    record = content["data"]
     origin = Origin(source, saved_options(content), record, if_recorded(list_beside(source), record))
-    spent = content["spent"] if "spent" in content else _spent_by_results(source, content)
-    return Stage(origin, spent, had_labels=bool(content["architecture"].get("nb_classes")))
-
-
-def _spent_by_results(source: str, content: dict[str, Any]) -> dict[str, float] | None:
-    """For a checkpoint without a record. `seconds` covers the last start alone, but its speed holds for every step."""
-    with suppress(UsageError, KeyError, TypeError, ZeroDivisionError):
-        place = Location(source)
-        results = {} if is_url(source) else read_run(place.parent if place.is_file() else place).results
-        steps_alone = content["step"] * content["progress"]["images_per_step"] / results["images_per_second"]
-        return {results["hardware"]: max(steps_alone, results["seconds"] * content["step"] / results["steps"])}
-    return None
+    return Stage(origin, content["spent"], had_labels=bool(content["architecture"].get("nb_classes")))
 
 
 def seen_by(stage: Stage, held_out: ImageSet, ours: DataOptions) -> tuple[int, bool]:
@@ -113,7 +98,7 @@ def seen_by(stage: Stage, held_out: ImageSet, ours: DataOptions) -> tuple[int, b
 def _training_images(stage: Stage, channels: int, is_deep: bool, ours: DataOptions) -> ImageSet:
     """As the run chose them. Raises `UsageError` if its data is not there."""
     origin, saved = stage.origin, stage.origin.options
-    options = DataOptions(**{name: saved[name] for name in specs(DataOptions) if name in saved})
+    options = DataOptions(**{name: saved[name] for name in specs(DataOptions)})
     if origin.trained_on(ours):
         options = replace(options, data_path=ours.data_path)
     elif origin.record and origin.record["path"]:  # a relative path was relative to where the run was started
@@ -135,7 +120,7 @@ def _training_images(stage: Stage, channels: int, is_deep: bool, ours: DataOptio
     if options.train_images and saved.get("task") in (None, "single"):
         labels = images.labels if splits.has_classes else np.zeros(len(images), dtype=np.int64)
         assert labels is not None
-        images = images.subset(balanced_indices(labels, options.train_images, saved.get("seed", 0)))
+        images = images.subset(balanced_indices(labels, options.train_images, saved["seed"]))
     return images
 
 

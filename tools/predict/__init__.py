@@ -1,3 +1,5 @@
+"""The `predict` command."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +8,7 @@ from data_pipeline.loaders import EvalLoader
 from evaluation.inference import centre_view, collect, normalised_for
 from models.segmenter import SegmenterConfig
 from tools.inputs import InferenceOptions
-from tools.predicted_masks import predict_masks
+from tools.predict.masks import predict_masks
 from training.tasks import task_of
 from util.config import parse_options
 from util.errors import UsageError

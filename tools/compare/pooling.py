@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from upath import UPath
+
 from models.errors import ModelError
-from tools.runs import Finished, declared_options, read_run
+from models.formats.remote import as_path, is_url
+from tools.runs import RunRecord, declared_options, read_run
 from training.checkpoints import LAST
-from util.config_files import reading
 from util.errors import UsageError
-from util.storage import Location
+from util.storage import is_file, reading
 
 _WEIGHT_OPTIONS = ("finetune", "init", "checkpoint", "teacher")
 # A `runtime` option is about logging, saving or workers, and is ignored, unless it can move a figure as these can.
@@ -26,13 +28,13 @@ _MAX_ANCESTORS = 8
 
 @dataclass(frozen=True)
 class Member:
-    run: Finished
+    run: RunRecord
     settings: dict[str, Any]  # what decides the figures, as it is shown
     identity: dict[str, str]  # the same, but equal for each seed's own pretraining
     seed: str
 
 
-def pool(runs: Sequence[Finished]) -> list[list[Member]]:
+def pool(runs: Sequence[RunRecord]) -> list[list[Member]]:
     """Groups of runs that differ in nothing but the seed, and the weights which that seed pretrained."""
     lineage = _Lineage()
     groups: dict[str, list[Member]] = defaultdict(list)
@@ -63,7 +65,7 @@ def _file_of(weights: object) -> str:
     return path.rstrip("/") if "://" in path else posixpath.realpath(posixpath.expanduser(path))
 
 
-def _settings(run: Finished) -> dict[str, Any]:
+def _settings(run: RunRecord) -> dict[str, Any]:
     declared = declared_options(run.recipe)
     runtime = {name for name, spec in declared.items() if spec.declared.runtime}
     ignored = {"seed"} | (runtime - _MOVE_FIGURES - {run.results.get("stopped_by")})
@@ -78,20 +80,10 @@ def _settings(run: Finished) -> dict[str, Any]:
     if isinstance(path := settings.get("data_path"), str):
         settings["data_path"] = posixpath.normpath(path)
     if run.results:
-        settings |= {"scored_on": _scored_on(run.results), "devices": run.results.get("devices")}
+        settings |= {"scored_on": run.results["scored_on"], "devices": run.results.get("devices")}
         settings |= {"left_out": len(run.results.get("left_out") or ())}  # held-out images that could not be read
         settings |= {"checkpoint": run.results.get("checkpoint") if run.options.get("eval") else None}
     return settings
-
-
-def _scored_on(results: dict[str, Any]) -> str | None:
-    if "scored_on" in results:
-        return results["scored_on"]
-    # Earlier versions kept no digest. Their counts, and the data options, are all that tells the images apart.
-    counts: object = results.get("per_class")
-    if isinstance(counts, dict):
-        counts = sorted((name, entry.get("n")) for name, entry in counts.items() if isinstance(entry, dict))
-    return "unknown-" + hashlib.sha256(repr((results.get("n"), counts)).encode()).hexdigest()[:16]
 
 
 class _Lineage:
@@ -100,28 +92,28 @@ class _Lineage:
     def __init__(self) -> None:
         self._read = cache(_run_in)
 
-    def member(self, run: Finished, depth: int = 0) -> Member:
+    def member(self, run: RunRecord, depth: int = 0) -> Member:
         settings, seed = _settings(run), str(run.options.get("seed"))
         identity = {name: repr(value) for name, value in settings.items() if value is not None}
         for name in [name for name in _WEIGHT_OPTIONS if name in identity]:
             weights = str(settings[name])
-            if depth < _MAX_ANCESTORS and (found := self._maker(weights, run.folder)):
-                maker = self.member(found[0], depth + 1)
-                identity[name] = f"{found[1]} of {_key(maker)}"
-                seed = maker.seed if run.options.get("eval") else seed  # scoring draws nothing
+            if depth < _MAX_ANCESTORS and (found := self._parent_run(weights, run.folder)):
+                parent = self.member(found[0], depth + 1)
+                identity[name] = f"{found[1]} of {_key(parent)}"
+                seed = parent.seed if run.options.get("eval") else seed  # scoring draws nothing
             else:  # the folder is gone, so the path must say that it is this seed's
                 identity[name] = re.sub(rf"(?i)(seed[=_-]?){re.escape(seed)}(?!\d)", r"\1*", _file_of(weights))
         return Member(run, settings, identity, seed)
 
-    def _maker(self, weights: str, used_in: Location) -> tuple[Finished, str] | None:
+    def _parent_run(self, weights: str, used_in: UPath) -> tuple[RunRecord, str] | None:
         """The run that wrote the weights, and their file's name."""
-        if weights.startswith(("http://", "https://")):
+        if is_url(weights):
             return None
         with suppress(UsageError, ModelError), reading(used_in):
-            places = [Location(weights)]
-            if not (places[0].is_remote or used_in.is_remote or weights.startswith(("/", "~"))):
+            places = [as_path(weights)]
+            if not (places[0].protocol or used_in.protocol or weights.startswith(("/", "~"))):
                 # The path is relative to where the run was started, which is most likely a folder above it.
-                places = [above / weights for above in _folders_above(used_in.resolve())] + places
+                places = [above / weights for above in used_in.resolve().parents] + places
             for place in places:
                 if run := self._read(place):
                     return run, LAST
@@ -130,9 +122,5 @@ class _Lineage:
         return None
 
 
-def _folders_above(folder: Location) -> list[Location]:
-    return [] if folder.parent == folder else [folder.parent, *_folders_above(folder.parent)]
-
-
-def _run_in(folder: Location) -> Finished | None:
-    return read_run(folder) if (folder / "config.yaml").is_file() else None
+def _run_in(folder: UPath) -> RunRecord | None:
+    return read_run(folder) if is_file(folder / "config.yaml") else None

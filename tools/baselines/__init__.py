@@ -1,3 +1,5 @@
+"""The `baselines` command: its options, and the methods that it compares."""
+
 import hashlib
 import os
 from collections.abc import Sequence
@@ -10,17 +12,17 @@ from data_pipeline.in_memory import SMALL_SIDE, in_memory
 from data_pipeline.options import DataOptions
 from data_pipeline.splits import at_most, find_splits, native_size, needs_split, require_classes
 from evaluation.metric import Metric
-from tools.contenders import Contender, fastnet_schedule, folder_name
-from tools.contest import Contest, duration
-from tools.lineage import Lineage, lineage_of, seen_by
-from tools.standings import report
+from models.formats.remote import as_path
+from tools.baselines.experiment import Experiment, duration
+from tools.baselines.lineage import Lineage, lineage_of, seen_by
+from tools.baselines.methods import Method, fastnet_schedule, folder_name
+from tools.baselines.report import report
 from training.tasks import TASKS
 from util.config import parse_options
 from util.config_files import find_config
 from util.errors import Interrupted, UsageError, did_you_mean
 from util.launch import DeviceOptions
 from util.options import option, specs
-from util.storage import Location
 
 _PUBLIC = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
 _PUBLIC_SIDE = 112  # for small images, on which 224 pixels take four times as long
@@ -87,37 +89,40 @@ def _metric(options: BaselinesOptions, splits: Splits) -> Metric:
     return metrics[name]
 
 
-def _pretrained(source: str, minutes: float | None, options: BaselinesOptions, splits: Splits) -> list[Contender]:
+def _pretrained(source: str, minutes: float | None, options: BaselinesOptions, splits: Splits) -> list[Method]:
     """The checkpoint, and its architecture from scratch."""
     lineage, start = lineage_of(source), [f"--finetune={source}"]
     spent = lineage.spent if minutes is None else {"": 60 * minutes}
     folder, flags = f"{folder_name(source)}-{lineage.digest[:8]}", options.config(options.finetune_config, "finetune")
-    tuned = Contender(source, "checkpoint", folder, "finetune", [*flags, *start], spent=spent)
-    tuned = _with_what_it_saw(tuned, lineage, options, splits)
-    pretraining, granted = sum((spent or {}).values()), 60 * options.max_minutes
+    tuned = Method(source, "checkpoint", folder, "finetune", [*flags, *start], spent=spent)
+    tuned = _with_leakage_notes(tuned, lineage, options, splits)
+    pretraining, extra_seconds = sum((spent or {}).values()), 60 * options.max_minutes
     name = f"the architecture of {source} from scratch"
     if spent is None:
         tuned.notes.append(
-            f"the time behind {source} is unknown, so {name} gets {duration(granted)} for it (--max_minutes). "
+            f"the time behind {source} is unknown, so {name} gets {duration(extra_seconds)} for it (--max_minutes). "
             "Give --pretraining_minutes if you know it"
         )
-    elif pretraining > granted:
+    elif pretraining > extra_seconds:
         tuned.notes.append(
-            f"{source} took {duration(pretraining)}, and {name} gets only {duration(granted)} for that. "
+            f"{source} took {duration(pretraining)}, and {name} gets only {duration(extra_seconds)} for that. "
             "For equal time, raise --max_minutes"
         )
     flags = [*options.config(options.scratch_config, "finetune"), *start, "--random_weights"]
-    granted = min(granted, pretraining) if spent else granted
-    return [tuned, Contender(name, "scratch", f"scratch-{folder}", "finetune", flags, rival=tuned, granted=granted)]
+    extra_seconds = min(extra_seconds, pretraining) if spent else extra_seconds
+    return [
+        tuned,
+        Method(name, "scratch", f"scratch-{folder}", "finetune", flags, control_for=tuned, extra_seconds=extra_seconds),
+    ]
 
 
-def _with_what_it_saw(tuned: Contender, lineage: Lineage, options: BaselinesOptions, splits: Splits) -> Contender:
-    doubts, is_void, total = [], False, len(splits.held_out)
+def _with_leakage_notes(tuned: Method, lineage: Lineage, options: BaselinesOptions, splits: Splits) -> Method:
+    caveats, saw_val_labels, total = [], False, len(splits.held_out)
     if not lineage.stages:
         tuned.notes.append(f"{tuned.name} does not say what it was trained on, which may include the held-out images")
     elif lineage.outside:
         tuned.notes.append(f"{tuned.name} learnt from {lineage.outside}, whose time and images are not counted")
-        doubts.append(f"it learnt from {lineage.outside}")
+        caveats.append(f"it learnt from {lineage.outside}")
     for stage in lineage.stages:
         name = stage.origin.name
         try:
@@ -132,29 +137,29 @@ def _with_what_it_saw(tuned: Contender, lineage: Lineage, options: BaselinesOpti
         if seen:
             how = f"{seen:,} of the {total:,} held-out images, {'with' if stage.had_labels else 'without'} their labels"
             tuned.notes.append(f"{name} was trained on {how}. For a clean answer, give other images as --val_data")
-            doubts.append(f"it was trained on {how}")
-            is_void |= stage.had_labels
+            caveats.append(f"it was trained on {how}")
+            saw_val_labels |= stage.had_labels
         elif stage.had_labels:
             tuned.notes.append(f"{name} was trained with labels, which the runs from scratch do not get")
-            doubts.append("it had learnt from further labels")
-    return replace(tuned, doubt=" and ".join(dict.fromkeys(doubts)), is_void=is_void)
+            caveats.append("it had learnt from further labels")
+    return replace(tuned, caveat=" and ".join(dict.fromkeys(caveats)), saw_val_labels=saw_val_labels)
 
 
-def _contenders(options: BaselinesOptions, splits: Splits, counts: list[int]) -> list[Contender]:
+def _methods(options: BaselinesOptions, splits: Splits, counts: list[int]) -> list[Method]:
     schedules = {count: fastnet_schedule(count, splits.has_classes) for count in counts if not options.fastnet_config}
     flags = [*options.config(options.fastnet_config or "cifar/quickstart", "cifar"), "--model=fastnet"]
     is_small = _is_small(splits)
     flags += [] if is_small or options.fastnet_config else [f"--input_size={SMALL_SIDE}"]
-    contenders = [Contender("fastnet from scratch", "scratch", "fastnet", "cifar", flags, schedules)]
+    methods = [Method("fastnet from scratch", "scratch", "fastnet", "cifar", flags, schedules)]
     minutes = options.pretraining_minutes or [None] * len(options.checkpoint)
     for source, given in dict(zip(options.checkpoint, minutes, strict=True)).items():
-        contenders += _pretrained(source, given, options, splits)
+        methods += _pretrained(source, given, options, splits)
     for source in dict.fromkeys(options.public):
         flags = [*options.config(options.public_config, "linprobe"), f"--finetune={source}"]
         flags += [f"--input_size={_PUBLIC_SIDE}"] if source in _PUBLIC and is_small else []
         folder = f"public-{folder_name(source)}-{_digest(source)}"
-        contenders.append(Contender(f"a probe of {source}", "public", folder, "linprobe", flags))
-    return contenders
+        methods.append(Method(f"a probe of {source}", "public", folder, "linprobe", flags))
+    return methods
 
 
 def _is_small(splits: Splits) -> bool:
@@ -166,9 +171,8 @@ def _digest(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:8]
 
 
-def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
+def run(options: BaselinesOptions) -> dict[str, Any]:
     """Returns the contents of baselines.json: the `sentence`, the `answers` by labels, the `rows` and the `notes`."""
-    options = parse_options(BaselinesOptions, argv)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("baselines starts its runs itself: leave out torchrun or srun, and give --nproc or --xla")
     splits, listed = _open(options)
@@ -178,14 +182,18 @@ def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
     if splits.has_classes and counts[0] < len(splits.class_names):
         raise UsageError(f"--train_images {counts[0]} is less than one for each of {len(splits.class_names)} classes")
     data = _digest(fingerprint(splits), fingerprint(replace(splits, val=splits.train)), options.task)
-    folder = Location(options.output_dir or f"output_dir/baselines-{data}")
-    contenders = _contenders(options, splits, counts)
+    folder = as_path(options.output_dir or f"output_dir/baselines-{data}")
+    methods = _methods(options, splits, counts)
     print(f"data: {splits.description}, {len(splits.train):,} training and {len(splits.held_out):,} held-out images")
-    contest = Contest(folder, data, listed, counts, list(dict.fromkeys(options.seeds)))
+    experiment = Experiment(folder, data, listed, counts, list(dict.fromkeys(options.seeds)))
     del splits
     try:
-        contest.enter(contenders)
-        contest.run()
+        experiment.add_methods(methods)
+        experiment.run()
     except Interrupted as stop:
         raise Interrupted(f"stopped. The same command continues in {folder}", stop.exit_status) from None
-    return report(contest, metric)
+    return report(experiment, metric)
+
+
+def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
+    return run(parse_options(BaselinesOptions, argv))

@@ -9,8 +9,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
+from tools.baselines.significance import Role
 from tools.runs import RECIPES, SCRIPTS, options_class
-from tools.verdict import Role
 from training.data import list_beside
 from util.config import parse_options
 from util.errors import UsageError
@@ -30,7 +30,9 @@ _FEW_FILES = ["--ckpt_interval=1000000", "--keep_last=0", "--ckpt_minutes=5"]
 
 
 @dataclass(frozen=True)
-class Contender:
+class Method:
+    """One way to train a model: a row of the table, for each number of labels."""
+
     name: str
     role: Role
     folder: str  # the start of its runs' folders' names
@@ -38,23 +40,23 @@ class Contender:
     flags: list[str]
     by_labels: dict[int, list[str]] = field(default_factory=dict)  # further flags
     spent: dict[str, float] | None = None  # a checkpoint's seconds of pretraining by hardware, if they are known
-    rival: "Contender | None" = None  # of a control at equal time: the checkpoint
-    granted: float = 0.0  # and the seconds that it gets in place of pretraining
+    control_for: "Method | None" = None  # the checkpoint whose time this run from scratch matches
+    extra_seconds: float = 0.0  # what such a control gets in place of pretraining
     notes: list[str] = field(default_factory=list)
-    doubt: str = ""  # these two as in `Scores`
-    is_void: bool = False
+    caveat: str = ""  # these two as in `Scores`
+    saw_val_labels: bool = False
 
-    def line(self, labels: int, seed: int, epochs: int | None = None) -> list[str]:
+    def argv(self, labels: int, seed: int, epochs: int | None = None) -> list[str]:
         """With other `epochs`, the warm-up keeps its share."""
-        line = [*self.flags, *self.by_labels.get(labels, ()), *_ONE_EVALUATION, *_FEW_FILES]
-        line += [f"--train_images={labels}", f"--seed={seed}"]
+        argv = [*self.flags, *self.by_labels.get(labels, ()), *_ONE_EVALUATION, *_FEW_FILES]
+        argv += [f"--train_images={labels}", f"--seed={seed}"]
         if epochs is None:
-            return line
+            return argv
         usual = self.options(labels)
-        return [*line, f"--epochs={epochs}", f"--warmup_epochs={usual.warmup_epochs / usual.epochs * epochs:.4g}"]
+        return [*argv, f"--epochs={epochs}", f"--warmup_epochs={usual.warmup_epochs / usual.epochs * epochs:.4g}"]
 
     def options(self, labels: int) -> Any:
-        return parse_options(options_class(self.recipe), self.line(labels, 0), RECIPES[self.recipe][1])
+        return parse_options(options_class(self.recipe), self.argv(labels, 0), RECIPES[self.recipe][1])
 
 
 def folder_name(source: str) -> str:
@@ -92,24 +94,25 @@ def _epoch_images(labels: int, at_least: int) -> int:
     return labels * math.ceil(at_least / labels)
 
 
-def measure(contender: Contender, labels: int, listed: list[str] | None, rival: Speed | None) -> Speed:
+def measure(method: Method, labels: int, listed: list[str] | None, tuning: Speed | None) -> Speed:
     """Trains for a few steps and scores, which also shows at once whether the run can start, and on which split.
 
     A control that will run for long is timed for longer, with what its epochs cost beside their steps.
+    `tuning` is the speed of its checkpoint's fine-tuning.
     """
-    line = [*contender.line(labels, 0), f"--max_steps={_TRIAL_STEPS}", f"--max_hours={_TRIAL_SECONDS / 3600}"]
-    fixed = rival.fixed_seconds if rival and contender.granted > 3 * _TRIAL_SECONDS else None
+    argv = [*method.argv(labels, 0), f"--max_steps={_TRIAL_STEPS}", f"--max_hours={_TRIAL_SECONDS / 3600}"]
+    fixed = tuning.fixed_seconds if tuning and method.extra_seconds > 3 * _TRIAL_SECONDS else None
     if fixed is not None:
-        seconds = min(_TRIAL_SECONDS, contender.granted / 15) + fixed
-        line = [*contender.line(labels, 0, MAX_EPOCHS), f"--max_hours={seconds / 3600}"]
+        seconds = min(_TRIAL_SECONDS, method.extra_seconds / 15) + fixed
+        argv = [*method.argv(labels, 0, MAX_EPOCHS), f"--max_hours={seconds / 3600}"]
     with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder, quietly():
-        results = SCRIPTS[contender.recipe].main([*line, "--output_dir", folder])
+        results = SCRIPTS[method.recipe].main([*argv, "--output_dir", folder])
         if list_beside(folder) != listed:
             raise UsageError(
                 "it has learnt labels of this data under another split, which fine-tuning keeps. "
                 "Give that run's --val_share and --split_seed, or other images as --val_data"
             )
-    options = contender.options(labels)
+    options = method.options(labels)
     at_least = getattr(options, "min_epoch_images", 1)  # of the recipes, only fine-tuning has it
     batch = options.effective_batch_size or options.batch_size * options.accum_iter * results["devices"]
     batch = min(batch, _epoch_images(labels, at_least))

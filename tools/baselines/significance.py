@@ -13,8 +13,6 @@ from evaluation.metric import Metric
 Role = Literal["checkpoint", "scratch", "public"]
 ROLES: tuple[Role, ...] = ("checkpoint", "scratch", "public")
 Answer = Literal["yes", "no", "cannot tell"]
-# Student's t for a two-sided 95% interval, by degrees of freedom. Between entries the larger one holds.
-_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 14: 2.145, 29: 2.045}
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,8 @@ class Scores:
     by_seed: dict[int, float]
     seconds: float | None = None  # of a run, with its pretraining
     hits: dict[int, np.ndarray] = field(default_factory=dict)  # by seed: whether each held-out image was right
-    doubt: str = ""  # why a lead of this checkpoint, or over this control, proves less than it seems to
-    is_void: bool = False  # it proves nothing
+    caveat: str = ""  # why a lead of this checkpoint, or over this control, proves less than it seems to
+    saw_val_labels: bool = False  # its checkpoint was trained on held-out images with their labels
 
     @property
     def mean(self) -> float:
@@ -40,15 +38,17 @@ class Scores:
 
 
 def lead(ours: Scores, theirs: Scores, metric: Metric) -> tuple[float, float]:
-    """By how much `ours` is better, and the half-width of that figure's 95% interval.
+    """By how much `ours` is better, and the half-width of that difference's 95% interval.
 
     Runs are paired, since a seed chooses the labelled images. One seed gives no interval.
     """
+    from scipy.special import stdtrit  # slow to import
+
     seeds, sign = sorted(ours.by_seed.keys() & theirs.by_seed.keys()), 1 if metric.higher_is_better else -1
     if len(seeds) < 2:
         return sign * (ours.mean - theirs.mean), math.inf
     leads = [sign * (ours.by_seed[seed] - theirs.by_seed[seed]) for seed in seeds]
-    student = _STUDENT[max(freedom for freedom in _STUDENT if freedom < len(seeds))]
+    student = float(stdtrit(len(seeds) - 1, 0.975))  # the quantile of Student's t
     by_seeds, by_images = student * statistics.stdev(leads) / math.sqrt(len(seeds)), 0.0
     hits = [each.hits.get(seed, np.empty(0)) for each in (ours, theirs) for seed in seeds]
     if len(hits[0]) > 1 and all(len(each) == len(hits[0]) for each in hits):  # all seeds share those images' luck
@@ -57,24 +57,26 @@ def lead(ours: Scores, theirs: Scores, metric: Metric) -> tuple[float, float]:
     return statistics.fmean(leads), math.hypot(by_seeds, by_images)
 
 
-def judge(scores: Sequence[Scores], metric: Metric) -> tuple[Answer, str]:
+def conclude(scores: Sequence[Scores], metric: Metric) -> tuple[Answer, str]:
     """For one number of labels: the best checkpoint against every control from scratch, and a clause that says so."""
     sign = 1 if metric.higher_is_better else -1
-    ranked = sorted((each for each in scores if each.by_seed), key=lambda each: (each.is_void, -sign * each.mean))
+    ranked = sorted(
+        (each for each in scores if each.by_seed), key=lambda each: (each.saw_val_labels, -sign * each.mean)
+    )
     checkpoints, controls, public = ([each for each in ranked if each.role == role] for role in ROLES)
     opening = f"with {scores[0].labels:,} labels"
     if not checkpoints or not controls:
         return "cannot tell", f"{opening}, no run {'from scratch' if checkpoints else 'of a checkpoint'} has a result"
     best, leads = checkpoints[0], [lead(checkpoints[0], control, metric) for control in controls]
     answer: Answer = "cannot tell"
-    if not best.is_void and all(gain > margin for gain, margin in leads):
+    if not best.saw_val_labels and all(gain > margin for gain, margin in leads):
         answer = "yes"
     elif any(-gain > margin for gain, margin in leads):
         answer = "no"
     # The control that decides: the one that wins most surely, or else the one that is least surely beaten.
     way = 1 if answer == "no" else -1
-    rival, (gain, margin) = min(zip(controls, leads, strict=True), key=lambda pair: pair[1][0] + way * pair[1][1])
-    clause = f"{opening}, {best.name} reaches {metric} {best.mean:.3g} and {rival.name} {rival.mean:.3g}"
+    control, (gain, margin) = min(zip(controls, leads, strict=True), key=lambda pair: pair[1][0] + way * pair[1][1])
+    clause = f"{opening}, {best.name} reaches {metric} {best.mean:.3g} and {control.name} {control.mean:.3g}"
     if math.isinf(margin):
         clause += ", and one seed shows no spread"
     elif gain == margin == 0:
@@ -82,17 +84,17 @@ def judge(scores: Sequence[Scores], metric: Metric) -> tuple[Answer, str]:
     else:
         clause += f", a {'lead' if gain > 0 else 'lag'} of {abs(gain):.3g} ± {margin:.3g}"
         clause += " that chance could explain" if abs(gain) <= margin else ""
-    doubts = [best.doubt] if answer == "yes" or best.is_void else []
-    if answer == "yes":  # a doubt favours the checkpoint, so it cannot weaken a no
-        doubts += [each.doubt if each.by_seed else f"{each.name} failed" for each in scores if each.role == "scratch"]
+    caveats = [best.caveat] if answer == "yes" or best.saw_val_labels else []
+    if answer == "yes":  # a caveat favours the checkpoint, so it cannot weaken a no
+        caveats += [each.caveat if each.by_seed else f"{each.name} failed" for each in scores if each.role == "scratch"]
     if public and sign * public[0].mean > sign * best.mean:
-        doubts.append(f"{public[0].name} reaches {public[0].mean:.3g}")
-    link = "though" if answer == "yes" or best.is_void else "while"
-    return answer, clause + (f", {link} {' and '.join(filter(None, doubts))}" if any(doubts) else "")
+        caveats.append(f"{public[0].name} reaches {public[0].mean:.3g}")
+    link = "though" if answer == "yes" or best.saw_val_labels else "while"
+    return answer, clause + (f", {link} {' and '.join(filter(None, caveats))}" if any(caveats) else "")
 
 
-def sentence(judged: Sequence[tuple[Answer, str]]) -> str:
+def sentence(conclusions: Sequence[tuple[Answer, str]]) -> str:
     openings = {"yes": "Yes, pretraining paid", "no": "No, pretraining did not pay", "cannot tell": "Cannot tell"}
-    if len({answer for answer, _ in judged}) == 1:
-        return f"{openings[judged[0][0]]}: {'; '.join(clause for _, clause in judged)}."
-    return f"It depends on the labels: {'; '.join(f'{clause} ({answer})' for answer, clause in judged)}."
+    if len({answer for answer, _ in conclusions}) == 1:
+        return f"{openings[conclusions[0][0]]}: {'; '.join(clause for _, clause in conclusions)}."
+    return f"It depends on the labels: {'; '.join(f'{clause} ({answer})' for answer, clause in conclusions)}."

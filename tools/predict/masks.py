@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 from torch import Tensor
+from upath import UPath
 
 from data_pipeline.image_set import ImageSet
 from data_pipeline.images import upright
@@ -19,11 +20,12 @@ from data_pipeline.sources.listed_files import is_image
 from evaluation.inference import left_out_by
 from evaluation.overlays import class_colours, overlay
 from evaluation.windows import segmented
-from tools.inputs import InferenceOptions, write_to
+from models.formats.remote import as_path
+from tools.inputs import InferenceOptions
 from util import misc
 from util.errors import UsageError
 from util.files import replacing
-from util.storage import Location
+from util.storage import is_file, names_in, read_start, write_to
 
 _OVERLAYS = "overlays"
 _MARK = "vision-recipes predict"  # in each file, so that only such files are ever replaced
@@ -32,7 +34,7 @@ _UNDOING = {6: 8, 8: 6}  # every other EXIF turn undoes itself
 
 def predict_masks(model: Any, images: ImageSet, options: InferenceOptions, overlays: bool) -> list[tuple[str, Any]]:
     """Each image's name, with its mask's file or, where there is no output, with the mask itself."""
-    folder, files = Location(options.output), _file_names(images) if options.output else []
+    folder, files = as_path(options.output), _file_names(images) if options.output else []
     if overlays and not options.output:
         raise UsageError("--overlays are files, and need an --output")
     if options.output:
@@ -78,21 +80,21 @@ def _file_names(images: ImageSet) -> list[str]:
     return names
 
 
-def _refuse_losses(folder: Location, files: list[str], source: str) -> None:
-    if folder.is_file() or folder.name.lower().endswith((".csv", ".png")):
+def _refuse_losses(folder: UPath, files: list[str], source: str) -> None:
+    if is_file(folder) or folder.name.lower().endswith((".csv", ".png")):
         raise UsageError(f"the checkpoint writes a mask for each image, so --output is a folder, and not {folder}")
-    if not folder.is_remote and Path(folder.resolve().url).is_relative_to(Location(source).resolve().url):
+    if not folder.protocol and Path(str(folder)).resolve().is_relative_to(str(as_path(source).resolve())):
         raise UsageError(f"--output {folder} is inside the input, and its masks would be taken for images next time")
-    listed = {inner: set((folder / inner).names()) for inner in {file.rpartition("/")[0] for file in files}}
+    listed = {inner: set(names_in(folder / inner)) for inner in {file.rpartition("/")[0] for file in files}}
     for file in files:
         inner, _, name = file.rpartition("/")
-        if name in listed[inner] and _MARK.encode() not in (folder / file).read_bytes(256):
+        if name in listed[inner] and _MARK.encode() not in read_start(folder / file, 256):
             raise UsageError(
                 f"{folder / file} would be replaced, and `predict` did not write it: choose another --output"
             )
 
 
-def _save(picture: Image.Image, file: Location, turn: int = 1) -> None:
+def _save(picture: Image.Image, file: UPath, turn: int = 1) -> None:
     """A mask is stored as its image is, with the same tag, so the two match whether or not a reader turns them."""
     mark, exif = PngImagePlugin.PngInfo(), Image.Exif()
     mark.add_text("Software", _MARK)

@@ -1,24 +1,26 @@
+"""The `compare` command: a table and curves of several runs."""
+
 import re
 import shutil
 import statistics
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+from upath import UPath
 
 from evaluation.lettering import printable
 from evaluation.plots import CURVES, MAX_LINES, plot_curves
-from tools.pooling import Member, pool
-from tools.runs import Finished, find_runs, read_run
+from models.formats.remote import as_path
+from tools.compare.pooling import Member, pool
+from tools.runs import RunRecord, find_runs, read_run
 from util.config import parse_options
-from util.config_files import File
 from util.errors import UsageError
 from util.files import write_csv, write_picture
 from util.options import option
-from util.storage import Location
+from util.storage import write_to, writing
 
 # These come first, and then every other number that a run reports.
 FIGURES: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss", "miou")
@@ -35,12 +37,7 @@ class CompareOptions:
     output: str = option("comparison.png", "where the curves go; the table goes beside it, as .csv")
 
 
-def read_runs(paths: Sequence[str | File]) -> list[Finished]:
-    """Those that have results."""
-    return _with_results([read_run(folder) for folder in find_runs(paths)])
-
-
-def _with_results(runs: list[Finished]) -> list[Finished]:
+def _with_results(runs: list[RunRecord]) -> list[RunRecord]:
     for run in runs:
         if not run.results:
             how = "it has not finished" if run.status == "unfinished" else f"it {run.status}"
@@ -50,7 +47,7 @@ def _with_results(runs: list[Finished]) -> list[Finished]:
     return [run for run in runs if run.results]
 
 
-def compare(paths: Sequence[str | File], picture: File) -> list[Row]:
+def compare(paths: Sequence[str | UPath], picture: UPath) -> list[Row]:
     """A row for each set of options. A figure `x` has its mean there, and `x_std` its sample deviation.
 
     Runs without results have rows in the table, but not in what is returned.
@@ -68,7 +65,7 @@ def compare(paths: Sequence[str | File], picture: File) -> list[Row]:
     columns = {name: [_shown(name, row[name]) for row in rows] for name in (*differing, *marks, *counts)}
     print_table(columns | {name: [_figure_cell(group, name) for group in groups] for name in figures})
     if "scored_on" in differing:
-        print("rows that differ in scored_on were not scored on the same images, or are too old to tell")
+        print("rows that differ in scored_on were not scored on the same images, or did not record them")
 
     curves = {}
     for index, group in enumerate(groups):
@@ -77,7 +74,7 @@ def compare(paths: Sequence[str | File], picture: File) -> list[Row]:
                 f"{name}={columns[name][index]}" for name in (*differing, *marks) if rows[index][name] is not None
             )
             curves[f"{index + 1}: {label or 'all runs'}"] = histories
-    _write(rows, curves, Location(picture))
+    _write(rows, curves, picture)
     return [row for row, group in zip(rows, groups, strict=True) if group[0].run.results]
 
 
@@ -152,25 +149,23 @@ def _padded(cells: list[str]) -> list[str]:
     return [cell.ljust(width) for cell in cells]
 
 
-def _write(rows: list[Row], curves: dict[str, list[Any]], picture: Location) -> None:
+def _write(rows: list[Row], curves: dict[str, list[Any]], picture: UPath) -> None:
     logged = (name for runs in curves.values() for history in runs for line in history for name in line)
     names = [name for name in dict.fromkeys([*CURVES, *logged]) if not _NOT_DRAWN.fullmatch(name)]
-    table = picture.parent / f"{Path(picture.name).stem}.csv"
-    with tempfile.TemporaryDirectory() as scratch:
-        write_csv(Path(scratch, "table.csv"), [list(rows[0]), *(list(row.values()) for row in rows)])
-        write_picture(Path(scratch, picture.name), plot_curves(curves, names))
-        try:
-            table.upload(Path(scratch, "table.csv"))
-            picture.upload(Path(scratch, picture.name))
-        except Exception as error:  # a bucket's driver may raise anything
-            raise UsageError(f"cannot write {picture} and its table: {error}. Choose another --output") from None
+    table = picture.parent / f"{picture.stem}.csv"
+    with writing(picture):
+        write_to(table, lambda file: write_csv(file, [list(rows[0]), *(list(row.values()) for row in rows)]))
+        write_to(picture, lambda file: write_picture(file, plot_curves(curves, names)))
     if len(curves) > MAX_LINES:
         print(f"the picture has the first {MAX_LINES} of {len(curves)} curves")
     print(printable(f"wrote {picture} and {table}"))
 
 
-def main(argv: Sequence[object] | None = None) -> list[Row]:
-    options = parse_options(CompareOptions, argv)
+def run(options: CompareOptions) -> list[Row]:
     if not options.output.lower().endswith(".png"):
         raise UsageError(f"--output must end in .png, and is {options.output}")
-    return compare(options.runs, Location(options.output))
+    return compare(options.runs, as_path(options.output))
+
+
+def main(argv: Sequence[object] | None = None) -> list[Row]:
+    return run(parse_options(CompareOptions, argv))

@@ -1,0 +1,163 @@
+"""The runs of `baselines`: which there are, how long they will take, and making those that are missing."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from upath import UPath
+
+from evaluation.lettering import printable
+from models import ModelError
+from tools.baselines.methods import MAX_EPOCHS, Method, Speed, measure, quietly
+from tools.runs import RunRecord, read_run
+from tools.sweep import pending_runs, try_run
+from util.errors import RunError, UsageError
+from util.files import to_json, write_text
+from util.storage import is_file, reading, write_to, writing
+
+PLAN = "plan.json"
+TIME_TOLERANCE = (0.8, 1.4)  # a control is run again if its time is outside this share of its budget
+_MIN_CORRECTED_SECONDS = 20  # a shorter run's time is mostly noise
+
+
+class Experiment:
+    """plan.json keeps what was measured or decided, so that a second start goes on with the same runs."""
+
+    def __init__(self, folder: UPath, data: str, listed: list[str] | None, counts: list[int], seeds: list[int]):
+        """`data` is a digest of the images, and `listed` the held-out ones of a made split."""
+        self.folder, self.counts, self.seeds, self._listed = folder, counts, seeds, listed
+        self.methods: list[Method] = []
+        self.notes: list[str] = []
+        self._speeds: dict[str, Speed] = {}
+        with reading(file := folder / PLAN):
+            self._plan: dict[str, Any] = dict(json.loads(file.read_bytes())) if is_file(file) else {}
+        if self._plan.get("data", data) != data:
+            raise UsageError(f"{folder} holds runs on other images, labels or splits: choose another --output_dir")
+        self._save_in_plan("data", data)
+
+    def add_methods(self, methods: list[Method]) -> None:
+        """Tries each for a few steps. Only the user's own checkpoints and their controls have to work."""
+        print("timing a few steps of each model", flush=True)
+        for method in methods:
+            method.options(self.counts[-1])  # a bad config is an error for any method
+            try:
+                self._speeds[method.folder] = speed = self._speed(method)
+            except (UsageError, ModelError, RunError) as error:
+                if method.role == "checkpoint" or method.control_for:
+                    raise UsageError(f"{method.name} cannot be trained: {error}") from None
+                self._note(f"{method.name} is left out: {error}")
+                continue
+            self.methods.append(method)
+            for note in method.notes:
+                self._note(note)
+            if elsewhere := self.other_hardware(method):
+                self._note(
+                    f"{method.name} was pretrained on {elsewhere}, and its control gets those seconds on "
+                    f"{speed.hardware}. Give --pretraining_minutes for what it would take there"
+                )
+
+    def other_hardware(self, method: Method) -> str:
+        return " and ".join(sorted((method.spent or {}).keys() - {"", self._speeds[method.folder].hardware}))
+
+    def run(self) -> None:
+        """Seeds vary slowest, as in a sweep."""
+        runs = [(each, labels, seed) for seed in self.seeds for labels in self.counts for each in self.methods]
+        left = [run for run in runs if self._is_pending(*run)]
+        seconds = sum(self._estimate(method, labels) for method, labels, _ in left)
+        print(printable(f"{len(left)} of {len(runs)} runs are left, for about {duration(seconds)}, in {self.folder}"))
+        for number, (method, labels, seed) in enumerate(runs, 1):
+            heading = printable(f"run {number} of {len(runs)}: {method.name}, {labels:,} labels, seed {seed}")
+            self._train(method, labels, seed, heading)
+            if method.control_for and self._correct_epochs(method, labels, seed):
+                self._train(method, labels, seed, f"{heading}, again: its time was too far from its budget")
+
+    def result(self, method: Method, labels: int, seed: int) -> RunRecord:
+        return read_run(self._run_folder(method, labels, seed))
+
+    def _train(self, method: Method, labels: int, seed: int, heading: str) -> None:
+        if self._is_pending(method, labels, seed):
+            print(f"\n{heading}", flush=True)
+            try:
+                try_run(method.recipe, self._argv(method, labels, seed))
+            except ModelError as error:
+                if method.role != "public":
+                    raise
+                self._note(f"a run of {method.name} is left out: {error}")
+
+    def _is_pending(self, method: Method, labels: int, seed: int) -> bool:
+        folder, argv = self._run_folder(method, labels, seed), self._argv(method, labels, seed)
+        with quietly():
+            pending, _ = pending_runs(method.recipe, {folder: argv})
+        return bool(pending)
+
+    def _run_folder(self, method: Method, labels: int, seed: int) -> UPath:
+        epochs = f",epochs={self._epochs(method, labels)}" if method.control_for else ""
+        return self.folder / f"{method.folder},labels={labels}{epochs},seed={seed}"
+
+    def _argv(self, method: Method, labels: int, seed: int) -> list[str]:
+        argv = method.argv(labels, seed, self._epochs(method, labels) if method.control_for else None)
+        return [*argv, "--output_dir", str(self._run_folder(method, labels, seed)), "--resume", "auto"]
+
+    # Time
+
+    def _speed(self, method: Method) -> Speed:
+        key = f"speed of {method.folder} with {' '.join(method.flags)}"
+        if key not in self._plan:
+            tuning = self._speeds[method.control_for.folder] if method.control_for else None
+            self._save_in_plan(key, asdict(measure(method, self.counts[-1], self._listed, tuning)))
+        return Speed(**self._plan[key])
+
+    def _estimate(self, method: Method, labels: int) -> float:
+        epochs = self._epochs(method, labels) if method.control_for else method.options(labels).epochs
+        return self._speeds[method.folder].seconds(labels, epochs)
+
+    def _epochs(self, control: Method, labels: int) -> int:
+        """As many as fill the time of its checkpoint's pretraining and fine-tuning."""
+        assert control.control_for is not None
+        if (key := _epochs_key(control, labels)) not in self._plan:
+            budget = control.extra_seconds + self._estimate(control.control_for, labels)
+            self._save_in_plan(key, self._speeds[control.folder].epochs_in(budget, labels))
+        return self._plan[key]
+
+    def _correct_epochs(self, control: Method, labels: int, seed: int) -> bool:
+        """Once, after the first whole run: if a few steps misjudged the speed, the epochs change for all seeds."""
+        assert control.control_for is not None
+        key = _epochs_key(control, labels)
+        taken, tuning = (seconds_of(self.result(each, labels, seed)) for each in (control, control.control_for))
+        if f"{key}, checked" in self._plan or not (taken and tuning):
+            return False
+        budget, epochs = control.extra_seconds + tuning, self._plan[key]
+        if budget >= _MIN_CORRECTED_SECONDS and not TIME_TOLERANCE[0] <= taken / budget <= TIME_TOLERANCE[1]:
+            fixed = min(self._speeds[control.folder].fixed_seconds, taken / 2, budget / 2)
+            self._plan[key] = min(max(1, round(epochs * (budget - fixed) / (taken - fixed))), MAX_EPOCHS)
+        self._save_in_plan(f"{key}, checked", True)
+        return self._plan[key] != epochs
+
+    def _save_in_plan(self, key: str, value: object) -> None:
+        self._plan[key] = value
+        self.write(PLAN, lambda file: write_text(file, to_json(self._plan, indent=2)))
+
+    def _note(self, note: str) -> None:
+        self.notes.append(note)
+        print(printable(f"note: {note}"), flush=True)
+
+    def write(self, name: str, writer: Callable[[Path], None]) -> None:
+        with writing(self.folder):
+            write_to(self.folder / name, writer)
+
+
+def _epochs_key(control: Method, labels: int) -> str:
+    return f"epochs of {control.folder} on {labels} labels, with {control.extra_seconds:.0f} s more"
+
+
+def seconds_of(run: RunRecord) -> float:
+    """Over all its starts, and 0 if it has not finished."""
+    return sum((run.results.get("spent") or {}).values())
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
