@@ -1,27 +1,15 @@
 """Users' text in pictures: it never draws as boxes, and different names never look the same."""
 
 import os
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 
+from util.text import printable
+
 MAX_LABEL = 24  # characters
 _DEFAULT_FONT = "DejaVu Sans"  # comes with matplotlib
-
-
-def printable(text: str, lacking: Iterable[str] = ()) -> str:
-    """With escapes, such as `\\n` and `\\xe9`, for control characters, bytes that were not UTF-8, and the `lacking`."""
-    lacking = set(lacking)
-
-    def spelt(character: str) -> str:
-        if "\udc80" <= character <= "\udcff":  # how Python holds such a byte of a file's name
-            return f"\\x{ord(character) - 0xDC00:02x}"
-        is_shown = character.isprintable() and character not in lacking
-        return character if is_shown else character.encode("unicode_escape").decode()
-
-    return "".join(map(spelt, unicodedata.normalize("NFC", text)))
 
 
 @cache

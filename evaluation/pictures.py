@@ -10,11 +10,12 @@ from torchvision.utils import make_grid
 
 from data_pipeline.normalisation import to_pixels, viewable
 from evaluation.inference import evaluating, normalised_for
-from evaluation.lettering import fonts_for, printable
+from evaluation.lettering import fonts_for
 from models.errors import ModelError
 from models.targets import TARGETS, patch_statistics, target_values
 from util import misc
 from util.batches import split_batch
+from util.text import printable
 
 LEAST_SIDE, GAP, LINE = 64, 2, 14
 BORROWED = "norm_pix_loss: each hidden patch's mean and contrast are borrowed from the original."

@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from evaluation.lettering import class_labels, fonts_for, printable
+from evaluation.lettering import class_labels, fonts_for
+from util.text import printable
 
 History = list[dict[str, Any]]  # the lines of a log.txt
 CURVES = (

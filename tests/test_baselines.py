@@ -9,6 +9,7 @@ import pytest
 import torch
 from scipy import stats
 from support import REGRESSION, TEACHER, checkpoint, main, train
+from torchvision.datasets import ImageFolder
 from upath import UPath
 
 import engine_finetune
@@ -99,6 +100,12 @@ def test_a_checkpoint_that_learnt_the_held_out_labels_proves_nothing(photos, qui
         api.baselines(photos / "train", **quick, checkpoint="start")
 
 
+def test_every_run_gets_a_dataset_that_python_gives(photos, quick):
+    data = {"data": ImageFolder(photos / "train"), "val_data": ImageFolder(photos / "val")}
+    results = api.baselines(**data, **quick, checkpoint=TEACHER, seeds=0)
+    assert [(row["role"], row["seeds"]) for row in results["rows"]] == [("checkpoint", 1), *[("scratch", 1)] * 2]
+
+
 def test_held_out_images_are_found_among_pretrainings_under_any_name(photos):
     shutil.copytree(photos / "train", "pool")
     for index in range(4):
@@ -127,7 +134,7 @@ def test_the_control_gets_the_time_of_pretraining_and_fine_tuning_whatever_the_t
     taken = {}
 
     def pretend(recipe, line):
-        epochs = int([word for word in line if word.startswith("--epochs=")][-1].partition("=")[2])
+        epochs = int([word for word in line[1:] if word.startswith("--epochs=")][-1].partition("=")[2])
         taken[line[-3]] = epochs * (true_seconds if "control" in line[-3] else 1.0)
 
     monkeypatch.setattr(experiments, "try_run", pretend)

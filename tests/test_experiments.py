@@ -14,6 +14,7 @@ import main_cifar
 from tools.sweep import pending_runs
 from training.run import Run
 from util.errors import Interrupted, RunError, UsageError
+from vision_recipes import api
 
 PLAN = """
 recipe: cifar
@@ -37,7 +38,9 @@ def test_a_sweep_continues_where_it_was_interrupted_and_compares_over_seeds(phot
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr("training.stopping.requested_stop", lambda: 15 * (len(steps) == 5))
         main("sweep", "grid.yaml")
-    rows = main("sweep", "grid.yaml")
+    epochs = []
+    rows = api.sweep("grid.yaml", on_epoch=epochs.append)
+    assert [line["epoch"] for line in epochs] == [0] * 3
     assert steps == [0, 1, 2] * 4 and "1 of 4 runs are finished" in capsys.readouterr().out
 
     losses = [json.loads(path.read_text())["loss"] for path in Path("output_dir/grid").glob("lr=1e-1*/results.json")]

@@ -8,6 +8,7 @@ from evaluation.scores import Scorer
 from util import misc
 from util.config import parse_options
 from util.files import to_json
+from util.given_data import Data
 from util.launch import DeviceOptions, launch
 from util.options import option
 
@@ -16,8 +17,8 @@ from util.options import option
 class FidOptions(DeviceOptions):
     """Score generated images against real ones, and print the record as JSON."""
 
-    real: str = option("", "a folder, CSV file, array or tar shards; every image under it counts", required=True)
-    fake: str = option("", "likewise, such as what `sample` wrote", required=True)
+    real: Data = option("", "a folder, CSV file, array or tar shards; every image under it counts", required=True)
+    fake: Data = option("", "likewise, such as what `sample` wrote", required=True)
     extractor: Literal["inception", "dinov2"] = option("inception", "only inception gives FID")
     extractor_weights: str | None = option(
         None, "a file, folder or URL, in place of the download", aliases=("weights",)
@@ -31,7 +32,7 @@ class FidOptions(DeviceOptions):
     ignore_exif: bool = option(False, "leave photographs as stored, not turned upright")
 
 
-def _open(path: str, options: FidOptions) -> tuple[ImageSet, list[str]]:
+def _open(path: Data, options: FidOptions) -> tuple[ImageSet, list[str]]:
     """In 8 bits, which is what the extractors take, and with a warning if the files hold more."""
     stored = open_inputs(path, channels=None, ignore_exif=options.ignore_exif, full_precision=None)
     if not stored.is_deep and stored.channels in (1, 3):

@@ -3,7 +3,7 @@ import hashlib
 import itertools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from training.resuming import BATCH_OPTIONS, changed_options, default_options, i
 from util.config import parse_options
 from util.config_files import find_config, read_mapping
 from util.errors import RunError, UsageError, did_you_mean
-from util.options import option
+from util.options import CommandOptions, option
 from util.storage import is_file, reading
 
 KEYS = {"recipe": str, "config": str, "options": dict, "grid": dict, "seeds": list, "output_dir": str}
@@ -38,7 +38,7 @@ _RETRY_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class SweepOptions:
+class SweepOptions(CommandOptions):
     """Run a recipe for each combination of a grid of options and seeds. Run it again to continue."""
 
     config: str = option("", f"a YAML file with {', '.join(KEYS)}", required=True, positional=True)
@@ -130,7 +130,7 @@ def _check_weights(runs: Sequence[Any]) -> None:
                 stored_fields(weights, sizes, type(weights.config), free=set())
 
 
-def pending_runs(recipe: str, lines: dict[UPath, list[str]]) -> tuple[dict[UPath, Any], list[str]]:
+def pending_runs(recipe: str, lines: Mapping[UPath, Sequence[object]]) -> tuple[dict[UPath, Any], list[str]]:
     """The options of the runs that are still to be made, by folder, and the names of those that diverged."""
     pending, diverged = {}, []
     for folder, line in lines.items():
@@ -145,7 +145,7 @@ def pending_runs(recipe: str, lines: dict[UPath, list[str]]) -> tuple[dict[UPath
     return pending, diverged
 
 
-def try_run(recipe: str, line: list[str]) -> bool:
+def try_run(recipe: str, line: Sequence[object]) -> bool:
     """Whether the run ended well. A rate that diverges is a result, and no reason to lose the other runs."""
     try:
         SCRIPTS[recipe].main(line)
@@ -170,7 +170,7 @@ def run(options: SweepOptions) -> list[Row]:
 
     for number, folder in enumerate(pending, 1):
         print(f"\nrun {number} of {len(pending)}: {folder.name}", flush=True)
-        if not try_run(recipe, lines[folder]):
+        if not try_run(recipe, [*lines[folder], {"python_call": options.python_call}]):
             failures.append(folder.name)
     begun = [folder for folder in lines if folder.name not in failures or is_run(folder)]
     rows = compare(begun, parent / "comparison.png") if len(failures) < len(lines) else []

@@ -21,6 +21,7 @@ from training.tasks import TASKS
 from util.config import parse_options
 from util.config_files import find_config
 from util.errors import Interrupted, UsageError, did_you_mean
+from util.given_data import is_given
 from util.launch import DeviceOptions
 from util.options import option, specs
 
@@ -65,6 +66,11 @@ class BaselinesOptions(DataOptions, DeviceOptions):
                 flags += [f"--{name}", *value] if isinstance(value, tuple) else [f"--{name}={value}"]
         return flags
 
+    @property
+    def shared_keywords(self) -> dict[str, Any]:
+        data = {"data_path": self.data_path, "val_data": self.val_data}
+        return {"python_call": self.python_call} | {name: value for name, value in data.items() if is_given(value)}
+
     def config(self, name: str, family: str) -> list[str]:
         return ["--config", str(find_config(name, family=family)), *self.shared_flags]
 
@@ -94,7 +100,7 @@ def _pretrained(source: str, minutes: float | None, options: BaselinesOptions, s
     lineage, start = lineage_of(source), [f"--finetune={source}"]
     spent = lineage.spent if minutes is None else {"": 60 * minutes}
     folder, flags = f"{folder_name(source)}-{lineage.digest[:8]}", options.config(options.finetune_config, "finetune")
-    tuned = Method(source, "checkpoint", folder, "finetune", [*flags, *start], spent=spent)
+    tuned = Method(source, "checkpoint", folder, "finetune", [*flags, *start], options.shared_keywords, spent=spent)
     tuned = _with_leakage_notes(tuned, lineage, options, splits)
     pretraining, extra_seconds = sum((spent or {}).values()), 60 * options.max_minutes
     name = f"the architecture of {source} from scratch"
@@ -110,10 +116,8 @@ def _pretrained(source: str, minutes: float | None, options: BaselinesOptions, s
         )
     flags = [*options.config(options.scratch_config, "finetune"), *start, "--random_weights"]
     extra_seconds = min(extra_seconds, pretraining) if spent else extra_seconds
-    return [
-        tuned,
-        Method(name, "scratch", f"scratch-{folder}", "finetune", flags, control_for=tuned, extra_seconds=extra_seconds),
-    ]
+    control = Method(name, "scratch", f"scratch-{folder}", "finetune", flags, options.shared_keywords)
+    return [tuned, replace(control, control_for=tuned, extra_seconds=extra_seconds)]
 
 
 def _with_leakage_notes(tuned: Method, lineage: Lineage, options: BaselinesOptions, splits: Splits) -> Method:
@@ -150,7 +154,7 @@ def _methods(options: BaselinesOptions, splits: Splits, counts: list[int]) -> li
     flags = [*options.config(options.fastnet_config or "cifar/quickstart", "cifar"), "--model=fastnet"]
     is_small = _is_small(splits)
     flags += [] if is_small or options.fastnet_config else [f"--input_size={SMALL_SIDE}"]
-    methods = [Method("fastnet from scratch", "scratch", "fastnet", "cifar", flags, schedules)]
+    methods = [Method("fastnet from scratch", "scratch", "fastnet", "cifar", flags, options.shared_keywords, schedules)]
     minutes = options.pretraining_minutes or [None] * len(options.checkpoint)
     for source, given in dict(zip(options.checkpoint, minutes, strict=True)).items():
         methods += _pretrained(source, given, options, splits)
@@ -158,7 +162,7 @@ def _methods(options: BaselinesOptions, splits: Splits, counts: list[int]) -> li
         flags = [*options.config(options.public_config, "linprobe"), f"--finetune={source}"]
         flags += [f"--input_size={_PUBLIC_SIDE}"] if source in _PUBLIC and is_small else []
         folder = f"public-{folder_name(source)}-{_digest(source)}"
-        methods.append(Method(f"a probe of {source}", "public", folder, "linprobe", flags))
+        methods.append(Method(f"a probe of {source}", "public", folder, "linprobe", flags, options.shared_keywords))
     return methods
 
 

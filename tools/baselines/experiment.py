@@ -8,7 +8,6 @@ from typing import Any
 
 from upath import UPath
 
-from evaluation.lettering import printable
 from models import ModelError
 from tools.baselines.methods import MAX_EPOCHS, Method, Speed, measure, quietly
 from tools.runs import RunRecord, read_run
@@ -16,6 +15,7 @@ from tools.sweep import pending_runs, try_run
 from util.errors import RunError, UsageError
 from util.files import to_json, write_text
 from util.storage import is_file, reading, write_to, writing
+from util.text import printable
 
 PLAN = "plan.json"
 TIME_TOLERANCE = (0.8, 1.4)  # a control is run again if its time is outside this share of its budget
@@ -96,7 +96,7 @@ class Experiment:
         epochs = f",epochs={self._epochs(method, labels)}" if method.control_for else ""
         return self.folder / f"{method.folder},labels={labels}{epochs},seed={seed}"
 
-    def _argv(self, method: Method, labels: int, seed: int) -> list[str]:
+    def _argv(self, method: Method, labels: int, seed: int) -> list[object]:
         argv = method.argv(labels, seed, self._epochs(method, labels) if method.control_for else None)
         return [*argv, "--output_dir", str(self._run_folder(method, labels, seed)), "--resume", "auto"]
 

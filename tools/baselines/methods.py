@@ -38,6 +38,7 @@ class Method:
     folder: str  # the start of its runs' folders' names
     recipe: str
     flags: list[str]
+    keywords: dict[str, Any] = field(default_factory=dict)  # what a flag cannot carry, such as a Dataset
     by_labels: dict[int, list[str]] = field(default_factory=dict)  # further flags
     spent: dict[str, float] | None = None  # a checkpoint's seconds of pretraining by hardware, if they are known
     control_for: "Method | None" = None  # the checkpoint whose time this run from scratch matches
@@ -46,9 +47,9 @@ class Method:
     caveat: str = ""  # these two as in `Scores`
     saw_val_labels: bool = False
 
-    def argv(self, labels: int, seed: int, epochs: int | None = None) -> list[str]:
+    def argv(self, labels: int, seed: int, epochs: int | None = None) -> list[object]:
         """With other `epochs`, the warm-up keeps its share."""
-        argv = [*self.flags, *self.by_labels.get(labels, ()), *_ONE_EVALUATION, *_FEW_FILES]
+        argv = [self.keywords, *self.flags, *self.by_labels.get(labels, ()), *_ONE_EVALUATION, *_FEW_FILES]
         argv += [f"--train_images={labels}", f"--seed={seed}"]
         if epochs is None:
             return argv

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from evaluation.lettering import printable
 from evaluation.metric import Metric
 from evaluation.plots import plot_scores
 from tools.baselines.experiment import TIME_TOLERANCE, Experiment, duration, seconds_of
@@ -17,6 +16,7 @@ from tools.compare import print_table
 from tools.runs import RunRecord
 from util.files import to_json, write_csv, write_picture, write_text
 from util.storage import is_file, read_text, reading
+from util.text import printable
 
 
 def report(experiment: Experiment, metric: Metric) -> dict[str, Any]:

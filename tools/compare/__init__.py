@@ -11,7 +11,6 @@ from typing import Any
 
 from upath import UPath
 
-from evaluation.lettering import printable
 from evaluation.plots import CURVES, MAX_LINES, plot_curves
 from models.formats.remote import as_path
 from tools.compare.pooling import Member, pool
@@ -21,6 +20,7 @@ from util.errors import UsageError
 from util.files import write_csv, write_picture
 from util.options import option
 from util.storage import write_to, writing
+from util.text import printable
 
 # These come first, and then every other number that a run reports.
 FIGURES: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss", "miou")
