@@ -9,26 +9,25 @@ from torch import Tensor
 
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.loaders import EvalLoader, TrainLoader, check_unreadable
+from data_pipeline.loaders import TrainLoader, check_unreadable
 from data_pipeline.splits import at_most, native_size
 from data_pipeline.views import CentreView, Size, View
 from evaluation.feature_cache import cached_outputs
-from evaluation.inference import Outputs, centre_view, collect, features_of, normalised_for
+from evaluation.inference import Outputs, centre_view, collect, normalised_for
 from evaluation.metric import Metric
-from evaluation.probes import labels_of, ridge_accuracy
-from recipes.student import Pupil
+from recipes.quick_probe import QuickProbe
+from recipes.student import StudentWithProjector
 from recipes.teacher import Teacher
-from training.phase import Phase
 from training.plan import Plan
 from training.run import Run
 from util import misc
-from util.errors import UsageError
+from util.phase import Phase
 
 MAX_CACHED_BYTES = 2 << 30  # each rank holds the features in memory
 _STATISTICS_FROM = 1000  # training images
 
 
-class Lessons:
+class TeacherTargets:
     """Images with the teacher's features: those of the whole image, computed once, or those of each crop."""
 
     def __init__(self, teacher: Teacher, student_size: Size, train: ImageSet, plan: Plan[Any]) -> None:
@@ -65,16 +64,16 @@ class Lessons:
         larger = replace(view, size=(round(view.size[0] * zoom), round(view.size[1] * zoom)))
         return self._plan.loader(self._train, larger, _InTwoSizes(view.size, self.teacher.size))
 
-    def phase(self, pupil: Pupil, optimizer: torch.optim.Optimizer) -> Phase:
+    def phase(self, model: StudentWithProjector, optimizer: torch.optim.Optimizer) -> Phase:
         def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
             with torch.no_grad():
                 targets = batch[1] if self.is_cached else self.teacher(batch[1])
-            return pupil(batch[0], targets).mean()
+            return model(batch[0], targets).mean()
 
         def prepare(batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-            return normalised_for(pupil, batch[0]), batch[1]
+            return normalised_for(model, batch[0]), batch[1]
 
-        return self._plan.phase(pupil, optimizer, loss, prepare=prepare)
+        return self._plan.phase(model, optimizer, loss, prepare=prepare)
 
 
 def with_targets(images: ImageSet, features: Outputs) -> ImageSet:
@@ -107,30 +106,21 @@ class _InTwoSizes:
 class Evaluation:
     """The share of the teacher's variance in held-out images that is left unexplained, and now and then a probe."""
 
-    def __init__(self, pupil: Pupil, lessons: Lessons, splits: Splits, run: Run, plan: Plan[Any]) -> None:
-        self.pupil, self.run, self.plan, options = pupil, run, plan, plan.options
-        self.train, self.val = at_most(splits.train, options.probe_images), at_most(splits.held_out, options.val_images)
-        self.metrics = [Metric("val_loss", higher_is_better=False)]
-        if options.probe_interval:
-            if splits.train.labels is None or self.val.labels is None:
-                raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
-            self.metrics.append(Metric("probe_acc1", higher_is_better=True))
-            run.also_evaluate_every.append(options.probe_interval)
-        self.targets = lessons.features_of(self.val)
-        self.loader: EvalLoader = plan.eval_loader(with_targets(self.val, self.targets), centre_view(pupil))
-        self.teacher_acc1 = self._probe(lessons.features_of(self.train), self.targets) if self.metrics[1:] else None
+    def __init__(
+        self, model: StudentWithProjector, targets: TeacherTargets, splits: Splits, run: Run, plan: Plan[Any]
+    ) -> None:
+        self._model, self._precision = model, plan.precision
+        val = at_most(splits.held_out, plan.options.val_images)
+        self._probe = probe = QuickProbe(splits, val, run, plan)
+        self.metrics = [Metric("val_loss", higher_is_better=False), *probe.metrics]
+        self._targets = targets.features_of(val)
+        self._loader = plan.eval_loader(with_targets(val, self._targets), centre_view(model))
+        self._teacher_acc1 = probe.accuracy(targets.features_of(probe.train), self._targets) if probe.metrics else None
 
     def __call__(self) -> dict[str, Any]:
-        pupil, plan, options = self.pupil, self.plan, self.plan.options
-        losses = collect(pupil, self.loader, lambda b: pupil(normalised_for(pupil, b[0]), b[1]), plan.precision)
-        figures: dict[str, Any] = {"val_loss": losses.values.double().mean().item()}
-        done, interval = self.run.epoch + 1, options.probe_interval
-        if interval and (done % interval == 0 or done == options.epochs or options.eval):
-            encoding = options, plan.batches.per_rank, plan.precision
-            own = (features_of(pupil, images, *encoding) for images in (self.train, self.val))
-            figures |= {"probe_acc1": self._probe(*own), "teacher_probe_acc1": self.teacher_acc1}
-        return figures | {"n": len(losses.values), "left_out": self.targets.left_out + losses.left_out}
-
-    def _probe(self, train: Outputs, val: Outputs) -> float:
-        labels = labels_of(self.train, train.indices), labels_of(self.val, val.indices)
-        return ridge_accuracy(train.values, labels[0], val.values, labels[1])
+        model = self._model
+        losses = collect(model, self._loader, lambda b: model(normalised_for(model, b[0]), b[1]), self._precision)
+        metrics: dict[str, Any] = {"val_loss": losses.values.double().mean().item()}
+        if self._probe.is_due:
+            metrics |= {"probe_acc1": self._probe.accuracy_of(model), "teacher_probe_acc1": self._teacher_acc1}
+        return metrics | {"n": len(losses.values), "left_out": self._targets.left_out + losses.left_out}

@@ -1,14 +1,11 @@
-"""One epoch and one evaluation of a classifier: fine-tuned, probed, or trained from scratch."""
+"""One step and one evaluation of a classifier: fine-tuned, probed, or trained from scratch."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loaders import EvalLoader, TrainLoader
 from data_pipeline.mixing import Mixer, MixingOptions
@@ -18,66 +15,34 @@ from evaluation.inference import Outputs, collect, normalised_for
 from evaluation.metric import Metric
 from evaluation.mistakes import SHOWN, mistakes_sheet
 from evaluation.probes import labels_of
+from models.protocols import Losses
 from training.averaging import WeightAverage
-from training.loop import train_epoch
 from training.lr_find import find_learning_rate
-from training.phase import Loss, Phase
 from training.plan import Plan
 from training.run import Run
 from training.tasks import task_of
 from util import misc
 from util.files import write_csv
-from util.options import specs
+from util.phase import Phase
 
 
-def classification_phase(model: Any, optimizer: torch.optim.Optimizer, args: Any, ema: WeightAverage | None) -> Phase:
-    plan, bare = Plan.of(args), getattr(model, "module", model)
-    task, mixer = task_of(bare), Mixer(_mixing(plan.options), bare.config.input_size)
+def classification_phase(
+    model: Any, optimizer: torch.optim.Optimizer, plan: Plan[Any], ema: WeightAverage | None = None
+) -> Phase:
+    """On batches that a `Mixer` collates or, for a probe, which mixes nothing, on `(imgs, labels)`."""
+    mixing = plan.options if isinstance(plan.options, MixingOptions) else MixingOptions(smoothing=0.0, reprob=0.0)
+    task, mixer = task_of(model), Mixer(mixing, model.config.input_size)
 
     def prepare(batch: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
         images, labels, *collated = batch
-        drawn = collated[0] if collated else _draw_now(mixer, images)
-        return mixer.mix(normalised_for(bare, images), task.soften(labels, mixer.options.smoothing), drawn)
+        drawn = collated[0] if collated else {}
+        return mixer.mix(normalised_for(model, images), task.soften(labels, mixing.smoothing), drawn)
 
-    def loss(batch: tuple[Tensor, Tensor]) -> Loss:
+    def loss(batch: tuple[Tensor, Tensor]) -> Losses:
         images, targets = batch
         return task.loss(model(images).float(), targets)
 
     return plan.phase(model, optimizer, loss, prepare=prepare, after_update=ema.update if ema else None)
-
-
-def _draw_now(mixer: Mixer, images: Tensor) -> dict[str, Tensor]:
-    """For a user's own loader, whose images have no index: from torch's generator, as dropout is."""
-    if not mixer.is_active:
-        return {}
-    draws = Draws(int(torch.randint(2**31, ())), 0, np.arange(len(images)))
-    return misc.backend().send(mixer.draw(draws), images.device)
-
-
-def _mixing(options: Any) -> MixingOptions:
-    """A user's own `Namespace` gets what it asks for, and nothing that it does not name."""
-    if isinstance(options, MixingOptions):
-        return options
-    asked: dict[str, Any] = {
-        name: value for name in specs(MixingOptions) if (value := getattr(options, name, None)) is not None
-    }
-    return replace(MixingOptions(smoothing=0.0, reprob=0.0), **asked)
-
-
-def train_one_epoch(
-    model: nn.Module,
-    data_loader: Iterable[Any],
-    optimizer: torch.optim.Optimizer,
-    device: torch.device | str,
-    epoch: int,
-    loss_scaler: Any,
-    log_writer: Any = None,
-    args: Any = None,
-    ema: WeightAverage | None = None,
-) -> dict[str, float]:
-    """As `engine_pretrain.train_one_epoch`, on batches of `(imgs, labels)` or of what a `Mixer` collates."""
-    phase = classification_phase(model, optimizer, args, ema)
-    return train_epoch([phase], data_loader, device, epoch, loss_scaler, log_writer, args)
 
 
 class Evaluation:
@@ -89,15 +54,14 @@ class Evaluation:
         images: ImageSet,
         view: View | None,
         run: Run,
-        args: Any,
+        plan: Plan[Any],
         ema: WeightAverage | None = None,
         left_out: Sequence[str] = (),
         originals: ImageSet | None = None,
     ) -> None:
         """Where `images` are cached features, `originals` are the images, and `left_out` tells of those without any."""
         self.task, self._originals = task_of(model), originals or images
-        self.run, self.args, self.class_names = run, args, model.card.class_names
-        self._plan = plan = Plan.of(args)
+        self.run, self._plan, self.class_names = run, plan, model.card.class_names
         batch_size = scoring_batch(plan.batches.per_rank, len(self.class_names))
         self.loader = EvalLoader(images, view, plan.options, batch_size=batch_size)
         self.left_out = list(left_out)
@@ -158,22 +122,17 @@ def fit(
     loader: TrainLoader,
     optimizer: torch.optim.Optimizer,
     evaluation: Evaluation,
-    args: Any,
+    plan: Plan[Any],
     ema: WeightAverage | None = None,
 ) -> dict[str, Any]:
     """Trains, or does what `--eval` or `--lr_find` ask for in its place."""
-    options = Plan.of(args).options
-    if getattr(options, "balance", False) and not options.eval:
+    options = plan.options
+    if options.balance and not options.eval:
         assert loader.images.labels is not None
         loader.shares = evaluation.task.shares(loader.images.labels)
     if options.lr_find and not options.eval:
-        return find_learning_rate(run, classification_phase(model, optimizer, args, None), loader, args)
-    if options.eval:
-        results = run.evaluate_only(evaluation)
-    else:
-        for epoch in run.epochs(loader, evaluation):
-            run.end_epoch(train_one_epoch(model, loader, optimizer, run.device, epoch, run.scaler, run, args, ema))
-        results = run.finish()
+        return find_learning_rate(run, classification_phase(model, optimizer, plan), loader)
+    results = plan.train(run, [classification_phase(model, optimizer, plan, ema)], loader, evaluation)
     held_out = evaluation.loader.images
     evaluation.task.warn_if_guessing(results, labels_of(held_out, torch.arange(len(held_out))))
     return results

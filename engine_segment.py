@@ -17,11 +17,11 @@ from evaluation.inference import left_out_by, normalised_for
 from evaluation.metric import Metric
 from evaluation.overlays import class_colours, overlay_row, overlay_sheet
 from evaluation.windows import segmented
-from training.phase import Phase
 from training.plan import Plan
 from training.run import Run
 from util import misc
 from util.errors import UsageError
+from util.phase import Phase
 
 _DRAWN = 6  # held-out images
 

@@ -1,7 +1,7 @@
 """Trains a classifier for small images from scratch: the classic ResNet-18 recipe, a timm model, or a fast network."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -10,13 +10,12 @@ from data_pipeline.mixing import Mixer
 from data_pipeline.views import ShiftView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view
-from recipes.classifier import TrainedClassifierOptions, build_classifier
-from recipes.whitening import WHITENING_IMAGES, fit_whitening  # noqa: F401
+from recipes.classifier import TrainedClassifierOptions, build_classifier, fit_whitening
 from training.architecture import starting_weights
 from training.data import open_data
 from training.optimizers import OPTIMIZERS, Muon, build_optimizer, decay_groups
 from training.placement import place
-from training.plan import make_plan
+from training.plan import Plan, make_plan
 from training.run import Run
 from util.cli import exit_with
 from util.config import parse_options
@@ -49,21 +48,22 @@ class CifarOptions(TrainedClassifierOptions):
     head_lr: float = option(0.67, "under muon: the head's peak rate, for each image of the batch", above=0)
 
 
-def make_optimizer(model: Any, args: Any, effective_batch: int) -> torch.optim.Optimizer:
-    if args.optimizer not in ("sgd", "muon"):  # those two have settings of their own here
-        return build_optimizer(args.optimizer, model, decay_groups(model, args.weight_decay), args.lr)
+def make_optimizer(model: Any, plan: Plan[CifarOptions]) -> torch.optim.Optimizer:
+    options = plan.options
+    if options.optimizer not in ("sgd", "muon"):  # those two have settings of their own here
+        return build_optimizer(options.optimizer, model, decay_groups(model, options.weight_decay), plan.lr)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if args.optimizer == "sgd":
-        fused = (trained[0].is_cuda and not args.fsdp) or None
-        return torch.optim.SGD(trained, args.lr, args.momentum, 0, args.weight_decay, nesterov=True, fused=fused)
-    if not hasattr(model, "fit_whitening") or not args.lr:
+    if options.optimizer == "sgd":
+        fused = (trained[0].is_cuda and not options.fsdp) or None
+        return torch.optim.SGD(trained, plan.lr, options.momentum, 0, options.weight_decay, nesterov=True, fused=fused)
+    if not hasattr(model, "fit_whitening") or not plan.lr:
         raise UsageError("--optimizer muon is for --model fastnet, at a rate above zero: use sgd or adamw")
-    groups = [{"params": [p for p in trained if p.ndim == 4], "orthogonal": True, "momentum": args.muon_momentum}]
-    for ndim, rate in ((1, args.bias_lr), (2, args.head_lr)):
+    groups = [{"params": [p for p in trained if p.ndim == 4], "orthogonal": True, "momentum": options.muon_momentum}]
+    for ndim, rate in ((1, options.bias_lr), (2, options.head_lr)):
         # Rates and decay count for each image, so that both keep their meaning at another batch size.
-        settings = {"lr_scale": rate * effective_batch / args.lr, "weight_decay": args.weight_decay / rate}
+        settings = {"lr_scale": rate * plan.batches.effective / plan.lr, "weight_decay": options.weight_decay / rate}
         groups.append({"params": [p for p in trained if p.ndim == ndim], **settings})
-    return Muon(groups, args.momentum)
+    return Muon(groups, options.momentum)
 
 
 def train_cifar(options: CifarOptions) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def train_cifar(options: CifarOptions) -> dict[str, Any]:
             fit_whitening(model, splits.train, options)
         model = place(model, options)
         ema = options.average_of(model)
-        optimizer = make_optimizer(model, replace(options, lr=plan.lr), plan.batches.effective)
+        optimizer = make_optimizer(model, plan)
 
         size = model.config.input_size
         view = options.with_colour(ShiftView(size, options.shift, options.padding, options.flip), model.card.mean)

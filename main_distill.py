@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_pipeline.views import ResizedCropView
-from engine_distill import Evaluation, Lessons
-from recipes.student import Pupil, StudentOptions, build_student
+from engine_distill import Evaluation, TeacherTargets
+from recipes.quick_probe import QuickProbeOptions
+from recipes.student import StudentOptions, StudentWithProjector, build_student
 from recipes.teacher import TeacherOptions, load_teacher, require_same_teacher
 from training.architecture import starting_weights
 from training.data import open_data
@@ -22,7 +23,7 @@ from util.options import option, redefault
 
 
 @dataclass(frozen=True)
-class DistillOptions(TeacherOptions, StudentOptions):
+class DistillOptions(QuickProbeOptions, TeacherOptions, StudentOptions):
     """Train a student to predict a teacher's features of unlabelled images."""
 
     epochs: int = redefault(StudentOptions, "epochs", 100)
@@ -32,8 +33,6 @@ class DistillOptions(TeacherOptions, StudentOptions):
     min_crop: float = option(0.5, "the least share of an image's area in a crop", above=0, high=1)
     flip: bool = option(True, "mirror half of the images")
     val_images: int = option(2000, "hold out, and evaluate on, at most this many images", low=1)
-    probe_interval: int | None = option(None, "fit a quick linear probe every N epochs", low=1)
-    probe_images: int = option(2000, "on at most this many training images", low=2)
 
 
 def distill(options: DistillOptions) -> dict[str, Any]:
@@ -51,14 +50,14 @@ def distill(options: DistillOptions) -> dict[str, Any]:
         require_same_teacher(run, teacher)
         run.announce(splits, student, plan.batches, f"{plan.lr:.3g}")
 
-        lessons = Lessons(teacher, student.config.input_size, splits.train, plan)
-        pupil = place(Pupil(student, lessons.train_features.values, options.seed), options)
-        groups = decay_groups(pupil, options.weight_decay)
-        optimizer = build_optimizer(options.optimizer, pupil, groups, plan.lr, betas=(0.9, 0.95))
-        loader = lessons.loader(ResizedCropView(student.config.input_size, options.min_crop, flip=options.flip))
-        evaluation = Evaluation(pupil, lessons, splits, run, plan)
-        run.track(evaluation.metrics, model=student, projector=pupil.projector, optimizer=optimizer)
-        return plan.train(run, [lessons.phase(pupil, optimizer)], loader, evaluation)
+        targets = TeacherTargets(teacher, student.config.input_size, splits.train, plan)
+        model = place(StudentWithProjector(student, targets.train_features.values, options.seed), options)
+        groups = decay_groups(model, options.weight_decay)
+        optimizer = build_optimizer(options.optimizer, model, groups, plan.lr, betas=(0.9, 0.95))
+        loader = targets.loader(ResizedCropView(student.config.input_size, options.min_crop, flip=options.flip))
+        evaluation = Evaluation(model, targets, splits, run, plan)
+        run.track(evaluation.metrics, model=student, projector=model.projector, optimizer=optimizer)
+        return plan.train(run, [targets.phase(model, optimizer)], loader, evaluation)
 
 
 def main(argv: Sequence[object] | None = None) -> dict[str, Any]:

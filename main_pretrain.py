@@ -6,8 +6,10 @@ from typing import Any
 
 from data_pipeline.masks import WithMasks
 from data_pipeline.views import ResizedCropView
-from engine_pretrain import Evaluation, train_one_epoch
+from engine_pretrain import normaliser, reconstruction_loss
 from recipes.autoencoder import AutoencoderOptions, build_autoencoder
+from recipes.autoencoder_evaluation import Evaluation
+from recipes.quick_probe import QuickProbeOptions
 from training.architecture import starting_weights
 from training.data import open_data
 from training.optimizers import OPTIMIZERS, build_optimizer, decay_groups
@@ -22,7 +24,7 @@ from util.options import option
 
 
 @dataclass(frozen=True)
-class PretrainOptions(ResolutionOptions, AutoencoderOptions):
+class PretrainOptions(QuickProbeOptions, ResolutionOptions, AutoencoderOptions):
     """Pretrain a masked autoencoder."""
 
     min_crop: float = option(0.2, "the least share of an image's area in a crop", above=0, high=1)
@@ -30,8 +32,6 @@ class PretrainOptions(ResolutionOptions, AutoencoderOptions):
     use_byol_crop: bool = option(False, "draw each crop once, and clamp it to the image")
     flip: bool = option(True, "mirror half of the images")
     val_images: int = option(2000, "hold out, and evaluate on, at most this many images", low=1)
-    probe_interval: int | None = option(None, "fit a quick linear probe every N epochs", low=1)
-    probe_images: int = option(2000, "on at most this many training images", low=2)
     optimizer: str = option("adamw", "one of ours, or a plugin's", registry=OPTIMIZERS)
 
 
@@ -52,15 +52,15 @@ def pretrain(options: PretrainOptions) -> dict[str, Any]:
         evaluation = Evaluation(model, splits, run, plan)
         run.track(evaluation.metrics, model=model, optimizer=optimizer)
         run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")
-        if options.eval:
-            return run.evaluate_only(evaluation)
 
-        sizes = sizes_by_epoch(options, model.config)
+        sizes = [] if options.eval else sizes_by_epoch(options, model.config)
         stages = {size: model.accept_size(size) for size in dict.fromkeys(sizes)}
-        for epoch in run.epochs(loader, evaluation):
+
+        def set_resolution(epoch: int) -> None:
             loader.set_view(replace(view, size=sizes[epoch]), WithMasks(stages[sizes[epoch]]))
-            run.end_epoch(train_one_epoch(model, loader, optimizer, run.device, epoch, run.scaler, run, plan))
-        return run.finish()
+
+        phase = plan.phase(model, optimizer, reconstruction_loss(model), prepare=normaliser(model))
+        return plan.train(run, [phase], loader, evaluation, before_epoch=set_resolution)
 
 
 def main(argv: Sequence[object] | None = None) -> dict[str, Any]:

@@ -5,14 +5,18 @@ from typing import Any
 
 import models
 from data_pipeline.colour import ColourView
-from data_pipeline.image_set import Splits
+from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.loaders import EvalLoader
 from data_pipeline.mixing import MixingOptions
-from data_pipeline.splits import native_size, require_same_classes
+from data_pipeline.options import ReadingOptions
+from data_pipeline.splits import at_most, native_size, require_same_classes
 from data_pipeline.views import View
+from evaluation.inference import centre_view, normalised_for
 from models import VIT_SIZES, HeadConfig, ViTConfig
 from models.architectures import named_sizes
 from models.build import MODELS, configure, field_names, kind_of
 from models.card import classic_crop_pct
+from models.fastnet import FastNet
 from models.formats.weights import Weights
 from models.named_nets import OWN_NAMES, head_name
 from models.transfer import summarise, transfer
@@ -24,6 +28,7 @@ from util import misc
 from util.errors import UsageError
 from util.options import option
 
+WHITENING_IMAGES = 5000
 _VIT_ONLY = {"patch_size", "embed_dim", "depth", "num_heads", "no_k_bias_in_vit"}
 
 
@@ -82,6 +87,13 @@ def build_classifier(
         if report.new and options.eval:
             raise UsageError(f"--eval would score random weights: {weights.source} lacks {summarise(report.new)}")
     return model
+
+
+def fit_whitening(model: FastNet, images: ImageSet, options: ReadingOptions) -> None:
+    """The first layer of a new fastnet is fitted to the data, and never trained."""
+    loader = EvalLoader(at_most(images, WHITENING_IMAGES), centre_view(model), options, batch_size=WHITENING_IMAGES)
+    (pixels, _), indices = next(iter(loader))
+    model.fit_whitening(normalised_for(model, misc.all_gather_cat(pixels[indices >= 0])))
 
 
 def _head_size(weights: Weights) -> int:

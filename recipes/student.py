@@ -13,8 +13,7 @@ from models.formats.weights import Weights
 from models.named_nets import head_name
 from models.protocols import features
 from models.transfer import transfer
-from recipes.classifier import choose_architecture
-from recipes.whitening import fit_whitening
+from recipes.classifier import choose_architecture, fit_whitening
 from training.architecture import ModelOptions, normalisation
 from training.placement import seeded
 from util import misc
@@ -54,7 +53,7 @@ class _Projector(nn.Linear):
             raise UsageError("the teacher gives all images the same features, so there is nothing to learn from it")
 
 
-class Pupil(nn.Module):
+class StudentWithProjector(nn.Module):
     """What is trained. A checkpoint keeps the two apart, so that its model is the student alone."""
 
     def __init__(self, student: Any, targets: Tensor, seed: int) -> None:

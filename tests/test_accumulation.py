@@ -8,10 +8,10 @@ from support import assert_same_run, train
 from test_loop import by_hand, own_script
 from torch.utils.data import DataLoader
 
+import engine_pretrain
 from data_pipeline.batches import BatchMaker
 from engine_pretrain import train_one_epoch
 from models import MaskedAutoencoder
-from training import loop
 from util.batches import Window
 from util.errors import UsageError
 
@@ -33,7 +33,7 @@ def test_a_recipe_computes_each_batch_before_it_asks_for_the_next(photos, monkey
 def test_that_changes_no_bit_against_loading_the_whole_window_first(recipe, photos, monkeypatch):
     flags = "--batch_size 2 --accum_iter 3 --max_steps 2"
     train(recipe, photos, "overlapped", flags)
-    monkeypatch.setattr(loop, "Window", lambda batches, size=None: Window(batches))
+    monkeypatch.setattr(engine_pretrain, "Window", lambda batches, size=None: Window(batches))
     train(recipe, photos, "whole", flags)
     assert_same_run("overlapped", "whole")
 

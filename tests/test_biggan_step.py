@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,10 +12,13 @@ from support import checkpoint, in_processes, main, train
 from test_scores import save_tiny_dinov2
 from torch.testing import assert_close
 
-import engine_gan
+from engine_gan import gan_phases
+from engine_pretrain import Monitor, train_steps
 from evaluation.shares import shared_out
 from models import ModelCard
 from models.biggan import BigGANConfig, Discriminator, Generator, GeneratorDiscriminator
+from recipes.gan.options import BigGANOptions
+from recipes.gan.plan import make_gan_plan
 from training.averaging import WeightAverage
 from training.optimizers import adamw
 from util import misc
@@ -112,12 +114,12 @@ def test_a_step_of_two_updates_of_D_and_one_of_G_equals_a_plain_computation():
     adam = torch.optim.Adam(plain_G.weights.values(), 0.01, **G_adam)
     expected = plain_G.update(adam, [G_loss(*noise(5)) for _ in range(3)], ortho=0.2)
 
-    args = SimpleNamespace(num_D_steps=2, num_D_accumulations=2, num_G_accumulations=3, G_batch_size=5, z_var=0.25)
-    vars(args).update(D_lr=0.02, G_lr=0.01, D_ortho=0.1, G_ortho=0.2, split_D=False, diffaugment=False)
+    sizes = {"batch_size": 4, "num_D_steps": 2, "num_D_accumulations": 2, "num_G_accumulations": 3, "G_batch_size": 5}
+    plan = make_gan_plan(BigGANOptions(**sizes, z_var=0.25, D_lr=0.02, G_lr=0.01, D_ortho=0.1, G_ortho=0.2), 16)
     optimizers = adamw([{"params": [*G.parameters()]}], **G_adam), adamw([{"params": [*D.parameters()]}], **D_adam)
     model, ema = GeneratorDiscriminator(G, D), WeightAverage(G, average, 0.75)
     torch.manual_seed(1)
-    means = engine_gan.train_one_epoch(model, batches, optimizers, torch.device("cpu"), 0, None, None, args, ema)
+    means = train_steps(gan_phases(model, optimizers, plan, ema), batches, "cpu", 0, Monitor())
 
     assert means["G_loss"] == pytest.approx(expected, rel=1e-4)
     averaged = {key: 0.75 * start[key] + 0.25 * weight for key, weight in plain_G.weights.items()}

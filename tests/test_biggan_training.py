@@ -13,8 +13,8 @@ import engine_gan
 import models
 from evaluation.scores import Scorer
 from recipes.gan import evaluation as gan_evaluation
-from training.phase import Updater
 from util.errors import RunError, UsageError
+from util.phase import Updater
 
 
 @pytest.fixture(scope="module")

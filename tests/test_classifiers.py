@@ -10,12 +10,12 @@ from sklearn.linear_model import Ridge
 from support import REFERENCE, checkpoint, hub_folder, log_lines, main, train, write_photos
 from torchvision import datasets, transforms
 
-import engine_finetune
 import models
 from evaluation.classification import judge, summarise
 from evaluation.probes import RIDGE, ridge_accuracy
 from models.fastnet import FastNet
 from training.lr_find import suggest_rate
+from training.plan import Plan
 from training.tasks import single
 from util.errors import UsageError
 
@@ -137,8 +137,8 @@ def test_the_originals_fine_tuning_command_line_runs_on_its_weights(photos):
 
 
 def test_train_images_is_a_seeded_balanced_subset(photos, monkeypatch):
-    seen, fit = [], engine_finetune.train_one_epoch
-    monkeypatch.setattr(engine_finetune, "train_one_epoch", lambda *a: (seen.append(a[1].images), fit(*a))[1])
+    seen, fit = [], Plan.train
+    monkeypatch.setattr(Plan, "train", lambda *a: (seen.append(a[3].images), fit(*a))[1])
     for name, seed in enumerate((0, 0, 1)):
         train("finetune", photos, name, f"--train_images 9 --max_steps 1 --seed {seed}")
     assert seen[0].labels.tolist() == [0] * 3 + [1] * 3 + [2] * 3

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data_pipeline.in_memory import in_memory
 from data_pipeline.views import ResizedCropView, ShiftView
-from engine_pretrain import Evaluation
+from recipes.autoencoder_evaluation import Evaluation
 from util import misc
 
 pytestmark = pytest.mark.gpu

@@ -10,16 +10,20 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import REFERENCE, assert_same_moments, train
+from support import REFERENCE, TINY, assert_same_moments, in_processes, train
 from torch.utils.data import DataLoader, TensorDataset
 
+import engine_pretrain
 from engine_pretrain import train_one_epoch
 from models import MAEConfig, MaskedAutoencoder, VisionTransformer, ViTConfig
 from models.patches import masks_from_noise
 from training.averaging import WeightAverage
 from training.optimizers import LARS, layer_decay_groups, orthogonalised
+from training.plan import Plan
 from util import misc
 from util.errors import RunError
+from util.launch import DeviceOptions, launch
+from util.phase import Updater
 
 ENCODER = {"input_size": 8, "patch_size": 2, "embed_dim": 8, "depth": 2, "num_heads": 2}
 
@@ -53,6 +57,21 @@ def test_an_epoch_equals_a_hand_written_loop_short_last_window_included(accum_it
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
+def own_script_on_a_rank(options):
+    """Each rank has other images, and so another loss. The weights stay, so that it can be computed again."""
+    model, loader, optimizer, args = own_script(count=8, lr=0, min_lr=0)
+    loader.dataset.tensors[0].mul_(1 + 2 * misc.get_rank())
+    means = train_one_epoch(model, loader, optimizer, "cpu", 0, None, args=args)
+    return means["loss"], model(*loader.dataset.tensors)[0].item()
+
+
+@pytest.mark.processes
+def test_every_rank_gets_the_epochs_mean_over_all_ranks():
+    ranks = in_processes(launch, own_script_on_a_rank, DeviceOptions(device="cpu"), ranks=2)
+    (first, own_first), (second, own_second) = (rank.value for rank in ranks)
+    assert first == second == pytest.approx((own_first + own_second) / 2) and own_second > 2 * own_first
+
+
 def test_a_nan_in_a_step_that_is_not_logged_is_caught_and_named():
     model, loader, optimizer, args = own_script()
     loader.dataset.tensors[0][5] = math.nan
@@ -82,11 +101,9 @@ def test_fp16_overflow_is_left_to_the_scaler():
 
 def test_the_device_is_read_only_at_log_steps(monkeypatch):
     model, loader, optimizer, args = own_script(count=28)
-    reads, when_computed = [], misc.backend().when_computed
+    reads, all_reduce_mean = [], misc.all_reduce_mean
     monkeypatch.setitem(misc.XLA_CFG, "logging_interval", 3)
-    monkeypatch.setattr(
-        misc.backend(), "when_computed", lambda t, action: (reads.append(len(t)), when_computed(t, action))
-    )
+    monkeypatch.setattr(misc, "all_reduce_mean", lambda steps: (reads.append(len(steps)), all_reduce_mean(steps))[1])
     with torch.profiler.profile() as profile:
         train_one_epoch(model, loader, optimizer, "cpu", 0, None, args=args)
     assert reads == [3, 3, 1]
@@ -170,6 +187,19 @@ def test_meters_smooth_over_their_window_and_average_over_everything():
         logger.update(loss=torch.tensor(value), nothing=None)
     meter = logger.loss
     assert (meter.median, meter.avg, meter.max, meter.value, meter.global_avg) == (2, 3, 6, 6, 4.75)
+
+
+@pytest.mark.parametrize("recipe", TINY)
+def test_every_recipes_steps_run_in_the_loop_of_engine_pretrain(recipe, photos, monkeypatch):
+    callers, update = set(), Updater.update
+
+    def watched(*arguments):
+        callers.add(tuple(sys._getframe(depth).f_code for depth in (1, 2)))
+        return update(*arguments)
+
+    monkeypatch.setattr(Updater, "update", watched)
+    train(recipe, photos, "run", "--max_steps 1")
+    assert callers == {(engine_pretrain.train_steps.__code__, Plan.train.__code__)}
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,15 @@ import torch
 from support import assert_same_moments, checkpoint, log_lines, train
 from torch import nn
 
-import main_biggan
-from engine_pretrain import Evaluation
 from main_finetune import FinetuneOptions
 from main_pretrain import PretrainOptions
 from models import MaskedAutoencoder
 from models.fastnet import FastNet
+from recipes.autoencoder_evaluation import Evaluation
 from recipes.gan.options import BigGANOptions
-from training.batching import resolve
+from recipes.gan.plan import make_gan_plan
 from training.memory import explain_lack_of_memory
+from training.plan import make_plan
 from training.state import TrainingState
 from util import misc
 from util.config import parse_options
@@ -57,16 +57,16 @@ def test_following_the_advice_again_and_again_keeps_the_batch_and_the_rate(seed,
     )
     images, is_planned = pick([(IMAGENET, False), (IMAGENET, True), (100, True)])
     plans = []
-    while not plans or plans[-1][1].per_device > 1:
+    while not plans or plans[-1].batches.per_device > 1:
         options = parse_options(PretrainOptions, flags.split(), "mae")
-        plans.append(resolve(options, images))
-        advice = explain_lack_of_memory(ERROR, options, plans[-1][1] if is_planned else None)
+        plans.append(make_plan(options, images))
+        advice = explain_lack_of_memory(ERROR, options, plans[-1].batches if is_planned else None)
         if "cannot be divided further" not in str(advice):
             flags += f" {flags_in(advice)}"
         assert len(plans) < 12
-    sizes = [batches.per_device for _, batches in plans]
+    sizes = [plan.batches.per_device for plan in plans]
     assert sizes == sorted(set(sizes), reverse=True) and "--accum_iter" not in str(advice)
-    assert len({(args.lr, batches.effective) for args, batches in plans}) == 1
+    assert len({(plan.lr, plan.batches.effective) for plan in plans}) == 1
 
 
 @pytest.mark.parametrize(
@@ -77,12 +77,12 @@ def test_biggans_advice_keeps_the_images_of_both_updates(flags, monkeypatch):
     on_devices(2, monkeypatch)
     advice = advice_for(flags, BigGANOptions, "biggan")
     before, after = (
-        main_biggan.resolve(parse_options(BigGANOptions, words.split(), "biggan"), IMAGENET)[0]
+        make_gan_plan(parse_options(BigGANOptions, words.split(), "biggan"), IMAGENET)
         for words in (flags, f"{flags} {flags_in(advice)}")
     )
-    assert after.batch_size < before.batch_size and after.G_batch_size < before.G_batch_size
-    assert after.batch_size * after.num_D_accumulations == before.batch_size * before.num_D_accumulations
-    assert after.G_batch_size * after.num_G_accumulations == before.G_batch_size * before.num_G_accumulations
+    assert after.batches.per_device < before.batches.per_device and after.G_batch_size < before.G_batch_size
+    assert after.batches.effective == before.batches.effective
+    assert after.G_batch_size * after.G_accum_iter == before.G_batch_size * before.G_accum_iter
     assert "not quite the same run: G's batch norm" in advice
 
 

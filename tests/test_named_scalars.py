@@ -5,9 +5,9 @@ import torch
 from support import log_lines, train
 from torch import nn
 
-from training.loop import train_epoch
-from training.phase import Phase
+from engine_pretrain import Monitor, train_steps
 from util.errors import UsageError
+from util.phase import Phase
 
 
 class Board:
@@ -28,10 +28,10 @@ def phase_of(loss, **settings):
 def test_figures_are_means_over_a_windows_images_and_only_the_loss_is_trained_on(capsys):
     batches = [torch.tensor([[1.0, 0.0]] * 3), torch.tensor([[0.0, 1.0]])]
     phase = phase_of(lambda y: {"square": y.square().mean(), "loss": y.mean()}, accum_iter=2, clip_grad=0.01)
-    means = train_epoch([phase], batches, "cpu", 0, log_writer=(board := Board()))
+    means = train_steps([phase], batches, "cpu", 0, Monitor(board := Board()))
     expected = {"loss": 13 / 4, "square": 43 / 4}
-    assert means == pytest.approx(expected | {"lr": 0})
     expected["grad_norm"] = (0.75**2 + 0.25**2) ** 0.5  # before the clipping
+    assert means == pytest.approx(expected | {"lr": 0})
     assert board.scalars == pytest.approx({f"train_{name}": value for name, value in expected.items()} | {"lr": 0})
     assert "square 10.7500" in capsys.readouterr().out
 
@@ -39,9 +39,10 @@ def test_figures_are_means_over_a_windows_images_and_only_the_loss_is_trained_on
 def test_phases_have_their_own_norms_and_need_not_log_alike():
     first = phase_of(lambda y: {"loss": 3 * y.mean(), "broken": y.mean() / 0, "raw": y.mean()}, name="D")
     second = phase_of(lambda y: 4 * y.mean(), name="G")
-    means = train_epoch([first, second], [torch.tensor([[1.0, 0.0]])] * 2, "cpu", 0, log_writer=(board := Board()))
+    means = train_steps([first, second], [torch.tensor([[1.0, 0.0]])] * 2, "cpu", 0, Monitor(board := Board()))
     assert [board.scalars[f"train_{name}grad_norm"] for name in ("D_", "G_", "")] == pytest.approx([3, 4, 5])
-    assert means == pytest.approx({"loss": 21, "D_loss": 9, "G_loss": 12, "raw": 3, "lr": 0})
+    norms = {"D_grad_norm": 3, "G_grad_norm": 4, "grad_norm": 5}
+    assert means == pytest.approx({"loss": 21, "D_loss": 9, "G_loss": 12, "raw": 3, "lr": 0} | norms)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_phases_have_their_own_norms_and_need_not_log_alike():
 )
 def test_a_malformed_loss_is_explained(loss, message):
     with pytest.raises(UsageError, match=message):
-        train_epoch([phase_of(loss)], [torch.ones(2, 2), torch.ones(3, 2)], "cpu", 0)
+        train_steps([phase_of(loss)], [torch.ones(2, 2), torch.ones(3, 2)], "cpu", 0, Monitor())
 
 
 def test_under_fp16_the_logged_norm_is_the_unscaled_one(photos):

@@ -230,12 +230,6 @@ def test_a_picture_that_cannot_be_drawn_does_not_end_the_run(photos, monkeypatch
     assert "confusion.png could not be drawn" in capsys.readouterr().err
 
 
-def test_an_epoch_that_is_never_ended_raises(photos, monkeypatch):
-    monkeypatch.setattr(Run, "end_epoch", lambda run, means: None)
-    with pytest.raises(RunError, match="epoch 0 was not ended"):
-        train("pretrain", photos, "run")
-
-
 def test_training_goes_on_while_a_checkpoint_is_written_from_a_copy(photos, monkeypatch):
     train("pretrain", photos, "three", "--max_steps 3")
     moved_on, written, save, start_step = threading.Event(), [], torch.save, Run.start_step
@@ -252,7 +246,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_from_a_copy(photos, monk
 
 
 def test_an_evaluation_that_fails_does_not_cost_the_epoch(photos, monkeypatch):
-    monkeypatch.setattr("engine_pretrain.collect", lambda *_: 1 / 0)
+    monkeypatch.setattr("recipes.autoencoder_evaluation.collect", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train("pretrain", photos, "run")
     assert checkpoint("run")["step"] == 6

@@ -20,7 +20,7 @@ import models
 from engine_pretrain import train_one_epoch
 from models.patches import masks_from_noise
 from training.optimizers import Muon
-from training.schedules import warmup_then_decay
+from util.phase import warmup_then_decay
 
 STEPS = 6
 # An epoch is one step on all 48 images, unaugmented. The first has a rate of zero, and so shows the initial weights.
@@ -61,7 +61,7 @@ def training_set(photos):
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear"])
 def test_the_schedule_is_pytorchs_at_every_quarter_of_an_epoch(schedule):
-    rate = warmup_then_decay(Namespace(lr=1, min_lr=0.2, warmup_epochs=2, epochs=10, schedule=schedule))
+    rate = warmup_then_decay(lr=1, min_lr=0.2, warmup_epochs=2, epochs=10, decay=schedule)
     expected = list(pytorchs_rates(1, 0.2, 8, 40, schedule))
     assert [rate(step / 4) for step in range(40)] == pytest.approx(expected, abs=1e-9)
 

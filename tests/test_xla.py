@@ -93,7 +93,7 @@ def graphs_of_the_first_step(*run):
     before = set()
 
     def leave(run):
-        run.catch_up()
+        run.read_steps()
         graphs = set(Path("hlo").glob("*after_optimizations.txt")) - before
         raise StopIteration([graph.read_text() for graph in graphs])
 

@@ -1,14 +1,7 @@
-"""How a step's images are divided over devices and accumulation, and the learning rate that follows from it."""
+"""How a step's images are divided over devices and accumulation."""
 
-import sys
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass
 
-from data_pipeline.batches import Collate
-from data_pipeline.image_set import ImageSet
-from data_pipeline.loaders import TrainLoader
-from data_pipeline.views import View
-from training.options import RunOptions, ScheduleOptions
 from util import misc
 from util.errors import UsageError
 
@@ -56,35 +49,3 @@ def plan_batches(batch_size: int | None, effective: int | None, accum_iter: int,
         f"with only {images} training images, the batch is reduced from {batches.effective} to {reduced.effective}"
     )
     return reduced
-
-
-def planned_batches_and_rate(options: ScheduleOptions, images: int) -> tuple[Batches, float]:
-    images = sys.maxsize if options.eval else images  # evaluation pads its batches
-    batches = plan_batches(options.batch_size, options.effective_batch_size, options.accum_iter, images)
-    if options.warmup_epochs >= options.epochs and not options.eval:
-        misc.warn(f"the warm-up of {options.warmup_epochs:g} epochs fills the whole run: lower --warmup_epochs")
-    return batches, options.blr * batches.effective / 256 if options.lr is None else options.lr
-
-
-Scheduled = TypeVar("Scheduled", bound=ScheduleOptions)
-
-
-def resolve(options: Scheduled, images: int) -> tuple[Scheduled, Batches]:
-    """For scripts that pass `args` and not a `Plan`: the options with its rate, precision and batch filled in."""
-    batches, lr = planned_batches_and_rate(options, images)
-    precision: Any = options.resolved_precision()
-    return replace(
-        options, lr=lr, precision=precision, batch_size=batches.per_rank, accum_iter=batches.accum_iter
-    ), batches
-
-
-def training_loader(
-    images: ImageSet, view: View | None, collate: Collate, args: RunOptions, batches: Batches | None = None
-) -> TrainLoader:
-    """Without `batches`, `args` are resolved options."""
-    if args.cache and view and min(view.size) > args.cache_side:
-        raise UsageError(f"--cache_side {args.cache_side} would blur images of {min(view.size)} pixels: raise it")
-    size, count = (batches.per_rank, batches.accum_iter) if batches else (args.batch_size, args.accum_iter)
-    assert size is not None
-    settings: dict[str, Any] = {name: getattr(args, name) for name in ("seed", "max_unreadable", "device_augment")}
-    return TrainLoader(images, view, collate, args, batch_size=size, batches_per_step=count, **settings)

@@ -9,13 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from data_pipeline.loaders import TrainLoader
+from engine_pretrain import Monitor, train_steps
 from evaluation.plots import plot_lr_range
-from training.loop import train_epoch
-from training.monitor import Monitor
-from training.phase import Phase
 from training.run import Run
 from util import misc
 from util.errors import RunError
+from util.phase import Phase
 
 LOWEST, HIGHEST, STEPS = 1e-6, 10.0, 100
 
@@ -36,8 +35,8 @@ class _Sweep(Monitor):
     def start_step(self) -> None:
         misc.backend().seed(misc.derive_seed(self.run.options.seed, len(self.rates), misc.get_rank()))
 
-    def end_step(self, figures: list[Tensor], lr: float, images: int) -> bool:
-        loss = misc.all_reduce_mean(misc.backend().fetch(figures[0])[0].item())
+    def end_step(self, metrics: list[Tensor], lr: float, images: int) -> bool:
+        loss = misc.all_reduce_mean(misc.backend().fetch(metrics[0])[0].item())
         if math.isfinite(loss):
             self.rates.append(lr)
             self.losses.append(loss)
@@ -51,11 +50,12 @@ def suggest_rate(rates: list[float], losses: list[float]) -> tuple[float, np.nda
     return rates[int(smoothed.argmin())] / 10, smoothed
 
 
-def find_learning_rate(run: Run, phase: Phase, loader: TrainLoader, args: Any) -> dict[str, Any]:
+def find_learning_rate(run: Run, phase: Phase, loader: TrainLoader) -> dict[str, Any]:
     sweep = _Sweep(run, run.options.max_steps or STEPS)
+    phases = [replace(phase, schedule=sweep.rate)]
     for epoch in itertools.takewhile(lambda _: not sweep.is_over, itertools.count()):
         loader.set_epoch(epoch)
-        train_epoch([replace(phase, schedule=sweep.rate)], loader, run.device, epoch, run.scaler, sweep, args)
+        train_steps(phases, loader, run.device, epoch, sweep, run.scaler, run.precision, run.options.compile)
     if not sweep.rates:
         raise RunError("the loss is not finite at step 1, before any update: check the data and the weights")
     suggestion, smoothed = suggest_rate(sweep.rates, sweep.losses)

@@ -6,14 +6,13 @@ from contextlib import suppress
 from typing import ClassVar, Protocol, runtime_checkable
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from data_pipeline.mixing import MixingOptions
 from training.batching import Batches, plan_batches
 from training.options import RunOptions
 from util.errors import RunError, UsageError
-
-_LESS_MEMORY = "--activation_checkpointing, --fsdp on several devices, a smaller --input_size or a smaller model"
+from util.phase import LESS_MEMORY, OneImageTooLarge
+from util.sync_batch_norm import has_batch_norm
 
 
 @runtime_checkable
@@ -21,18 +20,6 @@ class _DividesItsOwnBatches(Protocol):
     WITH_SMALLER_BATCHES: ClassVar[str]
 
     def smaller_batches(self, batches: Batches | None) -> dict[str, int]: ...
-
-
-class OneImageTooLarge(RunError):
-    """Smaller batches have been tried, down to one image."""
-
-    def __init__(self, message: str = f"out of memory, even at one image at a time. Try {_LESS_MEMORY}") -> None:
-        super().__init__(message)
-
-
-def has_batch_norm(model: nn.Module) -> bool:
-    """Whether it normalises by the statistics of a batch, when it trains."""
-    return any(isinstance(module, _BatchNorm) or hasattr(module, "batch_norm") for module in model.modules())
 
 
 def explain_lack_of_memory(
@@ -48,7 +35,7 @@ def explain_lack_of_memory(
     # The loop's own error goes on with advice for a user's script, which knows nothing of configs.
     sentences = [str(error).partition(". ")[0] if isinstance(error, RunError) else "out of memory"]
     if not modules:
-        sentences.append(f"Training had not begun, so the weights may be what does not fit: try {_LESS_MEMORY}")
+        sentences.append(f"Training had not begun, so the weights may be what does not fit: try {LESS_MEMORY}")
     with suppress(UsageError):  # batches that cannot be planned get their own error, once the run comes that far
         flags = (
             options.smaller_batches(batches) if isinstance(options, _DividesItsOwnBatches) else _flags(options, batches)
@@ -60,7 +47,7 @@ def explain_lack_of_memory(
         else:
             sentences.append("A batch is one image on each device, and cannot be divided further")
             if modules:
-                sentences.append(f"Try {_LESS_MEMORY}")
+                sentences.append(f"Try {LESS_MEMORY}")
     return RunError(". ".join(sentences))
 
 

@@ -1,4 +1,4 @@
-"""The front that a recipe talks to, so that it is only its data, model and optimizer. Each job is a part's."""
+"""Coordinates epochs, evaluation and checkpoints, so that a recipe is only its data, model and optimizer."""
 
 import json
 import signal
@@ -16,32 +16,29 @@ import models
 from data_pipeline.held_out import fingerprint
 from data_pipeline.image_set import Splits
 from data_pipeline.loaders import TrainLoader
+from engine_pretrain import Monitor
+from evaluation.metric import Metric
 from training.attempt import Attempt
 from training.batching import Batches
 from training.checkpoints import BEST
 from training.memory import explain_lack_of_memory
-from training.monitor import Monitor
 from training.opening import opening_lines, warn_of_unlabelled_classes
 from training.options import RunOptions
-from training.progress import ProgressBar
 from training.report import optional_picture, provenance
 from training.resuming import Progress, resume
-from training.scoring import Figures as Figures
-from training.scoring import Scoreboard
+from training.scoring import Best, Metrics, Scoreboard
 from training.state import TrainingState
-from training.stopping import Best, Clock
-from training.stopwatch import Stopwatch
+from training.timing import Clock, Stopwatch
 from util import misc
 from util.errors import Diverged, Interrupted, NotFinite, RunError
 from util.files import to_json
 from util.options import plain_values
+from util.progress import ProgressBar
 from util.signals import handling_stop_signals
 
 
 class Run(Monitor):
-    """Use it as a context manager, and pass it to an engine's `train_one_epoch` as the `log_writer`."""
-
-    _returns_norms = True
+    """Use it as a context manager, and give it to `Plan.train`."""
 
     def __init__(self, options: RunOptions, recipe: str) -> None:
         super().__init__()
@@ -51,7 +48,7 @@ class Run(Monitor):
         self.log_interval = options.log_interval
         self.max_skipped = options.max_skipped if options.on_nonfinite == "skip" else None
         self.resumed: dict[str, Any] | None = None  # the checkpoint's content, until training starts
-        self.history: list[Figures] = []  # the lines of log.txt
+        self.history: list[Metrics] = []  # the lines of log.txt
         self.stopped_by: str | None = None
         self.also_evaluate_every: list[int | None] = []  # epochs, beside --eval_interval
         self.entries: dict[str, Any] = {}  # further plain values for each checkpoint
@@ -61,7 +58,7 @@ class Run(Monitor):
         self._scores, self._state = Scoreboard(), TrainingState({})
         self._batches: Batches | None = None
         self._scored_on: str | None = None
-        self._save_is_due = self._epoch_is_ended = self._epoch_is_closed = False
+        self._save_is_due = self._epoch_is_closed = False
 
     def __enter__(self) -> Self:
         attempt = self._attempt = Attempt(self.options, self.recipe)
@@ -83,15 +80,6 @@ class Run(Monitor):
         if lack:
             raise lack from None
 
-    @property
-    def figures(self) -> Figures:
-        """Of the latest evaluation."""
-        return self._scores.figures
-
-    @figures.setter
-    def figures(self, figures: Figures) -> None:
-        self._scores.figures = figures
-
     # Setting up
 
     def announce(self, splits: Splits, model: Any, batches: Batches, rates: str) -> None:
@@ -104,7 +92,7 @@ class Run(Monitor):
         if model.card.class_names and not splits.masks:
             warn_of_unlabelled_classes(splits)
 
-    def track(self, metrics: Sequence[str], **parts: Any) -> None:
+    def track(self, metrics: Sequence[Metric], **parts: Any) -> None:
         """Names what checkpoints hold: modules, optimizers, anything with a state dict. The first is the model.
 
         `metrics` are the `Metric`s that may pick the best checkpoint, the default first.
@@ -122,12 +110,14 @@ class Run(Monitor):
         self._stopwatch.earlier = checkpoint.get("spent")
         if progress := place.progress:
             self.history, self.skipped = progress.history, progress.skipped
-            self.sums = {} if progress.epoch_step is None else progress.sums
+            for name, (total, count) in progress.sums.items() if progress.epoch_step is not None else ():
+                meter = self.metric_logger.meters[name]
+                meter.total, meter.count = total, count
             self._scores.restore(progress)
 
     # Epochs and steps
 
-    def epochs(self, loader: TrainLoader, evaluation: Callable[[], Figures]) -> Iterator[int]:
+    def epochs(self, loader: TrainLoader, evaluation: Callable[[], Metrics]) -> Iterator[int]:
         """Each epoch must end with `end_epoch`, which calls `evaluation` when that is due."""
         options, self._loader, self._scores.evaluation = self.options, loader, evaluation
         self.every(options.eval_steps, self._evaluate)
@@ -146,25 +136,18 @@ class Run(Monitor):
             self.stopped_by = "max_steps"
         while self.epoch < options.epochs and not self.stopped_by:
             loader.set_epoch(self.epoch, self.epoch_step)
-            self._epoch_is_ended = self._epoch_is_closed = False
+            self._epoch_is_closed = False
             yield self.epoch
-            if not (self._epoch_is_closed or (self._epoch_is_ended and self.stopped_by)):
-                raise RunError(
-                    f"epoch {self.epoch} was not ended: train it with the run as the `log_writer`, "
-                    "and give its means to `run.end_epoch`"
-                )
             if self._epoch_is_closed:
-                self.epoch, self.epoch_step, self.sums = self.epoch + 1, 0, {}
+                self.epoch, self.epoch_step, self.metric_logger = self.epoch + 1, 0, misc.MetricLogger()
 
     @property
     def _position(self) -> int:
         """Epoch × 1000, so that curves of different batch sizes line up."""
         return round(1000 * (self.epoch + (self.epoch_step and self.epoch_step / self._loader.steps_per_epoch)))
 
-    def _locate(self, epoch: int, steps: int) -> None:
-        self._stopwatch.go_on()
-
-    def _progress_bar(self) -> ProgressBar:
+    def _open_epoch(self, epoch: int) -> ProgressBar:
+        self._stopwatch.start()
         left = (self.options.epochs - self.epoch) * self.epoch_steps - self.epoch_step
         left = min(left, self.options.max_steps - self.step) if self.options.max_steps else left
         return ProgressBar(f"epoch {self.epoch + 1}/{self.options.epochs}", self.epoch_step, self.epoch_steps, left)
@@ -172,26 +155,26 @@ class Run(Monitor):
     def start_step(self) -> None:
         misc.backend().seed(misc.derive_seed(self.options.seed, self.step, misc.get_rank()))
 
-    def end_step(self, figures: list[Tensor], lr: float, images: int) -> bool:
-        super().end_step(figures, lr, images)
+    def end_step(self, metrics: list[Tensor], lr: float, images: int) -> bool:
+        super().end_step(metrics, lr, images)
         self._stopwatch.pause(images)
         self._saver.report_failures()
         for interval, action in self._periodic:
             if self.step % interval == 0:
-                self.catch_up()
+                self.read_steps()
                 action()
         is_asked_for = bool(self.options.ckpt_steps and self.step % self.options.ckpt_steps == 0)
         self._save_is_due = is_asked_for or self._scores.has_unsaved_best
         if self.is_log_step or misc.backend().votes_are_cheap:
-            self._save_is_due |= self._consult_clock()
+            self._save_is_due |= self._check_clock()
         if self.options.max_steps and self.step >= self.options.max_steps:
             self.stopped_by = self.stopped_by or "max_steps"
         if self._save_is_due and not self.stopped_by and self.epoch_step < self.epoch_steps:  # or `end_epoch` will
             self._save()
-        self._stopwatch.go_on()
+        self._stopwatch.start()
         return self.stopped_by is not None
 
-    def _consult_clock(self) -> bool:
+    def _check_clock(self) -> bool:
         """Returns whether it is time to save."""
         verdict = self._clock.ask_all_ranks()
         if verdict.signal:
@@ -215,7 +198,7 @@ class Run(Monitor):
             if is_last or self._ends_epoch_of(options.eval_interval, *self.also_evaluate_every):
                 self._evaluate()
             elif self.stopped_by and self._scores.counted_at != self.step:
-                self._show_evaluation()  # out of turn, so it must not change the run that resumes from here
+                self._show_evaluation()  # unscheduled, so it must not change the run that resumes from here
         except NotFinite as error:
             raise self.failure(f"after step {self.step}, {error}") from None
         except Exception:
@@ -228,19 +211,19 @@ class Run(Monitor):
         line |= {} if is_whole else {"partial": True}
         if is_whole:
             self.history.append(line)
-        self._epoch_is_ended, self._epoch_is_closed = True, is_whole
+        self._epoch_is_closed = is_whole
         if self.writer:
             self.writer.write_log(self.history if is_whole else [*self.history, line])
         if self.stopped_by == "patience" or (is_last and options.patience and self._scores.best.since):
             self._return_to_best()
         if not self.stopped_by and not is_last:
-            self._save_is_due |= self._consult_clock()
-        matters = self._is_numbered or self.stopped_by or self._scores.has_unsaved_best
-        if matters or self._save_is_due or self._saver.is_affordable():
+            self._save_is_due |= self._check_clock()
+        must_save = self._is_numbered or self.stopped_by or self._scores.has_unsaved_best
+        if must_save or self._save_is_due or self._saver.is_affordable():
             self._save()
-        self._tell_caller(line)
+        self._call_on_epoch(line)
 
-    def _tell_caller(self, line: Figures) -> None:
+    def _call_on_epoch(self, line: Metrics) -> None:
         if self.writer and (call := self.options.python_call) and call.on_epoch:
             self._saver.wait()  # the callback may read the checkpoint
             try:
@@ -296,15 +279,16 @@ class Run(Monitor):
     # Saving and finishing
 
     def _save(self) -> None:
-        self.catch_up()
-        loader = self._loader
+        loader, ranks = self._loader, misc.get_world_size()
+        # One rank's average share, from which any number of ranks can resume.
+        sums = {name: [meter.total / ranks, meter.count / ranks] for name, meter in self.synchronized_meters().items()}
         progress = Progress(
             None if self._epoch_is_closed else self.epoch_step,
             loader.images_per_step,
             len(loader.images),
-            self.sums,
+            sums,
             self.history,
-            self.figures,
+            self._scores.metrics,
             self._scores.counted_at,
             self._scores.best.state_dict(),
             self.skipped,
@@ -334,7 +318,7 @@ class Run(Monitor):
         where = f"The last good checkpoint is {last_good}" if last_good else "No checkpoint was saved yet"
         return Diverged(f"{fault}. {where}. Try a lower learning rate, gradient clipping, or --on_nonfinite skip")
 
-    def evaluate_only(self, evaluation: Callable[[], Figures]) -> Figures:
+    def evaluate_only(self, evaluation: Callable[[], Metrics]) -> Metrics:
         """For `--eval`."""
         self._scores.evaluation = evaluation
         if self.resumed:
@@ -346,7 +330,7 @@ class Run(Monitor):
         given = self.resume_from or getattr(self.options, "finetune", None) or getattr(self.options, "init", None)
         return self.finish(checkpoint=str(given))
 
-    def finish_without_steps(self, evaluation: Callable[[], Figures]) -> Figures:
+    def finish_without_steps(self, evaluation: Callable[[], Metrics]) -> Metrics:
         """Scores and saves a model that was fitted in one go."""
         self._scores.evaluation = evaluation
         self._attempt.begin(self.files)
@@ -354,7 +338,7 @@ class Run(Monitor):
         self._saver.save(self._state, self._entries(), [])
         return self.finish()
 
-    def finish(self, **more: Any) -> Figures:
+    def finish(self, **more: Any) -> Metrics:
         """Writes results.json, and returns what it holds."""
         misc.on_master(self._saver.flush)  # results.json says that all else is there
         results = {

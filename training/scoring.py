@@ -1,45 +1,89 @@
-"""A run's evaluations: the latest figures, and whether they are the best so far."""
+"""A run's evaluations: the latest metrics, and whether they are the best so far."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from evaluation.metric import Metric
+from training.options import RunOptions
 from training.resuming import Progress
 from training.state import TrainingState
-from training.stopping import Best
 from util import misc
+from util.errors import UsageError, did_you_mean
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
+
+
+class Best:
+    """The best value of one metric so far, and the evaluations since. `metrics[0]` is the recipe's own choice."""
+
+    def __init__(self, options: RunOptions, metrics: Sequence[Metric]) -> None:
+        self.metric, self.patience = str(options.best_metric or metrics[0]), options.patience
+        if self.metric not in metrics:
+            hint = did_you_mean(self.metric, metrics)
+            raise UsageError(
+                f"--best_metric {self.metric} is not among this run's metrics ({', '.join(metrics)}).{hint}"
+            )
+        declared = metrics[metrics.index(self.metric)]
+        if not isinstance(declared, Metric):
+            raise UsageError(
+                f'`run.track` must know which way is better: give Metric("{declared}", higher_is_better=…)'
+            )
+        self._sign = 1 if declared.higher_is_better else -1
+        self.value: float | None = None
+        self.epoch: int | None = None
+        self.since = 0
+
+    def improves(self, metrics: dict[str, Any], epoch: int) -> bool:
+        if self.metric not in metrics:
+            return False
+        value, sign = metrics[self.metric], self._sign
+        if self.value is not None and not sign * value > sign * self.value:
+            self.since += 1
+            return False
+        self.value, self.epoch, self.since = value, epoch, 0
+        return True
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.patience is not None and self.since >= self.patience
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self.metric, "value": self.value, "epoch": self.epoch, "since": self.since}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["metric"] == self.metric:
+            self.value, self.epoch, self.since = state["value"], state["epoch"], state["since"]
 
 
 class Scoreboard:
     best: Best
-    evaluation: Callable[[], Figures]
+    evaluation: Callable[[], Metrics]
 
     def __init__(self) -> None:
-        self.figures: Figures = {}
-        self.counted_at = -1  # the latest step whose figures counted toward the best
+        self.metrics: Metrics = {}
+        self.counted_at = -1  # the latest step whose metrics counted toward the best
         self.has_unsaved_best = False
 
     @property
     def scalars(self) -> dict[str, float]:
-        return {name: value for name, value in self.figures.items() if isinstance(value, float)}
+        return {name: value for name, value in self.metrics.items() if isinstance(value, float)}
 
     @property
     def belongs_in_best_file(self) -> bool:
-        """Figures from out of turn stand in until there are some that count."""
-        return self.has_unsaved_best or (self.best.value is None and self.best.metric in self.figures)
+        """An unscheduled evaluation is the best only until the first scheduled one."""
+        return self.has_unsaved_best or (self.best.value is None and self.best.metric in self.metrics)
 
     def score(self, state: TrainingState) -> None:
         state.adopt_masters_statistics()
-        self.figures = misc.broadcast(self.evaluation())
+        self.metrics = misc.broadcast(self.evaluation())
 
     def count(self, step: int, epoch: int) -> None:
         self.counted_at = step
-        self.has_unsaved_best |= self.best.improves(self.figures, epoch)
+        self.has_unsaved_best |= self.best.improves(self.metrics, epoch)
 
     def restore(self, progress: Progress) -> None:
-        self.figures, self.counted_at = progress.figures, progress.evaluated_at
+        self.metrics, self.counted_at = progress.figures, progress.evaluated_at
         self.best.load_state_dict(progress.best)
 
-    def results(self) -> Figures:
-        return {"best": self.best.state_dict() if self.best.value is not None else None, **self.figures}
+    def results(self) -> Metrics:
+        return {"best": self.best.state_dict() if self.best.value is not None else None, **self.metrics}

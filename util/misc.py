@@ -62,6 +62,13 @@ def warn(message: str) -> None:
         print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
+def add_step_closure(closure: Callable[[], None]) -> None:
+    """On XLA: calls it once the pending graph has run, when reading its tensors costs no compilation."""
+    from util.backends import xla
+
+    xla.add_step_closure(closure)
+
+
 def derive_seed(*parts: object) -> int:
     """An unrelated 63-bit seed for each combination of parts, such as (seed, step, rank)."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
@@ -171,7 +178,7 @@ class SmoothedValue:
 
     def __init__(self, window_size: int = 20, fmt: str | None = None) -> None:
         self.window: deque[float] = deque(maxlen=window_size)
-        self.total, self.count = 0.0, 0
+        self.total = self.count = 0.0
         self.fmt = fmt or "{median:.4f} ({global_avg:.4f})"
 
     def update(self, value: float | Tensor, n: int = 1) -> None:
@@ -181,7 +188,7 @@ class SmoothedValue:
 
     def synchronize_between_processes(self) -> None:
         """Makes `global_avg` that of all ranks. The window stays local."""
-        self.total, self.count = all_reduce(self.total), round(all_reduce(float(self.count)))
+        self.total, self.count = all_reduce(torch.tensor([self.total, self.count], dtype=torch.float64)).tolist()
 
     @property
     def value(self) -> float:
@@ -227,9 +234,11 @@ class MetricLogger:
         self.meters[name] = meter
 
     def synchronize_between_processes(self) -> None:
-        # A rank that got no data has no meters yet, and must still take part in each reduction.
-        for name in sorted({name for names in all_gather(list(self.meters)) for name in names}):
-            self.meters[name].synchronize_between_processes()
+        """Makes each `global_avg` that of all ranks, in one collective. A rank may lack some meters, or all."""
+        ranks = all_gather({name: (meter.total, meter.count) for name, meter in self.meters.items()})
+        for name in dict.fromkeys(name for sums in ranks for name in sums):
+            totals, counts = zip(*(sums[name] for sums in ranks if name in sums), strict=True)
+            self.meters[name].total, self.meters[name].count = sum(totals), sum(counts)
 
     def log_every(self, items: Iterable[T], print_freq: int, header: str = "") -> Iterator[T]:
         started = time.perf_counter()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from util import misc
-from util.backends.allocator import release_freed_memory
+from util.backends.eager import release_freed_memory
 
 GLOBAL_GENERATORS = threading.RLock()  # for whoever seeds them, since XLA replicas can be threads
 

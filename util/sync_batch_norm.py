@@ -79,6 +79,11 @@ def _synchronised(norm_class: Any) -> type:
     return type(norm_class.__name__, (norm_class,), {"forward": _forward})
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    """Whether it normalises by the statistics of a batch, when it trains."""
+    return any(isinstance(module, _BatchNorm) or hasattr(module, "batch_norm") for module in model.modules())
+
+
 def synchronise_batch_norm(model: nn.Module, across_ranks: bool = True) -> nn.Module:
     """Makes every batch norm in `model` use `batch_norm`, where that differs from its own. Its keys stay."""
     across_ranks = across_ranks and misc.get_world_size() > 1

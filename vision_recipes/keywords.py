@@ -144,18 +144,18 @@ class _Init(TypedDict, total=False):
     init: Text | None
 
 
+class _ProbeInterval(TypedDict, total=False):
+    probe_interval: int | None
+    probe_images: int
+    val_images: int
+
+
 class _MinCrop(TypedDict, total=False):
     min_crop: float
 
 
 class _Flip(TypedDict, total=False):
     flip: bool
-
-
-class _ValImages(TypedDict, total=False):
-    val_images: int
-    probe_interval: int | None
-    probe_images: int
 
 
 class _Smoothing(TypedDict, total=False):
@@ -231,7 +231,7 @@ class _Num(TypedDict, total=False):
     num: int
 
 
-class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _MinCrop, _Flip, _ValImages, total=False):
+class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _ProbeInterval, _MinCrop, _Flip, total=False):
     decoder_embed_dim: int | None
     decoder_depth: int | None
     decoder_downsampling: int | None
@@ -260,7 +260,7 @@ class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _M
     knn_temperature: float
 
 
-class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Init, _MinCrop, _Flip, _ValImages, _DropPath, _CacheFeatures, total=False):
+class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Init, _ProbeInterval, _MinCrop, _Flip, _DropPath, _CacheFeatures, total=False):
     teacher: Text | None
     teacher_input_size: int | Sequence[int] | None
     teacher_min_side: int | None
@@ -371,7 +371,6 @@ class Biggan(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Mirror, _ValS
     use_ema: bool
     accumulate_stats: bool
     num_standing_accumulations: int
-    standing_stats_per_rank: bool
     sample_every: int
     show_D_inputs: bool
     extractor: Literal["auto", "none", "inception", "dinov2"]

@@ -24,6 +24,7 @@ from evaluation.metric import Metric
 from evaluation.pictures import sheet
 from evaluation.scores import Scorer
 from models.biggan import Generator, standing_statistics
+from recipes.gan.plan import GanPlan
 from recipes.gan.records import archive_picture
 from training.checkpoints import BEST
 from training.placement import seeded
@@ -49,20 +50,22 @@ class Evaluation:
     Scores are against `held_out` images where those are given. Every rank draws and scores a share of the samples.
     """
 
-    def __init__(self, G: Any, real: ImageSet, run: Run, args: Any, held_out: ImageSet | None = None) -> None:
-        self.source, self.real, self.run, self.args = G, real, run, args
+    def __init__(self, G: Any, real: ImageSet, run: Run, plan: GanPlan, held_out: ImageSet | None = None) -> None:
+        self.source, self.real, self.run, self._batch_size = G, real, run, plan.G_batch_size
+        self.options = options = plan.options
         self.size = (G.config.resolution, G.config.resolution)
-        self.fed_to_D: list[Tensor] | None = [] if args.show_D_inputs else None
+        self.fed_to_D: list[Tensor] | None = [] if options.show_D_inputs else None
         with seeded(0):
             self.G = Generator(G.config).requires_grad_(False).to(run.device)
-        self._ranks_in_batch = 1 if getattr(args, "standing_stats_per_rank", False) else misc.get_world_size()
-        synchronise_batch_norm(self.G, across_ranks=args.accumulate_stats and self._ranks_in_batch > 1)
-        self.extractor = {"auto": "inception" if args.eval_steps else "none"}.get(args.extractor, args.extractor)
+        synchronise_batch_norm(self.G, across_ranks=options.accumulate_stats)
+        self.extractor = {"auto": "inception" if options.eval_steps else "none"}.get(
+            options.extractor, options.extractor
+        )
         self.scorer = self._load_scorer(held_out)
         names = [*SCORES[self.extractor], "pixel_distance", "variety"]
         if self.scorer is None:
             names.insert(0, "pixel_distance")
-        elif self.extractor == "inception" and (args.no_fid or args.which_best == "IS"):
+        elif self.extractor == "inception" and (options.no_fid or options.which_best == "IS"):
             names.insert(0, "inception_score")
         self.metrics = [Metric(name, higher_is_better=name not in _DISTANCES) for name in names]
         self._varieties: list[float] = []
@@ -71,7 +74,7 @@ class Evaluation:
     def _load_scorer(self, held_out: ImageSet | None) -> Scorer | None:
         if self.extractor == "none":
             return None
-        args = self.args
+        options = self.options
         try:
             with misc.master_first():  # one download for each host
                 scorer = Scorer(
@@ -79,13 +82,13 @@ class Evaluation:
                     self.real if held_out is None else held_out,
                     real_split="train" if held_out is None else "val",
                     device=self.run.device,
-                    weights=args.extractor_weights,
-                    max_real=args.num_inception_images,
+                    weights=options.extractor_weights,
+                    max_real=options.num_inception_images,
                     size=self.size,
                     on_all_ranks=True,
                 )
         except Exception as error:
-            if args.eval:
+            if options.eval:
                 raise
             misc.warn(f"training goes on without {self.extractor} scores, and pixel_distance picks the best: {error}")
             return None
@@ -95,23 +98,23 @@ class Evaluation:
         self.draw()
         # Not a cached_property: on Python 3.11 its one lock would deadlock replicas that are threads.
         real, labels = self._watched = self._watched or self._real_sample()
-        fake = generate_on_all_ranks(self.G, self._noise(len(labels)), labels, self.args.G_batch_size)
-        return misc.on_master(lambda: self._quick_figures(real, fake, labels)) | self._scores()
+        fake = generate_on_all_ranks(self.G, self._noise(len(labels)), labels, self._batch_size)
+        return misc.on_master(lambda: self._quick_metrics(real, fake, labels)) | self._scores()
 
     def draw(self) -> None:
         """Refreshes the copy of G, and the pictures."""
-        args, names, classes = self.args, self.source.card.class_names, self.G.config.n_classes
+        options, names, classes = self.options, self.source.card.class_names, self.G.config.n_classes
         restore(self.G, misc.backend().fetch(self.source.state_dict()), "G")
-        if args.accumulate_stats:
-            batches, generator = args.num_standing_accumulations, torch.Generator().manual_seed(0)
-            ranks = self._ranks_in_batch
-            rows = slice(misc.get_rank() % ranks, None, ranks)
-            standing_statistics(self.G, batches, args.G_batch_size * ranks, generator, args.z_var**0.5, rows)
+        if options.accumulate_stats:
+            batches, generator = options.num_standing_accumulations, torch.Generator().manual_seed(0)
+            ranks = misc.get_world_size()
+            rows = slice(misc.get_rank(), None, ranks)
+            standing_statistics(self.G, batches, self._batch_size * ranks, generator, options.z_var**0.5, rows)
             misc.backend().run_pending()  # its reductions must not join a graph that only the master runs
         shown = torch.linspace(0, classes - 1, min(classes, SHEET_CLASSES) if classes > 1 else SHEET_CLASSES).long()
         row_names = [names[label][:20] for label in shown] if classes > 1 else []
         labels = shown.repeat_interleave(SHEET_COLUMNS)
-        samples = partial(generate, self.G, self._noise(len(labels)), labels, args.G_batch_size)
+        samples = partial(generate, self.G, self._noise(len(labels)), labels, self._batch_size)
         self.run.picture("samples", lambda: self._archived(sheet(samples(), SHEET_COLUMNS, row_names)))
         if self.fed_to_D:
             fake, real = (half[: 4 * SHEET_COLUMNS] for half in misc.backend().fetch(self.fed_to_D[0]).chunk(2))
@@ -119,12 +122,12 @@ class Evaluation:
             self.run.picture("D_inputs", partial(picture, caption="generated, then real"))
 
     def _archived(self, picture: Image.Image) -> Image.Image:
-        if root := getattr(self.args, "samples_root", None):
+        if root := self.options.samples_root:
             archive_picture(picture, root, self.run)
         return picture
 
     def _noise(self, count: int) -> Tensor:
-        return noise(count, self.G.dim_z, self.args.seed) * self.args.z_var**0.5
+        return noise(count, self.G.dim_z, self.options.seed) * self.options.z_var**0.5
 
     def _real_sample(self) -> tuple[Tensor, Tensor]:
         images = self.real
@@ -132,13 +135,13 @@ class Evaluation:
             few = np.isin(images.labels, np.unique(images.labels)[:: -(-self.G.config.n_classes // SHEET_CLASSES)])
             images = images if few.all() else images.subset(np.flatnonzero(few))
         loader = EvalLoader(
-            at_most(images, WATCHED_IMAGES), CentreView(self.size), self.args, batch_size=WATCHED_IMAGES
+            at_most(images, WATCHED_IMAGES), CentreView(self.size), self.options, batch_size=WATCHED_IMAGES
         )
         (pixels, labels), indices = next(iter(loader))
         pixels, labels, indices = misc.all_gather_cat(tuple(rows[indices >= 0] for rows in (pixels, labels, indices)))
-        return pixels[indices.argsort()], labels[indices.argsort()]
+        return pixels[indices.optionsort()], labels[indices.optionsort()]
 
-    def _quick_figures(self, real: Tensor, fake: Tensor, labels: Tensor) -> dict[str, float]:
+    def _quick_metrics(self, real: Tensor, fake: Tensor, labels: Tensor) -> dict[str, float]:
         variety = within_class_deviation(fake, labels) / max(within_class_deviation(real, labels), 1e-6)
         earlier = [line["variety"] for line in self.run.history if "variety" in line] + self._varieties
         # An untrained generator's noise varies more than real images do, and leaving it behind is no collapse.
@@ -153,17 +156,17 @@ class Evaluation:
     def _scores(self) -> dict[str, Any]:
         if self.scorer is None:
             return {}
-        count = self.args.num_inception_images
+        count = self.options.num_inception_images
         z, labels = self._noise(count), torch.arange(count) % self.G.config.n_classes
 
         def samples(rows: np.ndarray) -> ImageSet:
-            pixels = generate(self.G, z[rows], labels[rows], self.args.G_batch_size)
+            pixels = generate(self.G, z[rows], labels[rows], self._batch_size)
             return TensorImages.numbered(pixels, None, "generated")
 
         try:
             record = self.scorer.record(count, samples)
         except Exception as error:
-            if self.args.eval:
+            if self.options.eval:
                 raise
             misc.warn(f"scoring failed at step {self.run.step}, and training goes on: {error}")
             return {"score_error": str(error)}

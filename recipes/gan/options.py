@@ -89,7 +89,6 @@ class BigGANOptions(OriginalFlags):
     use_ema: bool = option(True, "sample and score the average, where there is one")
     accumulate_stats: bool = option(False, "sample and score with standing statistics")
     num_standing_accumulations: int = option(16, "the batches that those are gathered from", low=1, high=_MOST_BATCHES)
-    standing_stats_per_rank: bool = option(False, "each is one rank's share of G's batch, not all of it")
     sample_every: int = option(500, "draw samples.png every N steps, and at each evaluation", low=1, runtime=True)
     show_D_inputs: bool = option(False, "with it, draw what D is fed", runtime=True)
     extractor: Literal["auto", "none", "inception", "dinov2"] = option(

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from training.monitor import Monitor
+from engine_pretrain import Monitor
 from training.run import Run
 
 
@@ -39,7 +39,7 @@ def steady_steps(switch):
 
     every = Run.every
     patches = [
-        (Monitor, "catch_up", excused(Monitor.catch_up)),
+        (Monitor, "read_steps", excused(Monitor.read_steps)),
         *((Run, name, excused(getattr(Run, name))) for name in ("_save", "_evaluate", "end_epoch")),
         (Run, "every", lambda run, steps, action: every(run, steps, excused(action))),
         (Run, "end_step", marking(Run.end_step, begun=True)),

@@ -1,6 +1,8 @@
 """Eager PyTorch on CPUs and GPUs. XLA's backend overrides parts of it."""
 
+import ctypes
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -12,8 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from util.backends.allocator import keep_freed_memory
-from util.backends.processes import PATIENCE, Processes  # noqa: F401
+from util.backends.processes import Processes
 from util.errors import UsageError
 
 
@@ -164,10 +165,6 @@ class EagerBackend(Processes):
     def run_pending(self) -> None:
         """Ends a graph, where the backend builds graphs."""
 
-    def when_computed(self, tensors: Sequence[Tensor], action: Callable[[Tensor], None]) -> None:
-        """Calls `action` with `tensors` stacked on the CPU, by the end of the next `run_pending`."""
-        action(torch.stack(list(tensors)).cpu())
-
     # Diagnosis
 
     def is_out_of_memory(self, error: BaseException) -> bool:
@@ -200,3 +197,22 @@ def whole(tensor: Tensor) -> Tensor:
 
 def is_sharded(module: nn.Module) -> bool:
     return any(hasattr(inner, "set_requires_gradient_sync") for inner in module.modules())
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel when they are freed, so each step would fault its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # <malloc.h>
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def release_freed_memory() -> None:
+    """Undoes `keep_freed_memory`, with the thresholds that glibc itself settles on in a program with large arrays."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4  # <malloc.h>
+        libc = ctypes.CDLL(None)
+        for setting, value in {mmap_max: 65536, mmap_threshold: 32 << 20, trim_threshold: 64 << 20}.items():
+            libc.mallopt(setting, value)
+        libc.malloc_trim(0)

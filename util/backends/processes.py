@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-PATIENCE = timedelta(hours=6)  # for a master that downloads, lists or uploads while the others wait
+_LONG_WAIT = timedelta(hours=6)  # for a master that downloads, lists or uploads while the others wait
 _USUAL_WAIT = timedelta(minutes=30)  # only a deadlock takes this long: `util.lifeline` notices a rank that fails
 
 
@@ -65,7 +65,7 @@ class Processes:
             yield
             return
         group: Any = self._host_group or dist.group.WORLD
-        group.set_timeout(PATIENCE)
+        group.set_timeout(_LONG_WAIT)
         try:
             yield
         finally:

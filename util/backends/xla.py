@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from util.backends.eager import EagerBackend
 from util.backends.messages import exchange
-from util.backends.partitioning import partition
 from util.cache import cache_folder
 from util.errors import UsageError
 
@@ -62,6 +61,10 @@ def launch(worker: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     if on_cpu():
         require_one_cpu_device()
     torch_xla.launch(worker, arguments, debug_single_process=on_cpu())
+
+
+def add_step_closure(closure: Callable[[], None]) -> None:
+    xm.add_step_closure(closure)
 
 
 def _set_matrix_precision(precision: str) -> None:
@@ -186,7 +189,7 @@ class XlaBackend(EagerBackend):
             return
         used_axes: set[str | None] = set()
         for name, parameter in model.named_parameters():
-            axes = partition(name, parameter.shape, self._mesh.mesh_shape, fsdp)
+            axes = _partition(name, parameter.shape, self._mesh.mesh_shape, fsdp)
             used_axes.update(axes)
             if any(axes):
                 self._partitions[id(parameter)] = axes
@@ -271,10 +274,6 @@ class XlaBackend(EagerBackend):
     def run_pending(self) -> None:
         torch_xla.sync()
 
-    def when_computed(self, tensors: Sequence[Tensor], action: Callable[[Tensor], None]) -> None:
-        # Stacked on the host, so that a step which logs has the same graph as one which does not.
-        xm.add_step_closure(lambda: action(torch.stack([tensor.cpu() for tensor in tensors])))
-
     def memory_bytes(self) -> int:
         if on_cpu() or self._mesh is not None:
             return super().memory_bytes()
@@ -289,3 +288,23 @@ class XlaBackend(EagerBackend):
 
     def debug_report(self) -> str:
         return metrics.metrics_report()
+
+
+# Tensor parallelism: attention and MLP widen by rows and narrow again by columns.
+_SPLIT_AXIS = {
+    **{f"{layer}.weight": 0 for layer in ("attn.qkv", "attn.q", "attn.k", "attn.v", "mlp.fc1")},
+    **{f"{layer}.weight": 1 for layer in ("attn.proj", "mlp.fc2")},
+}
+
+
+def _partition(name: str, shape: Sequence[int], mesh_shape: Sequence[int], fsdp: bool) -> tuple[str | None, ...]:
+    """For each axis of the weight, the axis of SPMD's mesh that it is split over: "data", "model" or None."""
+    data, tensor_parallel = mesh_shape
+    axes: list[str | None] = [None] * len(shape)
+    axis = next((axis for suffix, axis in _SPLIT_AXIS.items() if name.endswith(suffix)), None)
+    if tensor_parallel > 1 and axis is not None:
+        axes[axis] = "model"
+    free = [i for i, size in enumerate(shape) if axes[i] is None and size % data == 0]
+    if fsdp and len(shape) > 1 and free:
+        axes[free[0]] = "data"
+    return tuple(axes)

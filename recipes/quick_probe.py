@@ -1,0 +1,48 @@
+"""A linear probe in closed form, which pretraining and distillation can afford every few epochs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.splits import at_most
+from evaluation.inference import Outputs, features_of
+from evaluation.metric import Metric
+from evaluation.probes import labels_of, ridge_accuracy
+from training.plan import Plan
+from training.run import Run
+from util.errors import UsageError
+from util.options import option
+
+
+@dataclass(frozen=True)
+class QuickProbeOptions:
+    probe_interval: int | None = option(None, "fit a quick linear probe every N epochs", low=1)
+    probe_images: int = option(2000, "on at most this many training images", low=2)
+
+
+class QuickProbe:
+    """Fitted on some training images, and scored on `val`. Without `--probe_interval` it is never due."""
+
+    def __init__(self, splits: Splits, val: ImageSet, run: Run, plan: Plan[Any]) -> None:
+        self.train, self._val, self._run, self._plan = at_most(splits.train, plan.options.probe_images), val, run, plan
+        self.metrics: list[Metric] = []
+        if plan.options.probe_interval:
+            if splits.train.labels is None or val.labels is None:
+                raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
+            self.metrics.append(Metric("probe_acc1", higher_is_better=True))
+            run.also_evaluate_every.append(plan.options.probe_interval)
+
+    @property
+    def is_due(self) -> bool:
+        options, done = self._plan.options, self._run.epoch + 1
+        interval = options.probe_interval
+        return bool(interval) and (done % interval == 0 or done == options.epochs or options.eval)
+
+    def accuracy_of(self, model: Any) -> float:
+        encoding = self._plan.options, self._plan.batches.per_rank, self._plan.precision
+        return self.accuracy(features_of(model, self.train, *encoding), features_of(model, self._val, *encoding))
+
+    def accuracy(self, train: Outputs, val: Outputs) -> float:
+        """Top-1 percent, from the features of the two sets."""
+        train_labels, val_labels = labels_of(self.train, train.indices), labels_of(self._val, val.indices)
+        return ridge_accuracy(train.values, train_labels, val.values, val_labels)
