@@ -25,7 +25,6 @@ from util.cli import exit_with
 from util.config import build_options, read_flags
 from util.errors import UsageError
 from util.launch import launch
-from util.storage import Location
 
 
 def _held_out(options: BigGANOptions, splits: Splits) -> ImageSet | None:
@@ -40,7 +39,7 @@ def train_biggan(options: BigGANOptions, cautions: Sequence[str] = ()) -> dict[s
     for caution in cautions:
         misc.warn(caution)
     with Run(options, "biggan") as run:
-        if options.resume and not (run.resumed or options.init) and (Location(run.folder) / "G.pth").is_file():
+        if options.resume and not (run.resumed or options.init) and (run.folder / "G.pth").is_file():
             raise UsageError(
                 f"a run of BigGAN-PyTorch's cannot be resumed: start from its weights, --init {run.folder}"
             )

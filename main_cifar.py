@@ -41,7 +41,12 @@ class CifarOptions(TrainedClassifierOptions):
     shift: int = option(4, "pad by this many pixels, and crop back at a random place", low=0, high=1024)
     padding: Literal["zeros", "reflect"] = option("zeros", "what the padding holds")
     flip: Literal["random", "alternating", "none"] = option("random", "alternating mirrors an image every second epoch")
-    optimizer: str = option("sgd", "one of ours, or a plugin's; muon is for fastnet", registry=OPTIMIZERS)
+    optimizer: str = option(
+        "sgd",
+        "one of ours, or a plugin's; muon is for fastnet, and takes --lr for the convolutions "
+        "and --weight_decay for each image",
+        registry=OPTIMIZERS,
+    )
     momentum: float = option(0.9, "of SGD, with Nesterov's look ahead", above=0, below=1)
     muon_momentum: float = option(0.6, "of the convolutions, under muon", low=0, below=1)
     bias_lr: float = option(0.053, "under muon: the biases' peak rate, for each image of the batch", above=0)

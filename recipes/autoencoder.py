@@ -13,13 +13,20 @@ from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, ModelCard, build
 from models.architectures import AutoencoderConfig, EncoderConfig, default_decoder
 from models.build import MODELS, configure, field_names, kind_of
 from models.formats.weights import Weights
+from models.limits import MAX_DEPTH, MAX_HEADS, MAX_WIDTH
 from models.masking import MASKINGS
 from models.targets import TARGETS
 from models.transfer import summarise, transfer
 from recipes.convolutional import convolutional_architecture, convolutional_name
-from training.architecture import ModelOptions, fields_from_data, normalisation, plugin_fields, stored_fields
+from training.architecture import (
+    ModelOptions,
+    check_vit_size,
+    fields_from_data,
+    normalisation,
+    plugin_fields,
+    stored_fields,
+)
 from training.placement import seeded
-from training.size_limits import MAX_DEPTH, MAX_HEADS, MAX_WIDTH, check_vit_size
 from util import misc
 from util.errors import UsageError, did_you_mean
 from util.options import option, redefault
@@ -50,7 +57,9 @@ class DecoderOptions:
     pred_share: float | None = option(None, "with it, train on this share of the hidden patches", above=0, high=1)
     norm_pix_loss: bool | None = option(None, "standardise each target patch; unset: the checkpoint's, or false")
     target: str | None = option(None, "what to predict; unset: the checkpoint's, or pixels", registry=TARGETS)
-    visible_weight: float | None = option(None, "a convnet also predicts visible patches, at this weight", low=0)
+    visible_weight: float | None = option(
+        None, "a convnet also predicts visible patches, at this weight; not for pixels, which it could copy", low=0
+    )
 
 
 @dataclass(frozen=True)

@@ -40,12 +40,19 @@ class ClassifierOptions(ModelOptions):
     )
     nb_classes: int | None = option(None, "a check: the count comes from the data", low=2)
     drop_path: float = option(0.0, "stochastic depth", low=0, below=1)
-    crop_pct: float | None = option(None, "evaluation keeps this central share of each side", above=0, high=1)
+    crop_pct: float | None = option(
+        None,
+        "evaluation keeps this central share of each side; unset: a classifier's own, or 0.875 for 65 to 224 pixels, or 1",
+        above=0,
+        high=1,
+    )
     flip_eval: bool = option(False, "also report accuracy with each image's mirror image averaged in")
     dist_eval: bool = option(
         True, "accepted for old command lines: evaluation is always shared and exact", runtime=True
     )
-    lr_find: bool = option(False, "plot loss against learning rate, suggest one, and train nothing", runtime=True)
+    lr_find: bool = option(
+        False, "try rates from 1e-6 to 10 in 100 steps, draw lr_find.png, suggest one, and train nothing", runtime=True
+    )
     task: str | None = option(None, "the kind of label; unset: single, or a resumed or scored model's", registry=TASKS)
     balance: bool = option(False, "draw each class equally often, in epochs of the usual length")
     random_weights: bool = option(False, "take only the architecture and normalisation from --finetune, as a control")

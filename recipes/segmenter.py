@@ -14,15 +14,15 @@ from models import ModelCard
 from models.architectures import EncoderConfig, Size, named_sizes
 from models.build import kind_of
 from models.formats.weights import Weights
+from models.limits import MAX_SIDE, MAX_WIDTH
 from models.segmenter import SegmenterConfig
 from models.smallnet import DEFAULT_WIDTHS
 from models.transfer import backbone_of, transfer
 from recipes.classifier import choose_architecture
-from training.architecture import ModelOptions, normalisation, stored_fields
+from training.architecture import ModelOptions, check_vit_size, normalisation, stored_fields
 from training.optimizers import OPTIMIZERS, build_optimizer, decay_groups, layer_decay_groups
 from training.placement import seeded
 from training.run import Run
-from training.size_limits import MAX_SIDE, MAX_WIDTH, check_vit_size
 from util import misc
 from util.errors import UsageError
 from util.options import option

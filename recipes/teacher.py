@@ -16,11 +16,11 @@ from evaluation.feature_cache import digest_of
 from models import ModelCard, ModelError
 from models.architectures import as_size
 from models.formats.weights import Weights
+from models.limits import MAX_HEADS, MAX_SIDE
 from models.loading import read_weights
 from models.protocols import features
 from training.placement import seeded
 from training.run import Run
-from training.size_limits import MAX_HEADS, MAX_SIDE
 from training.statistics import GOOD_FIT
 from util import misc
 from util.errors import UsageError
@@ -37,7 +37,9 @@ class TeacherOptions:
     teacher_min_side: int | None = option(
         None, "or else the student's size, enlarged to this side, if that is below its own", low=1, high=MAX_SIDE
     )
-    teacher_bands: tuple[int, ...] = option((), "the images' channels that it is shown, counted from 0", low=0)
+    teacher_bands: tuple[int, ...] = option(
+        (), "the images' channels that it is shown, counted from 0; grey and RGB convert without it", low=0
+    )
     teacher_num_heads: int | None = option(None, "for original weights of an unpublished size", low=1, high=MAX_HEADS)
 
     def teacher_hints(self) -> dict[str, Any]:

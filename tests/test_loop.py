@@ -18,7 +18,8 @@ from engine_pretrain import train_one_epoch
 from models import MAEConfig, MaskedAutoencoder, VisionTransformer, ViTConfig
 from models.patches import masks_from_noise
 from training.averaging import WeightAverage
-from training.optimizers import LARS, layer_decay_groups, orthogonalised
+from training.muon import orthogonalised
+from training.optimizers import LARS, layer_decay_groups
 from training.plan import Plan
 from util import misc
 from util.errors import RunError
@@ -152,7 +153,7 @@ def test_lars_matches_the_original():
 def test_muons_update_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     u, _, v = torch.linalg.svd(matrix, full_matrices=False)
-    inner = u.T @ orthogonalised(matrix) @ v.T
+    inner = u.T @ orthogonalised([matrix], iterations=3)[0] @ v.T
     torch.testing.assert_close(inner, inner.diagonal().diag(), rtol=0, atol=1e-4)
     assert ((inner.diagonal() - 1).abs() < 0.35).all()
 
@@ -194,7 +195,7 @@ def test_every_recipes_steps_run_in_the_loop_of_engine_pretrain(recipe, photos, 
     callers, update = set(), Updater.update
 
     def watched(*arguments):
-        callers.add(tuple(sys._getframe(depth).f_code for depth in (1, 2)))
+        callers.add((sys._getframe(1).f_code, sys._getframe(2).f_code))
         return update(*arguments)
 
     monkeypatch.setattr(Updater, "update", watched)

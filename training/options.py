@@ -42,7 +42,11 @@ class SavingOptions:
     ckpt_steps: int | None = option(None, "also save every N steps", low=1, aliases=("save_every",), runtime=True)
     ckpt_minutes: float | None = option(None, "also save every N minutes", above=0, runtime=True)
     keep_last: int | None = option(
-        None, "keep only the newest N numbered checkpoints", low=0, aliases=("num_save_copies",), runtime=True
+        None,
+        "keep only the newest N numbered checkpoints; unset: all",
+        low=0,
+        aliases=("num_save_copies",),
+        runtime=True,
     )
     keep_every: int | None = option(None, "and, beside those, that of every Nth epoch", low=1, runtime=True)
     keep_best: int = option(

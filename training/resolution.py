@@ -12,7 +12,9 @@ from util.options import option
 
 @dataclass(frozen=True)
 class StageOptions:
-    stage_sizes: tuple[int, ...] = option((), "train at these image heights first, and then at --input_size", low=1)
+    stage_sizes: tuple[int, ...] = option(
+        (), "train at these image heights first, and then at --input_size; XLA and --compile compile for each", low=1
+    )
     stage_ends: tuple[float, ...] = option(
         (), "the share of the epochs at which each ends; unset: equal stages", above=0, below=1
     )

@@ -107,7 +107,9 @@ class Run(Monitor):
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         place = resume(checkpoint, self.resume_from, self.recipe, self.options, self._state, self._loader)
         self.epoch, self.epoch_step, self.step = place.epoch, place.epoch_step, place.step
-        self._stopwatch.earlier = checkpoint.get("spent")
+        self._stopwatch.earlier = (
+            checkpoint["spent"] if "recipe" in checkpoint else None
+        )  # the original programs kept none
         if progress := place.progress:
             self.history, self.skipped = progress.history, progress.skipped
             for name, (total, count) in progress.sums.items() if progress.epoch_step is not None else ():
@@ -323,7 +325,7 @@ class Run(Monitor):
         self._scores.evaluation = evaluation
         if self.resumed:
             self._state.load_weights(self.resumed)
-            self.step = self.resumed.get("step", 0)
+            self.step = self.resumed["step"] if "recipe" in self.resumed else 0
             misc.say(f"scoring: {self.resume_from}")
         self._attempt.begin(self.files)
         self._show_evaluation()

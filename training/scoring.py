@@ -74,7 +74,7 @@ class Scoreboard:
         return self.has_unsaved_best or (self.best.value is None and self.best.metric in self.metrics)
 
     def score(self, state: TrainingState) -> None:
-        state.adopt_masters_statistics()
+        state.broadcast_buffers()
         self.metrics = misc.broadcast(self.evaluation())
 
     def count(self, step: int, epoch: int) -> None:
@@ -82,7 +82,7 @@ class Scoreboard:
         self.has_unsaved_best |= self.best.improves(self.metrics, epoch)
 
     def restore(self, progress: Progress) -> None:
-        self.metrics, self.counted_at = progress.figures, progress.evaluated_at
+        self.metrics, self.counted_at = progress.metrics, progress.evaluated_at
         self.best.load_state_dict(progress.best)
 
     def results(self) -> Metrics:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from models.formats.files import state_of
-from training.optimizer_state import EVOLVED, GroupSettings, restore_optimizer
+from training.optimizer_state import CHANGED_GROUP_KEYS, GroupSettings, restore_optimizer
 from util import misc
 from util.errors import UsageError
 
@@ -33,7 +33,7 @@ class TrainingState:
         if misc.is_main_process() or holds_shards or misc.XLA_CFG["is_xla"]:
             states = {name: part.state_dict() for name, part in self.parts.items()}
             for name, settings in self._optimizers.items():
-                states[name][EVOLVED] = settings.evolved()
+                states[name][CHANGED_GROUP_KEYS] = settings.changed_group_keys()
             return misc.backend().fetch(states)
         return {}
 
@@ -42,7 +42,7 @@ class TrainingState:
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         for name, settings in self._optimizers.items():
-            settings.rehearse_for(checkpoint.get(name, {}))
+            settings.init_state_with_dummy_step(checkpoint.get(name, {}))
         self.load_weights(checkpoint)
         for name, part in self.parts.items():
             if name in checkpoint and name not in self.modules:
@@ -52,7 +52,7 @@ class TrainingState:
         for name, module in self.modules.items():  # an average that the checkpoint lacks starts from the model
             restore(module, state_of(checkpoint, name if name in checkpoint else self.model_name), name)
 
-    def adopt_masters_statistics(self) -> None:
+    def broadcast_buffers(self) -> None:
         """Each rank gathers its own batch statistics, and all of them must score one model."""
         for module in self.modules.values():
             misc.backend().copy_from_master(module.buffers())

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 import yaml
+from upath import UPath
 
-from util.config_files import SHIPPED, file_beside, find_config, read_with_bases
+from util.config_files import SHIPPED, find_config, read_with_bases
 from util.errors import UsageError, did_you_mean
 from util.given_data import is_given
 from util.options import CommandOptions, Spec, plain_values, read_option, specs, spellings
 from util.plugins import load_plugins
-from util.storage import Location
+from util.storage import file_beside
 
 Options = TypeVar("Options")
 AUTOMATIC = ("auto", "automatic")  # values of --resume
@@ -131,7 +132,7 @@ def _config_layers(
     return read_config(options_class, quickstart) if quickstart.is_file() and not names_data else [], {}
 
 
-def read_config(options_class: type, path: Path | Location) -> list[dict[str, Any]]:
+def read_config(options_class: type, path: Path | UPath) -> list[dict[str, Any]]:
     """Typed values, one dict for each file of the `base:` chain."""
     layers = []
     for file, mapping in read_with_bases(path):

@@ -207,7 +207,7 @@ def sample(checkpoint: Text, **options: Unpack[keywords.Sample]) -> dict[str, np
 def export(checkpoint: Text, output: Text, **options: Unpack[keywords.Export]) -> Path | str:
     """Writes a model in the layout that `format` names, and returns the folder."""
     with calling(options, checkpoint=checkpoint, output=output) as given:
-        return _export.main([given])
+        return _export.run(build_options(_export.ExportOptions, given))
 
 
 @takes(_fid.FidOptions)
@@ -230,14 +230,14 @@ def check_data(
 def sweep(config: Text, *, on_epoch: OnEpoch | None = None, **options: Unpack[keywords.Sweep]) -> list[_compare.Row]:
     """Runs the grid that a YAML file describes, or what is left of it, and compares the runs."""
     with calling(options, on_epoch, config=config) as given:
-        return _sweep.main([given])
+        return _sweep.run(build_options(_sweep.SweepOptions, given))
 
 
 @takes(_compare.CompareOptions)
 def compare(runs: Text | Sequence[Text], **options: Unpack[keywords.Compare]) -> list[_compare.Row]:
     """The options in which runs differ, and their results as mean and spread over seeds."""
     with calling(options, runs=runs) as given:
-        return _compare.main([given])
+        return _compare.run(build_options(_compare.CompareOptions, given))
 
 
 @takes(_baselines.BaselinesOptions)
@@ -246,4 +246,4 @@ def baselines(
 ) -> dict[str, Any]:
     """Whether pretraining paid: the `sentence`, the `answers` by number of labels, the table's `rows`, and `notes`."""
     with calling(options, data_path=data, val_data=val_data) as given:
-        return _baselines.main([given])
+        return _baselines.run(build_options(_baselines.BaselinesOptions, given))

@@ -139,7 +139,7 @@ class Evaluation:
         )
         (pixels, labels), indices = next(iter(loader))
         pixels, labels, indices = misc.all_gather_cat(tuple(rows[indices >= 0] for rows in (pixels, labels, indices)))
-        return pixels[indices.optionsort()], labels[indices.optionsort()]
+        return pixels[indices.argsort()], labels[indices.argsort()]
 
     def _quick_metrics(self, real: Tensor, fake: Tensor, labels: Tensor) -> dict[str, float]:
         variety = within_class_deviation(fake, labels) / max(within_class_deviation(real, labels), 1e-6)

@@ -7,14 +7,15 @@ from data_pipeline.splits import native_size, require_same_classes
 from models import ModelCard, load
 from models.biggan import BigGANConfig, from_architecture
 from models.build import field_names
-from models.formats.files import is_url, state_of
+from models.formats.files import state_of
+from models.formats.remote import as_path, is_url
 from models.loading import holds_biggan
 from recipes.gan.options import BigGANOptions
 from training.placement import place, seeded
 from training.state import restore
 from util import misc
 from util.errors import UsageError
-from util.storage import Location
+from util.storage import is_file
 
 
 def architecture(options: BigGANOptions, splits: Splits, resumed: dict[str, Any] | None) -> BigGANConfig:
@@ -47,6 +48,6 @@ def build(kind: type, config: BigGANConfig, options: BigGANOptions, splits: Spli
 
 def initial_weights(source: str, name: str, suffix: str | None) -> dict[str, Any]:
     """The state of `name`, G or D, from a checkpoint or from a folder of BigGAN-PyTorch's."""
-    bare = Location(source) / (f"{name}_{suffix}.pth" if suffix else f"{name}.pth")
-    is_bare = suffix or (not is_url(source) and bare.is_file())  # a web server has no folders to look into
+    bare = as_path(source) / (f"{name}_{suffix}.pth" if suffix else f"{name}.pth")
+    is_bare = suffix or (not is_url(source) and is_file(bare))  # a web server has no folders to look into
     return (load(str(bare)) if is_bare else load(source, weights=name)).state_dict()

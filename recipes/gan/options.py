@@ -87,7 +87,9 @@ class BigGANOptions(OriginalFlags):
     ema_start: int = option(0, "until this step the average is a copy of G", low=0)
 
     use_ema: bool = option(True, "sample and score the average, where there is one")
-    accumulate_stats: bool = option(False, "sample and score with standing statistics")
+    accumulate_stats: bool = option(
+        False, "before sampling and scoring, recompute batch norm's statistics from whole batches of G"
+    )
     num_standing_accumulations: int = option(16, "the batches that those are gathered from", low=1, high=_MOST_BATCHES)
     sample_every: int = option(500, "draw samples.png every N steps, and at each evaluation", low=1, runtime=True)
     show_D_inputs: bool = option(False, "with it, draw what D is fed", runtime=True)
