@@ -1,4 +1,4 @@
-"""What is raced against what. In each case the first contender is the one that ratios refer to."""
+"""What is timed against what. In each case the first variant is the one that ratios refer to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from benchmarks import ours, peers
 from benchmarks.peak import training_flops
-from benchmarks.racing import Contender
+from benchmarks.timing import Variant
 from data_pipeline.options import SourceOptions
 from data_pipeline.splits import find_splits
 from data_pipeline.views import ResizedCropView, ShiftView
@@ -30,10 +30,10 @@ class Setting:
     def pick(self, *, trial: T, host: T, accelerator: T) -> T:
         return trial if self.trial else host if self.is_host else accelerator
 
-    def peer(self, name: str, work: Callable[..., object]) -> list[Contender]:
+    def peer(self, name: str, work: Callable[..., object]) -> list[Variant]:
         """As its users run it, and on a CPU also with the setting by which our recipes keep freed memory."""
-        tuned = Contender(f"{name}, with our allocator setting", work)
-        return [Contender(name, work, tunes_allocator=False), *[tuned] * self.is_host]
+        tuned = Variant(f"{name}, with our allocator setting", work)
+        return [Variant(name, work, tunes_allocator=False), *[tuned] * self.is_host]
 
     @property
     def workers(self) -> int:
@@ -48,13 +48,13 @@ class Setting:
 @dataclass(frozen=True)
 class Case:
     title: str
-    contenders: list[Contender]
+    variants: list[Variant]
     batch: int
     batches: int  # in a round
     flops: int = 0  # for an image
     rounds: int = 7
     lead_in: int = 0  # batches
-    epoch: int = 0  # images; if given, each contender's set-up is charged to its first epoch
+    epoch: int = 0  # images; if given, each variant's set-up is charged to its first epoch
     xla: bool = False
 
 
@@ -63,26 +63,26 @@ def mae_tiny(setting: Setting) -> Case:
     config, batch = _mae(name, 32), 8 if setting.trial else 64
     peer = partial(peers.pretrain, config=config, batch=batch, folder=folder)
     flags = ["--model", name, "--data_path", folder, "--batch_size", batch, "--norm_pix_loss"]
-    contenders = [
+    variants = [
         *setting.peer("transformers", partial(peer, workers=setting.workers)),
-        *[Contender("transformers, no workers", peer, tunes_allocator=False)] * setting.is_host,
-        Contender("ours", partial(ours.pretrain, flags=flags)),
+        *[Variant("transformers, no workers", peer, tunes_allocator=False)] * setting.is_host,
+        Variant("ours", partial(ours.pretrain, flags=flags)),
     ]
     title = f"Pretraining {name} from a folder of 32-pixel images, set-up charged to the first epoch"
     batches, lead_in = setting.pick(trial=(1, 0), host=(3, 0), accelerator=(30, setting.queued))
-    return Case(title, contenders, batch, batches, training_flops(config), lead_in=lead_in, epoch=_count(folder))
+    return Case(title, variants, batch, batches, training_flops(config), lead_in=lead_in, epoch=_count(folder))
 
 
 def mae_base(setting: Setting) -> Case:
     name = "mae_vit_micro_patch16" if setting.trial else "mae_vit_base_patch16"
     config, batch = _mae(name, 224), setting.pick(trial=2, host=8, accelerator=256)
-    contenders = [
+    variants = [
         *setting.peer("transformers", partial(peers.pretrain, config=config, batch=batch)),
-        Contender("ours", partial(ours.step, config=config, batch=batch)),
-        *[Contender("ours, --compile", partial(ours.step, config=config, batch=batch, compile=True))] * setting.is_cuda,
+        Variant("ours", partial(ours.step, config=config, batch=batch)),
+        *[Variant("ours, --compile", partial(ours.step, config=config, batch=batch, compile=True))] * setting.is_cuda,
     ]
     batches = setting.pick(trial=1, host=1, accelerator=10)
-    return Case(f"A step of {name} at 224 pixels", contenders, batch, batches, training_flops(config), rounds=5)
+    return Case(f"A step of {name} at 224 pixels", variants, batch, batches, training_flops(config), rounds=5)
 
 
 def mae_base_jpeg(setting: Setting) -> Case:
@@ -91,39 +91,39 @@ def mae_base_jpeg(setting: Setting) -> Case:
     flags = ["--model", name, "--input_size", 224, "--data_path", folder, "--batch_size", batch, "--norm_pix_loss"]
     flags += ["--num_workers", setting.workers, *["--compile"] * setting.is_cuda]
     peer = partial(peers.pretrain, config=config, batch=batch, folder=folder, workers=setting.workers)
-    contenders = [
+    variants = [
         *setting.peer("transformers", peer),
-        Contender("ours", partial(ours.pretrain, flags=flags, repeated=True)),
-        Contender("ours, --device_augment", partial(ours.pretrain, flags=[*flags, "--device_augment"], repeated=True)),
+        Variant("ours", partial(ours.pretrain, flags=flags, repeated=True)),
+        Variant("ours, --device_augment", partial(ours.pretrain, flags=[*flags, "--device_augment"], repeated=True)),
     ]
     title, batches = f"Pretraining {name} from JPEG files", setting.pick(trial=1, host=2, accelerator=setting.queued)
-    return Case(title, contenders, batch, batches, training_flops(config), rounds=3, lead_in=setting.queued)
+    return Case(title, variants, batch, batches, training_flops(config), rounds=3, lead_in=setting.queued)
 
 
 def vit(setting: Setting) -> Case:
     name = setting.pick(trial="vit_micro_patch16", host="vit_small_patch16", accelerator="vit_base_patch16")
     sizes: dict[str, Any] = VIT_SIZES[name]
     config, batch = ViTConfig(**sizes, nb_classes=1000, drop_path=0.1), setting.pick(trial=2, host=8, accelerator=128)
-    contenders = [
+    variants = [
         *setting.peer("timm", partial(peers.finetune, config=config, batch=batch)),
-        Contender("ours", partial(ours.step, config=config, batch=batch)),
+        Variant("ours", partial(ours.step, config=config, batch=batch)),
     ]
     batches = setting.pick(trial=1, host=1, accelerator=10)
-    return Case(f"A fine-tuning step of {name} at 224 pixels", contenders, batch, batches, training_flops(config))
+    return Case(f"A fine-tuning step of {name} at 224 pixels", variants, batch, batches, training_flops(config))
 
 
 def batches_32(setting: Setting) -> Case:
     folder, batch = setting.small_images(), 8 if setting.trial else 128
     peer = partial(peers.load, dataset=partial(peers.SmallImages, folder, 32), batch=batch, workers=setting.workers)
     own = partial(ours.load, folder=folder, view=ShiftView((32, 32)), batch=batch)
-    contenders = [
-        Contender(f"torchvision, {setting.workers} workers", peer),
-        Contender("ours", own),
-        *[Contender("ours, --device_augment", partial(own, device_augment=True))] * setting.is_cuda,
+    variants = [
+        Variant(f"torchvision, {setting.workers} workers", peer),
+        Variant("ours", own),
+        *[Variant("ours, --device_augment", partial(own, device_augment=True))] * setting.is_cuda,
     ]
     batches = setting.pick(trial=2, host=100, accelerator=200)
     return Case(
-        "Batches of 32-pixel images in memory, cropped and flipped", contenders, batch, batches, lead_in=setting.queued
+        "Batches of 32-pixel images in memory, cropped and flipped", variants, batch, batches, lead_in=setting.queued
     )
 
 
@@ -131,27 +131,27 @@ def batches_224(setting: Setting) -> Case:
     folder, batch, workers = setting.photographs(), 4 if setting.trial else 32, setting.workers
     peer = partial(peers.load, batch=batch, workers=workers)
     own = partial(ours.load, folder=folder, view=ResizedCropView((224, 224)), batch=batch, num_workers=workers)
-    contenders = [
-        Contender("torchvision", partial(peer, dataset=partial(peers.photographs, folder, 224))),
-        Contender("torchvision, v2 on tensors", partial(peer, dataset=partial(peers.as_tensors, folder, 224))),
-        Contender("ours", own),
-        Contender("ours, --cache", partial(own, cache=True, cache_dir=str(setting.scratch))),
-        *[Contender("ours, --device_augment", partial(own, device_augment=True))] * setting.is_cuda,
+    variants = [
+        Variant("torchvision", partial(peer, dataset=partial(peers.photographs, folder, 224))),
+        Variant("torchvision, v2 on tensors", partial(peer, dataset=partial(peers.as_tensors, folder, 224))),
+        Variant("ours", own),
+        Variant("ours, --cache", partial(own, cache=True, cache_dir=str(setting.scratch))),
+        *[Variant("ours, --device_augment", partial(own, device_augment=True))] * setting.is_cuda,
     ]
     title = f"Batches at 224 pixels from photographs, with {workers} workers each"
-    return Case(title, contenders, batch, 2 if setting.trial else 10 * workers, rounds=5, lead_in=setting.queued)
+    return Case(title, variants, batch, 2 if setting.trial else 10 * workers, rounds=5, lead_in=setting.queued)
 
 
 def biggan(setting: Setting) -> Case:
     batch = 4 if setting.trial else 50
     flags = ["--config", "cifar10", "--data_path", setting.small_images(), "--batch_size", batch, "--extractor", "none"]
     flags += ["--G_ch", 2, "--D_ch", 2] * setting.trial
-    contenders = [
-        Contender(name, partial(ours.gan, flags=flags, folded=folded), warm_up=4)
+    variants = [
+        Variant(name, partial(ours.gan, flags=flags, folded=folded), warm_up=4)
         for name, folded in (("unfolded convolutions", False), ("ours", True))
     ]
     title = "BigGAN's configs/biggan/cifar10.yaml, where four batches make a step"
-    return Case(title, contenders, batch, 4 * setting.pick(trial=1, host=1, accelerator=10), rounds=3)
+    return Case(title, variants, batch, 4 * setting.pick(trial=1, host=1, accelerator=10), rounds=3)
 
 
 def xla_loop(setting: Setting) -> Case:
@@ -159,13 +159,13 @@ def xla_loop(setting: Setting) -> Case:
     config = replace(config, depth=1) if setting.trial else config
     flags = ["--config", "quickstart", "--batch_size", batch, "--depth", config.depth, "--norm_pix_loss"]
     flags += ["--log_interval"]
-    contenders = [
-        Contender("a bare loop", partial(peers.bare_xla_loop, config=config, batch=batch), warm_up=3),
-        Contender("ours, logging each 100th step", partial(ours.pretrain, flags=[*flags, 100]), warm_up=3),
-        Contender("ours, logging each step", partial(ours.pretrain, flags=[*flags, 1]), warm_up=3),
+    variants = [
+        Variant("a bare loop", partial(peers.bare_xla_loop, config=config, batch=batch), warm_up=3),
+        Variant("ours, logging each 100th step", partial(ours.pretrain, flags=[*flags, 100]), warm_up=3),
+        Variant("ours, logging each step", partial(ours.pretrain, flags=[*flags, 1]), warm_up=3),
     ]
     batches = 2 if setting.trial else 15
-    return Case("The quickstart with --xla", contenders, batch, batches, training_flops(config), xla=True)
+    return Case("The quickstart with --xla", variants, batch, batches, training_flops(config), xla=True)
 
 
 def scale(setting: Setting) -> Case:
@@ -174,12 +174,12 @@ def scale(setting: Setting) -> Case:
     images = _count(folder)
     flags = ["--config", "quickstart", "--data_path", folder, "--depth", 1, "--batch_size", 4, "--train_images"]
     few, many = (partial(ours.pretrain, flags=[*flags, count]) for count in (images // 10, images))
-    contenders = [
-        Contender(f"{images // 10:,} images, after {steps:,} steps", few, warm_up=steps),
-        Contender(f"{images:,} images, after {steps:,} steps", many, warm_up=steps),
-        Contender(f"{images // 10:,} images, after {10 * steps:,} steps", few, warm_up=10 * steps),
+    variants = [
+        Variant(f"{images // 10:,} images, after {steps:,} steps", few, warm_up=steps),
+        Variant(f"{images:,} images, after {steps:,} steps", many, warm_up=steps),
+        Variant(f"{images // 10:,} images, after {10 * steps:,} steps", few, warm_up=10 * steps),
     ]
-    return Case("Ten times the images, and ten times the steps", contenders, 4, 2 if setting.trial else 40, rounds=15)
+    return Case("Ten times the images, and ten times the steps", variants, 4, 2 if setting.trial else 40, rounds=15)
 
 
 def accumulation(setting: Setting) -> Case:
@@ -189,11 +189,11 @@ def accumulation(setting: Setting) -> Case:
     window, workers = 2 if setting.trial else 64, 1 if setting.is_host else setting.workers
     flags = ["--model", name, "--input_size", size, "--data_path", setting.photographs(), "--batch_size", batch]
     flags += ["--accum_iter", window, "--num_workers", workers]
-    contenders = [
-        Contender(label, partial(ours.accumulate, flags=flags, overlapped=overlapped), warm_up=window)
+    variants = [
+        Variant(label, partial(ours.accumulate, flags=flags, overlapped=overlapped), warm_up=window)
         for label, overlapped in (("a window loaded, then computed", False), ("ours", True))
     ]
-    return Case(f"Pretraining {name} from JPEG files with --accum_iter {window}", contenders, batch, window, rounds=5)
+    return Case(f"Pretraining {name} from JPEG files with --accum_iter {window}", variants, batch, window, rounds=5)
 
 
 def cifar_fast(setting: Setting) -> Case:
@@ -202,7 +202,7 @@ def cifar_fast(setting: Setting) -> Case:
     flags += ["--device_augment", *["--compile"] * setting.is_cuda, *["--widths", 8, 8] * setting.trial]
     title = "configs/cifar/cifar10_fast.yaml, whose whole run is 200 batches"
     batches = setting.pick(trial=1, host=1, accelerator=200)
-    return Case(title, [Contender("ours", partial(ours.cifar, flags=flags))], batch, batches, rounds=3)
+    return Case(title, [Variant("ours", partial(ours.cifar, flags=flags))], batch, batches, rounds=3)
 
 
 def _mae(name: str, size: int, in_chans: int = 3) -> MAEConfig:

@@ -53,8 +53,8 @@ def checks_for(kind: str, gpus: int, scratch: Path) -> list[Check]:
     size = ["--trial", "--rounds", "1"] if kind == "cpu" else ["--rounds", "3"]
     for case in CASES[kind]:
         file = scratch / f"{case}.json"
-        race = ["-m", "benchmarks.speed", *device, *size, "--only", case, "--output", str(file)]
-        checks.append(Check(case, race, partial(_rates, file), needs="transformers", is_benchmark=True))
+        command = ["-m", "benchmarks.speed", *device, *size, "--only", case, "--output", str(file)]
+        checks.append(Check(case, command, partial(_rates, file), needs="transformers", is_benchmark=True))
     return checks
 
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.racing import Contender, Device, Pace, race
+from benchmarks.timing import Device, Pace, Variant, time_in_turns
 from models import MAE_SIZES, MAEConfig, MaskedAutoencoder
 from models.decoders import SelfAttentionDecoder
 from models.patches import masks_from_noise
@@ -50,8 +50,8 @@ def main(argv: Sequence[object] | None = None) -> dict[str, float]:
     options, shares = parse_options(LeanOptions, argv), {}
     if options.model not in MAE_SIZES:
         raise UsageError(f'there is no autoencoder named "{options.model}".{did_you_mean(options.model, MAE_SIZES)}')
-    contenders = [Contender(path, partial(_steps, options, path)) for path in PATHS]
-    timings = race(contenders, Device(options.device, False, "fp32"), options.steps, options.rounds)
+    variants = [Variant(path, partial(_steps, options, path)) for path in PATHS]
+    timings = time_in_turns(variants, Device(options.device, False, "fp32"), options.steps, options.rounds)
     for path, timing in zip(PATHS, timings, strict=True):
         shares[path] = statistics.median(a / b for a, b in zip(timing.rounds, timings[0].rounds, strict=True))
         print(

@@ -17,7 +17,7 @@ import engine_pretrain
 import main_biggan
 import main_cifar
 import main_pretrain
-from benchmarks.racing import Pace
+from benchmarks.timing import Pace
 from data_pipeline.batches import images_and_labels
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import TensorImages

@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from benchmarks.racing import Device
+from benchmarks.timing import Device
 from models import MAEConfig, ViTConfig
 from models.patches import count_groups
 from util import misc

@@ -17,7 +17,7 @@ from torchvision import datasets, transforms
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
-from benchmarks.racing import Pace
+from benchmarks.timing import Pace
 from data_pipeline.options import SourceOptions
 from data_pipeline.splits import find_splits
 from models import MAEConfig, MaskedAutoencoder, ViTConfig

@@ -14,10 +14,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
+import numpy as np
+from PIL import Image
+
 from benchmarks.cases import CASES, Case, Setting
 from benchmarks.peak import report_device
-from benchmarks.racing import Child, Device, Timing, race
-from benchmarks.stand_ins import write_folder
+from benchmarks.timing import Child, Device, Timing, time_in_turns
 from util.cli import exit_with
 from util.config import parse_options
 from util.errors import RunError, UsageError, did_you_mean
@@ -51,20 +53,20 @@ class SpeedOptions:
     photos: str | None = option(None, "a folder with train/ and val/ of photographs; unset: made-up ones")
     only: tuple[str, ...] = option((), f"these cases, of: {', '.join(CASES)}")
     device: str | None = option(None, "cpu or cuda; unset: a GPU if there is one")
-    xla: bool = option(False, "race the models on XLA's device")
+    xla: bool = option(False, "time the models on XLA's device")
     precision: Literal["auto", "fp32", "tf32", "bf16"] = option("auto", "for both sides")
-    rounds: int | None = option(None, "turns for each contender; unset: the case's own", low=1)
+    rounds: int | None = option(None, "turns for each variant; unset: the case's own", low=1)
     trial: bool = option(False, "tiny sizes, which show only that everything runs")
     output: str | None = option(None, "also write the figures to this JSON file")
 
 
 def summarise(case: Case, timings: list[Timing], peak: float) -> list[dict[str, Any]]:
-    """A ratio is the median over rounds, each against the first contender's time in the same round."""
+    """A ratio is the median over rounds, each against the first variant's time in the same round."""
     charged = case.batch / case.epoch if case.epoch else 0
     seconds = [[taken / case.batches + charged * timing.set_up for taken in timing.rounds] for timing in timings]
     return [
         {
-            "name": contender.name,
+            "name": variant.name,
             "images_per_second": case.batch / median(own),
             "batch_ms": 1000 * median(own),
             "spread": median(abs(taken - median(own)) for taken in own) / median(own),
@@ -77,7 +79,7 @@ def summarise(case: Case, timings: list[Timing], peak: float) -> list[dict[str, 
             "warm_up": timing.warm_up,
             "rounds": timing.rounds,
         }
-        for contender, timing, own in zip(case.contenders, timings, seconds, strict=True)
+        for variant, timing, own in zip(case.variants, timings, seconds, strict=True)
     ]
 
 
@@ -98,10 +100,23 @@ def chosen_cases(options: SpeedOptions, kind: str) -> list[str]:
     return list(options.only or (ON_XLA if options.xla else (name for name in CASES if name not in left_out)))
 
 
+def _write_jpegs(folder: Path, count: int, size: tuple[int, int], classes: int = 10) -> Path:
+    """Synthetic images, for a machine that has no data. They cost about as much to decode as photographs."""
+    generator = np.random.default_rng(0)
+    for index in range(count + classes):
+        coarse = Image.fromarray(generator.integers(256, size=(size[0] // 8, size[1] // 8, 3), dtype=np.uint8))
+        smooth = np.asarray(coarse.resize(size[::-1], Image.Resampling.BICUBIC))
+        grainy = (smooth + generator.integers(-12, 13, size=(*size, 1))).clip(0, 255).astype(np.uint8)
+        file = folder / ("train" if index < count else "val") / str(index % classes) / f"{index}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(grainy).save(file, quality=90)
+    return folder
+
+
 def _folder(given: str | None, stand_in: Path, count: int, size: tuple[int, int]) -> Callable[[], Path]:
     if given and not all((Path(given) / split).is_dir() for split in ("train", "val")):
         raise UsageError(f"{given} needs a train/ and a val/ folder, each with a folder for each class")
-    return cache(lambda: Path(given).resolve() if given else write_folder(stand_in, count, size))
+    return cache(lambda: Path(given).resolve() if given else _write_jpegs(stand_in, count, size))
 
 
 def _examine(device: Device, trial: bool) -> tuple[bool, str, str, str, float]:
@@ -140,7 +155,9 @@ def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
             if case.xla and is_host and options.precision == "auto":
                 place = replace(place, precision="fp32")  # as the recipes choose on XLA's CPU device
             try:
-                timings = race(case.contenders, place, case.batches, rounds, case.lead_in, is_host or not place.xla)
+                timings = time_in_turns(
+                    case.variants, place, case.batches, rounds, case.lead_in, is_host or not place.xla
+                )
             except RunError as error:
                 print(error, flush=True)  # the other cases' figures are still worth having
                 failed.append(name)

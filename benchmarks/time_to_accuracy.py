@@ -2,7 +2,7 @@
 
     python -m benchmarks.time_to_accuracy --output_dir study
 
-It takes hours. Started again, it continues. The times come from a race at its end, so only that needs an idle machine.
+It takes hours. Started again, it continues. Steps are timed at its end, and only that needs an idle machine.
 """
 
 import json
@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 import main_finetune
 import main_pretrain
 from benchmarks import ours
-from benchmarks.racing import Contender, Device, race
+from benchmarks.timing import Device, Variant, time_in_turns
 from util.cli import exit_with
 from util.config import parse_options
 from util.errors import UsageError, did_you_mean
@@ -48,7 +48,7 @@ ARMS = {
     ),
 }
 POINTS = {f"{name}-{epochs}": (arm, epochs) for name, arm in ARMS.items() for epochs in arm.epochs}
-LABELS, RACED_STEPS, ROUNDS = 1000, 10, 15
+LABELS, TIMED_STEPS, ROUNDS = 1000, 10, 15
 
 
 @dataclass(frozen=True)
@@ -81,15 +81,15 @@ def _finished(recipe: Any, flags: list[object], folder: Path) -> dict[str, Any]:
 
 
 def seconds_a_step(arms: Sequence[Arm] = tuple(ARMS.values())) -> dict[Arm, float]:
-    """An arm's stages are equally long, so its step is the mean of theirs. A raced run stays in its first stage."""
-    raced = [(arm, stage) for arm in arms for stage in (*((size,) for size in arm.stages), ())]
-    contenders = [Contender(arm.label, partial(ours.pretrain, flags=flags_of(arm, stage))) for arm, stage in raced]
-    timings = race(contenders, Device("cpu", False, "fp32"), RACED_STEPS, ROUNDS)
-    seconds = [(arm, median(timing.rounds) / RACED_STEPS) for (arm, _), timing in zip(raced, timings, strict=True)]
+    """An arm's stages are equally long, so its step is the mean of theirs. A timed run stays in its first stage."""
+    timed = [(arm, stage) for arm in arms for stage in (*((size,) for size in arm.stages), ())]
+    variants = [Variant(arm.label, partial(ours.pretrain, flags=flags_of(arm, stage))) for arm, stage in timed]
+    timings = time_in_turns(variants, Device("cpu", False, "fp32"), TIMED_STEPS, ROUNDS)
+    seconds = [(arm, median(timing.rounds) / TIMED_STEPS) for (arm, _), timing in zip(timed, timings, strict=True)]
     return {arm: mean(taken for owner, taken in seconds if owner is arm) for arm in arms}
 
 
-def _raced(points: Sequence[str]) -> list[dict[str, Any]]:
+def _timed(points: Sequence[str]) -> list[dict[str, Any]]:
     """All have one batch size, and so equally many steps in an epoch."""
     pace = seconds_a_step(list(dict.fromkeys(POINTS[point][0] for point in points)))
     costs = {point: POINTS[point][1] * pace[POINTS[point][0]] for point in points}
@@ -118,7 +118,7 @@ def main(argv: Sequence[object] | None = None) -> list[dict[str, Any]]:
     if unknown := sorted({*options.only, *options.race} - POINTS.keys()):
         raise UsageError(f'there is no point named "{unknown[0]}".{did_you_mean(unknown[0], POINTS)}')
     if options.race:
-        return _raced(options.race)
+        return _timed(options.race)
     runs = {}
     for point in options.only or POINTS:
         arm, epochs = POINTS[point]

@@ -18,7 +18,7 @@ from util.batches import split_batch
 from util.text import printable
 
 LEAST_SIDE, GAP, LINE = 64, 2, 14
-BORROWED = "norm_pix_loss: each hidden patch's mean and contrast are borrowed from the original."
+_NORM_PIX_CAPTION = "norm_pix_loss: each hidden patch's mean and contrast are borrowed from the original."
 
 
 def as_rgb(images: Tensor) -> Tensor:
@@ -92,4 +92,4 @@ def _drawn(config: Any, values: Tensor) -> Tensor:
 
 def reconstruction_sheet(rows: Tensor, norm_pix_loss: bool) -> Image.Image:
     names = ("original", "masked", "reconstructed", "target")[: len(rows)]
-    return sheet(rows.flatten(0, 1), rows.shape[1], names, BORROWED if norm_pix_loss else "")
+    return sheet(rows.flatten(0, 1), rows.shape[1], names, _NORM_PIX_CAPTION if norm_pix_loss else "")

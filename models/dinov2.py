@@ -120,7 +120,7 @@ class Dinov2(Encoder):
         return run_blocks(self.blocks, x, wanted)
 
     def positions(self) -> Tensor:
-        """[1, 1 + patches, width]. The stored table keeps its size, so no change of input size wears it down."""
+        """[1, 1 + patches, width]. The stored table keeps its size, so changes of input size never blur it."""
         side = self.config.position_side
         rows = self.to_rows @ self.pos_embed[0, 1:].reshape(side, -1)
         grid = self.to_columns @ rows.unflatten(1, (side, -1))  # [rows, columns, width]

@@ -40,7 +40,7 @@ def load(source: str | Path, **overrides: Any) -> nn.Module:
     model: Any
     with torch.random.fork_rng(devices=[]):  # building draws initial weights, which is not the caller's business
         if isinstance(content, dict) and holds_biggan(content):
-            with _understanding(name):
+            with _as_model_error(name):
                 model = _load_biggan(content, name, entry, overrides)
         else:
             model = _filled(weights_in(content, name, overrides, entry), overrides)
@@ -95,7 +95,7 @@ def _open(source: str | Path) -> tuple[dict[str, Any] | Path, str, str | None]:
 
 def weights_in(content: dict[str, Any] | Path, source: str, hints: dict[str, Any], entry: str | None = None) -> Weights:
     """`hints` are the user's values of what a file may not tell. They beat a guess, and never what is stored."""
-    with _understanding(source):
+    with _as_model_error(source):
         if isinstance(content, Path):
             if entry not in (None, "model"):
                 raise ModelError(f'{source} has one set of weights, and none named "{entry}"')
@@ -113,7 +113,7 @@ def weights_in(content: dict[str, Any] | Path, source: str, hints: dict[str, Any
 
 
 @contextmanager
-def _understanding(source: str) -> Iterator[None]:
+def _as_model_error(source: str) -> Iterator[None]:
     """A file may put any value anywhere in its description, and each fails in a way of its own."""
     try:
         yield

@@ -86,7 +86,7 @@ class Segmenter(nn.Module):
         return torch.zeros(1, self.config.in_chans, *self.config.padded_size)
 
     def choose_trained(self, freeze_backbone: bool) -> None:
-        """Fixes the weights that no logit depends on, such as a classifier's last norm: DDP would wait for them."""
+        """Freezes the weights that no logit depends on, such as a classifier's last norm: DDP would wait for them."""
         self._is_frozen = freeze_backbone
         if freeze_backbone:
             self.backbone.requires_grad_(False)
@@ -113,7 +113,7 @@ class _PixelNorm(LayerNorm):
 
 
 class _LinearHead(nn.Module):
-    """What the last map alone knows."""
+    """A linear classifier on the last feature map."""
 
     def __init__(self, config: SegmenterConfig) -> None:
         super().__init__()
@@ -124,7 +124,7 @@ class _LinearHead(nn.Module):
 
 
 class _ConvHead(nn.Module):
-    """Climbs from the coarsest map to half of the image's size, and takes in each finer map on the way.
+    """Upsamples the coarsest map to half of the image's size, with a skip connection from each finer map.
 
     Where the backbone has none as fine, as a ViT has not, a few convolutions of the image supply the edges.
     """

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import lean_step, long_sequence, peers, speed, time_to_accuracy
 from benchmarks.cases import CASES, Case
 from benchmarks.peak import training_flops
-from benchmarks.racing import Contender, Device, Timing, race
+from benchmarks.timing import Device, Timing, Variant, time_in_turns
 from main_pretrain import PretrainOptions
 from models import MAE_SIZES, VIT_SIZES, MAEConfig, ViTConfig, build, load
 from util.config import parse_options
@@ -40,7 +40,7 @@ def test_a_classifier_does_the_operations_that_it_is_credited_with():
 
 
 def test_ratios_pair_the_rounds_and_charge_the_set_up():
-    case = Case("", [Contender("peer", print), Contender("ours", print)], batch=10, batches=2, flops=5, epoch=100)
+    case = Case("", [Variant("peer", print), Variant("ours", print)], batch=10, batches=2, flops=5, epoch=100)
     peer, own = Timing(0, 0, [8, 16, 12], [4, 4, 1]), Timing(10, 0, [2, 6, 4], [0, 0, 0])
     first, second = speed.summarise(case, [peer, own], peak=100)
     assert (first["batch_ms"], first["waiting"], first["spread"]) == (6000, 0.25, 2 / 6)
@@ -54,10 +54,10 @@ def sleeper(pace, loading, computing):
 
 
 @pytest.mark.processes
-def test_a_race_keeps_set_up_compilation_waiting_and_the_others_turns_apart():
+def test_timing_keeps_set_up_compilation_waiting_and_the_others_turns_apart():
     fork_server()
-    contenders = [Contender(str(s), partial(sleeper, loading=0.02, computing=s)) for s in (0.02, 0.1)]
-    for timing, seconds in zip(race(contenders, Device("cpu", False, "fp32"), 2, 3), (0.08, 0.24), strict=True):
+    variants = [Variant(str(s), partial(sleeper, loading=0.02, computing=s)) for s in (0.02, 0.1)]
+    for timing, seconds in zip(time_in_turns(variants, Device("cpu", False, "fp32"), 2, 3), (0.08, 0.24), strict=True):
         assert timing.set_up >= 0.3 and timing.warm_up >= 0.5 and len(timing.rounds) == 3
         assert seconds <= min(timing.rounds) < seconds + 0.07 and 0.04 <= min(timing.waited) < 0.08
 
@@ -98,7 +98,7 @@ def test_the_shipped_configs_are_the_studys_longest_runs(name):
 
 
 @pytest.mark.processes
-def test_the_autoencoders_shortcuts_can_be_raced():
+def test_the_autoencoders_shortcuts_can_be_timed():
     fork_server()
     shares = lean_step.main(["--input_size", 16, "--batch_size", 2, "--steps", 1, "--rounds", 1, "--device", "cpu"])
     assert list(shares) == list(lean_step.PATHS) and min(shares.values()) > 0

@@ -1,4 +1,4 @@
-"""One start of a run: what it holds open, and what it leaves in its folder when it ends or fails."""
+"""One start of a run: opens its folder, report and saver, and writes results.json or failure.json at its end."""
 
 from contextlib import ExitStack
 from typing import Any

@@ -17,7 +17,7 @@ from util.files import PARTIAL_PREFIX, write_text
 from util.storage import is_file, publish, read_text
 
 _OWNER_FILE = ".lock"
-_QUIET_SECONDS = 60  # between saves, the log and the events go this often, and failed uploads are tried again
+_UPLOAD_INTERVAL_SECONDS = 60  # between saves, the log and the events go this often, and failed uploads are tried again
 RETRY_SECONDS = (1, 3, 9)  # the pauses before a run that is ending gives up
 
 
@@ -29,7 +29,7 @@ class Uploads:
         self._waiting: deque[Save] = deque()
         self._sent: dict[str, tuple[int, int]] = {}  # name: the size and time of the version that is there
         self._owner: str | None = None
-        self._is_displaced = self._is_closed = False
+        self._is_taken_over = self._is_closed = False
         self._failure: str | None = None
         self._reported: str | None = None
         self._sending, self._queueing, self._wake = threading.Lock(), threading.Lock(), threading.Event()
@@ -51,7 +51,7 @@ class Uploads:
 
     def report(self) -> None:
         """For the training thread, which alone knows its rank."""
-        if self._is_displaced:
+        if self._is_taken_over:
             raise RunError(f"another run has started in {self.bucket}, so this one stops writing there")
         if self._failure and not self._reported:
             misc.warn(f"{self._failure}. Training goes on and will try again; the earlier checkpoints are whole")
@@ -91,7 +91,7 @@ class Uploads:
 
     def _send_when_woken(self) -> None:
         while not self._is_closed:
-            self._wake.wait(_QUIET_SECONDS)
+            self._wake.wait(_UPLOAD_INTERVAL_SECONDS)
             self._wake.clear()
             self._send()
 
@@ -126,8 +126,8 @@ class Uploads:
 
     def _still_owns_folder(self) -> bool:
         signature = self.bucket / _OWNER_FILE
-        self._is_displaced |= bool(self._owner) and is_file(signature) and read_text(signature) != self._owner
-        return not self._is_displaced
+        self._is_taken_over |= bool(self._owner) and is_file(signature) and read_text(signature) != self._owner
+        return not self._is_taken_over
 
     def _drop_outdated(self) -> None:
         """Those that later ones would replace on arrival. The first may be on its way, and the newest is needed."""

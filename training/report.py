@@ -107,7 +107,7 @@ class Report:
 
 @contextmanager
 def optional_picture(name: str) -> Iterator[None]:
-    """No picture is worth a run."""
+    """A picture that cannot be drawn is only a warning."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and how often one is worth its cost."""
+"""Takes a run's checkpoints, and skips optional ones that would cost too much time."""
 
 import time
 from typing import Any

@@ -28,7 +28,7 @@ _PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "reg
 _WRITES_TO_RESIDUAL = ("cls_token", "reg_token", "pos_embed", "patch_embed.", ".attn.proj.", ".mlp.fc2.")
 
 
-def obstacles(model: Any) -> dict[str, str | None]:
+def why_unsupported(model: Any) -> dict[str, str | None]:
     """For each format, why it cannot express this model, or None if it can."""
     config = model.config
     if (kind := kind_of(config, model)) in MODELS.added:
@@ -67,7 +67,7 @@ def obstacles(model: Any) -> dict[str, str | None]:
 
 def export(model: Any, format: str, folder: Path) -> list[str]:
     """Writes into an empty `folder`, and returns what the user should know about the result."""
-    reasons = obstacles(model)
+    reasons = why_unsupported(model)
     if reasons[format]:
         others = ", ".join(name for name, reason in reasons.items() if reason is None)
         raise ModelError(f"{format} cannot express this model: {reasons[format]}. These formats can: {others}")

@@ -66,7 +66,7 @@ def _encoder_fields(state: dict[str, Tensor], saved: dict[str, Any], hints: dict
 
 
 def _input_size(table: Tensor, patch: int, saved: dict[str, Any], hints: dict[str, Any], source: str) -> Size:
-    """The saved size; or that of which `table` holds the sines and cosines; or the user's; or else a square."""
+    """The saved size; or the one whose sine-cosine positions `table` is; or the user's; or else a square."""
     patches, width = table.shape[1] - 1, table.shape[2]
     grids = [(rows, patches // rows) for rows in range(1, patches + 1) if patches % rows == 0]
     sizes = [(rows * patch, columns * patch) for rows, columns in grids]

@@ -77,7 +77,7 @@ def joined_state(stored: dict[str, Tensor], prefixes: dict[str, str], parts: dic
 
 
 def split_state(state: dict[str, Tensor], prefixes: dict[str, str], parts: dict[str, str]) -> dict[str, Tensor]:
-    """The other way."""
+    """The inverse of `joined_state`."""
     tensors: dict[str, Tensor] = {}
     for key, value in state.items():
         name = _renamed(key, prefixes, parts)

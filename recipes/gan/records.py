@@ -36,5 +36,5 @@ def archive_picture(picture: Image.Image, root: str, run: Run) -> None:
     target = as_path(root) / run.folder.name / f"samples-{run.step}.png"
     try:
         write_to(target, lambda file: write_picture(file, picture))
-    except Exception as error:  # a driver may raise anything, and no picture is worth a run
+    except Exception as error:  # a driver may raise anything, and training must go on
         misc.warn(f"cannot write {target}: {error}")

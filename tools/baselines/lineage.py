@@ -1,4 +1,4 @@
-"""What lies behind a checkpoint: the runs that made it, their time, and the images that they were trained on."""
+"""A checkpoint's history: the runs that made it, their time, and the images that they were trained on."""
 
 import hashlib
 import io

@@ -1,4 +1,4 @@
-"""Times contenders in turns. Each has a process of its own, so that its memory and its threads are its own."""
+"""Times variants in turns. Each has a process of its own, so that its memory and its threads are its own."""
 
 import multiprocessing
 import os
@@ -19,7 +19,7 @@ from util.backends import eager
 from util.errors import RunError
 
 Batch = TypeVar("Batch")
-# Imported once for all contenders, so that none is charged for another's libraries.
+# Imported once for all variants, so that none is charged for another's libraries.
 _PRELOADED = ["benchmarks.cases", "transformers.models.vit_mae.modeling_vit_mae", "torch.utils.tensorboard"]
 
 
@@ -48,7 +48,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Contender:
+class Variant:
     name: str
     work: Callable[["Pace"], object]  # takes its batches from `Pace.over`, for as long as it gets any
     warm_up: int = 2  # batches, which include any compilation
@@ -72,7 +72,7 @@ class _Finished(BaseException):
 
 
 class Pace:
-    """Stands between a contender and its batches, and holds it back while it is another's turn."""
+    """Stands between a variant and its batches, and holds it back while it is another's turn."""
 
     def __init__(self, parent: Connection, device: Device, tunes_allocator: bool) -> None:
         self.device, self.precision = device.start(tunes_allocator), device.precision
@@ -110,21 +110,21 @@ class Pace:
         return (metrics.metric_data("ExecuteTime") or [0])[0]
 
 
-def race(
-    contenders: list[Contender], device: Device, batches: int, rounds: int, lead_in: int = 0, in_turns: bool = True
+def time_in_turns(
+    variants: list[Variant], device: Device, batches: int, rounds: int, lead_in: int = 0, in_turns: bool = True
 ) -> list[Timing]:
     """A round times `batches` batches, after `lead_in` more, which use up what workers made ready during the pause.
 
-    A TPU serves one process at a time, so there contenders cannot run `in_turns`.
+    A TPU serves one process at a time, so there variants cannot run `in_turns`.
     """
     if not in_turns:
-        return [race([contender], device, batches, rounds, lead_in)[0] for contender in contenders]
+        return [time_in_turns([variant], device, batches, rounds, lead_in)[0] for variant in variants]
     children: list[Child] = []
     timings = []
     try:
-        for contender in contenders:
-            children.append(Child(contender.name, _compete, contender, device))
-            timings.append(Timing(children[-1].answer()[0], children[-1].ask(contender.warm_up)[0]))
+        for variant in variants:
+            children.append(Child(variant.name, _run_variant, variant, device))
+            timings.append(Timing(children[-1].answer()[0], children[-1].ask(variant.warm_up)[0]))
         turns = list(zip(children, timings, strict=True))
         for number in range(rounds):
             for child, timing in turns[:: -1 if number % 2 else 1]:  # so that a drift in speed favours nobody
@@ -141,8 +141,8 @@ def race(
     return timings
 
 
-def _compete(parent: Connection, contender: Contender, device: Device) -> None:
-    contender.work(Pace(parent, device, contender.tunes_allocator))
+def _run_variant(parent: Connection, variant: Variant, device: Device) -> None:
+    variant.work(Pace(parent, device, variant.tunes_allocator))
     raise RunError("it ran out of batches")
 
 
