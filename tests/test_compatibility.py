@@ -1,43 +1,60 @@
 """Checkpoints and configs of released format versions. The files under compatibility/ are never rewritten.
 
-Each was made by `train(recipe, photos, folder, "--max_steps 3")`, and outputs.safetensors by `outputs_of`.
+Those under v1_folders/, v2/ and later are whole run folders, made by compatibility/make.py.
+Each under v1/ was made by `train(recipe, photos, folder, "--max_steps 3")`, and outputs.safetensors by `outputs_of`.
 Those under tasks/ are fine-tunings on the fixture `table`, with their runs' own predictions.csv.
 Those under distill/, convolutional/ and segment/ were made like the first ones, and have their outputs beside them.
 """
 
 import csv
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from compatibility import make
+from compatibility.make import outputs_of
 from safetensors.torch import load_file
-from support import ROOT, TEACHER, checkpoint, main
+from support import ROOT, TEACHER, TINY, checkpoint, main
+from upath import UPath
 
 import models
+from tools.runs import read_run
 
-RUNS = sorted(ROOT.glob("tests/compatibility/v*/*/checkpoint-last.pth"))
-
-
-def outputs_of(file):
-    model = models.load(file)
-    if file.parent.name == "biggan":
-        return model(torch.linspace(-1, 1, 16).view(2, 8), torch.tensor([0, 2]))
-    return model(torch.linspace(-1, 1, 2 * 3 * 16 * 16).view(2, 3, 16, 16), output="features")
+RUNS = sorted(ROOT.glob("tests/compatibility/v1/*/checkpoint-last.pth"))
+FOLDERS = {1: "v1_folders"}
 
 
-def test_every_recipe_has_a_version_1_checkpoint():
-    assert {file.parent.name for file in RUNS if file.parts[-3] == "v1"} == {
-        "pretrain",
-        "finetune",
-        "linprobe",
-        "cifar",
-        "biggan",
-    }
+@pytest.mark.parametrize("recipe", TINY)
+@pytest.mark.parametrize("version", FOLDERS)
+def test_a_stopped_run_goes_on_with_its_options_optimizer_and_held_out_images(version, recipe, capsys):
+    cases = ROOT / "tests/compatibility" / FOLDERS[version]
+    expected, run = load_file(cases / "outputs.safetensors"), Path(shutil.copytree(cases / recipe, "run"))
+    assert checkpoint(run)["format_version"] == version
+    torch.testing.assert_close(outputs_of(run), expected[recipe], rtol=0, atol=1e-4)
+    before = read_run(UPath(run))
+    assert (before.recipe, before.status) == (recipe, "cut short by max_steps")
+
+    make.write_data()
+    results = main(recipe, f"--resume auto --output_dir run --device cpu --max_steps {make.END}")
+    assert "change the run" not in capsys.readouterr().err
+    torch.testing.assert_close(outputs_of(run), expected[f"{recipe} resumed"], rtol=0, atol=2e-3)
+    assert results["scored_on"] == before.results["scored_on"]
+    if recipe != "biggan":  # which holds nothing out
+        assert (run / "held_out.txt").read_text() == (cases / recipe / "held_out.txt").read_text()
+
+
+@pytest.mark.parametrize("version", FOLDERS)
+def test_an_export_computes_the_same(version):
+    cases = ROOT / "tests/compatibility" / FOLDERS[version]
+    expected = load_file(cases / "outputs.safetensors")["finetune"]
+    torch.testing.assert_close(outputs_of(cases / "export"), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("file", RUNS, ids=lambda file: "/".join(file.parts[-3:-1]))
 def test_a_released_checkpoint_computes_the_same_and_resumes_under_its_config(file, photos, capsys):
     recipe, expected = file.parent.name, load_file(file.parent.parent / "outputs.safetensors")
-    torch.testing.assert_close(outputs_of(file), expected[recipe], rtol=0, atol=1e-4)
+    torch.testing.assert_close(outputs_of(file, logits=False), expected[recipe], rtol=0, atol=1e-4)
     flags = f"--config {file.parent}/config.yaml --resume {file} --data_path {photos} --max_steps 4 --output_dir run"
     assert main(recipe, flags)["steps"] == 4
     assert "change the run: data_path photos -> " + str(photos) + "\n" in capsys.readouterr().err
@@ -61,7 +78,7 @@ def test_a_tasks_checkpoint_predicts_the_same_and_resumes_under_its_config(task,
 def test_a_students_checkpoint_computes_the_same_and_resumes_under_its_config(photos, capsys):
     run = ROOT / "tests/compatibility/distill"
     file, expected = run / "checkpoint-last.pth", load_file(run / "outputs.safetensors")["distill"]
-    torch.testing.assert_close(outputs_of(file), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(outputs_of(file, logits=False), expected, rtol=0, atol=1e-4)
     flags = f"--config {run}/config.yaml --resume {file} --data_path {photos} --teacher {TEACHER} --max_steps 4"
     assert main("distill", f"{flags} --output_dir run")["steps"] == 4
     assert f"data_path photos -> {photos}; teacher teacher.pth -> {TEACHER}\n" in capsys.readouterr().err
@@ -73,7 +90,7 @@ def test_a_convolutional_autoencoders_checkpoint_computes_the_same_and_resumes_u
     file, order = run / "checkpoint-last.pth", torch.arange(16).expand(2, -1)
     imgs = torch.linspace(-1, 1, 2 * 3 * 16 * 16).view(2, 3, 16, 16)
     loss, pred, _ = models.load(f"{file}#model")(imgs, order[:, :6], order)
-    found = {"features": outputs_of(file), "loss": loss, "pred": pred}
+    found = {"features": outputs_of(file, logits=False), "loss": loss, "pred": pred}
     torch.testing.assert_close(found, load_file(run / "outputs.safetensors"), rtol=0, atol=1e-4)
     flags = f"--config {run}/config.yaml --resume {file} --data_path {photos} --max_steps 4 --output_dir run"
     assert main("pretrain", flags)["steps"] == 4

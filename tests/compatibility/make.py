@@ -1,0 +1,62 @@
+"""Writes the cases of a format version: a stopped run of each recipe, an export, and what they must compute.
+
+    PYTHONPATH=.:tests python tests/compatibility/make.py tests/compatibility/v3
+
+It refuses a folder that exists, since a released version's cases are never made again.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from support import TEACHER, TINY, main, scenes_of, train, write_photos, write_scenes
+
+import models
+
+STOP, END = 2, 5  # steps: one in the first epoch, and one in the second
+_KEPT = ("checkpoint-last.pth", "config.yaml", "held_out.txt", "log.txt", "results.json")
+_SMALLER = "--embed_dim 8 --depth 1"
+
+
+def write_data():
+    """Into the working folder. None of it has a held-out part, so each run makes its own."""
+    write_photos(Path("photos"), {"red": 12, "green": 10, "blue": 8})
+    write_scenes(scenes_of("photos"), [(16, 16)] * 30)
+    shutil.copy(TEACHER, "teacher.pth")
+
+
+def outputs_of(source, logits=True):
+    """A generator's images, a head's logits, or else features."""
+    model = models.load(source)
+    if hasattr(model, "dim_z"):
+        return model(torch.linspace(-1, 1, 16).view(2, 8), torch.tensor([0, 2])).contiguous()
+    imgs = torch.linspace(-1, 1, 2 * 3 * 16 * 16).view(2, 3, 16, 16)
+    has_head = logits and getattr(model.config, "nb_classes", 0)
+    return (model(imgs) if has_head else model(imgs, output="features")).contiguous()
+
+
+def make(cases):
+    cases.mkdir()
+    write_data()
+    outputs = {}
+    for recipe, tiny in TINY.items():
+        flags = f"--val_share 0.2 --seed 3 {_SMALLER * ('--embed_dim' in tiny)}"
+        flags += " --teacher teacher.pth" * (recipe == "distill")
+        train(recipe, "photos", recipe, f"{flags} --max_steps {STOP}")
+        shutil.copytree(recipe, cases / recipe, ignore=lambda _, names: set(names) - set(_KEPT))
+        train(recipe, "photos", f"{recipe}-on", f"{flags} --max_steps {END}")
+        outputs |= {recipe: outputs_of(recipe), f"{recipe} resumed": outputs_of(f"{recipe}-on")}
+    main("export", f"--checkpoint finetune --format safetensors --output {cases}/export")
+    save_file(outputs, cases / "outputs.safetensors")
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        os.environ["XDG_CACHE_HOME"] = scratch
+        make(folder)
