@@ -18,6 +18,7 @@ from evaluation.inference import centre_view
 from main_finetune import FinetuneOptions
 from models import ModelCard, ViTConfig
 from models.vit import VisionTransformer
+from training.plan import make_plan
 from training.run import Run
 from util.cli import exit_with
 from util.config import parse_options
@@ -42,7 +43,7 @@ def measure(classes: int, images: int, batch_size: int) -> dict[str, float]:
         model = VisionTransformer(config)
         model.card = ModelCard((0.5,) * 3, (0.5,) * 3, class_names=names)
         with Run(options, "finetune") as run:
-            evaluation = Evaluation(model, data, centre_view(model), run, options)
+            evaluation = Evaluation(model, data, centre_view(model), run, make_plan(options, sys.maxsize))
             run.track(evaluation.metrics, model=model)
             run.evaluate_only(evaluation)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

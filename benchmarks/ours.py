@@ -2,7 +2,6 @@
 
 import itertools
 import tempfile
-from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,11 +28,11 @@ from data_pipeline.views import View
 from models import MAEConfig, ViTConfig, biggan, build
 from models.card import IMAGENET_MEAN, IMAGENET_STD
 from recipes.gan.options import BigGANOptions
-from training import loop
-from training.batching import training_loader
+from training.batching import Batches
 from training.data import open_data
 from training.optimizers import adamw, decay_groups
-from training.options import RunOptions
+from training.options import RunOptions, ScheduleOptions
+from training.plan import Plan
 from util import misc
 from util.batches import Window
 from util.config import parse_options
@@ -57,7 +56,7 @@ def pretrain(pace: Pace, flags: list[object], repeated: bool = False) -> None:
 def accumulate(pace: Pace, flags: list[object], overlapped: bool) -> None:
     """Without `overlapped`, all of a window's batches are loaded before the first is computed."""
     torch.set_num_threads(1)  # or the model would take the worker's core
-    with patch.object(loop, "Window", Window if overlapped else lambda batches, size=None: Window(batches)):
+    with patch.object(engine_pretrain, "Window", Window if overlapped else lambda batches, size=None: Window(batches)):
         pretrain(pace, flags, repeated=True)
 
 
@@ -86,16 +85,19 @@ def _recipe(pace: Pace, job: Any, options_class: type, family: str, flags: list[
 
 
 def step(pace: Pace, config: MAEConfig | ViTConfig, batch: int, compile: bool = False) -> None:
-    """An engine's `train_one_epoch`, on one batch that stays on the device."""
+    """The training loop, on one batch that stays on the device."""
     model = build(config).to(pace.device)
     images, labels = torch.randn(batch, 3, *config.input_size), torch.zeros(batch, dtype=torch.long)
-    engine: Any = engine_pretrain if isinstance(config, MAEConfig) else engine_finetune
     collate: Any = WithMasks(config) if isinstance(config, MAEConfig) else images_and_labels
     tensors = misc.backend().send(collate(images, labels, Draws(0, 0, np.arange(batch))), pace.device)
-    schedule = {"lr": 1e-4, "min_lr": 0.0, "warmup_epochs": 0, "epochs": 1}
-    args = Namespace(**schedule, accum_iter=1, precision=pace.precision, compile=compile)
+    plan = Plan(ScheduleOptions(warmup_epochs=0, epochs=1), Batches(batch, 1, 1), 1e-4, pace.precision)
     optimizer = adamw(decay_groups(model, 0.05))
-    engine.train_one_epoch(model, _Repeated(pace, tensors), optimizer, pace.device, 0, None, args=args)
+    if isinstance(config, MAEConfig):
+        phase = plan.phase(model, optimizer, engine_pretrain.reconstruction_loss(model))
+    else:
+        phase = engine_finetune.classification_phase(model, optimizer, plan)
+    batches, monitor = _Repeated(pace, tensors), engine_pretrain.Monitor()
+    engine_pretrain.train_steps([phase], batches, pace.device, 0, monitor, None, pace.precision, compile)
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def load(pace: Pace, folder: Path, view: View, batch: int, **reading: Any) -> No
     images = images if isinstance(images, TensorImages) else _repeated(images)
     if options.num_workers:
         torch.set_num_threads(1)  # the workers have the cores, and no model runs here
-    loader = training_loader(images, view, images_and_labels, options)
+    loader = Plan(options, Batches(batch, 1, 1), 0.0, pace.precision).loader(images, view)
     for epoch in itertools.count():
         loader.set_epoch(epoch)
         for pixels, _ in pace.over(loader):

@@ -22,9 +22,9 @@ from .card import ModelCard
 from .conv_mae import ConvAutoencoder
 from .dinov2 import Dinov2, Dinov2Config
 from .errors import ModelError
-from .formats.migration import FORMAT_VERSION
 from .limits import check_fields
 from .mae import MaskedAutoencoder
+from .migration import FORMAT_VERSION
 from .named_nets import OWN_NAMES, build_named_net
 from .probe import set_probe
 from .protocols import Classifier, takes_output

@@ -36,7 +36,7 @@ def test_a_sweep_continues_where_it_was_interrupted_and_compares_over_seeds(phot
 
     monkeypatch.setattr(Run, "start_step", counted)
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr("training.stopping.requested_stop", lambda: 15 * (len(steps) == 5))
+        patch.setattr("training.timing.requested_stop", lambda: 15 * (len(steps) == 5))
         main("sweep", "grid.yaml")
     epochs = []
     rows = api.sweep("grid.yaml", on_epoch=epochs.append)

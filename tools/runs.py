@@ -3,42 +3,47 @@
 import json
 import math
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from upath import UPath
 
+import main_biggan
+import main_cifar
+import main_distill
+import main_finetune
+import main_linprobe
+import main_pretrain
+import main_segment
 from evaluation.plots import History
-from main_biggan import main as biggan
-from main_cifar import main as cifar
-from main_distill import main as distill
-from main_finetune import main as finetune
-from main_linprobe import main as linprobe
-from main_pretrain import main as pretrain
-from main_segment import main as segment
-from models.formats.migration import ADDED_OPTIONS, migrate_run
 from models.formats.remote import as_path
+from models.migration import ADDED_OPTIONS, migrate_run
 from training.architecture import ModelOptions
 from training.resuming import read_run_options
+from util.config import parse_options
 from util.config_files import read_mapping
 from util.errors import UsageError
 from util.options import Spec, specs
 from util.storage import names_in, read_start, reading
 
-RECIPES = {  # the options class, and the folder under configs/
-    "pretrain": ("PretrainOptions", "mae"),
-    "finetune": ("FinetuneOptions", "finetune"),
-    "linprobe": ("ProbeOptions", "linprobe"),
-    "cifar": ("CifarOptions", "cifar"),
-    "biggan": ("BigGANOptions", "biggan"),
-    "distill": ("DistillOptions", "distill"),
-    "segment": ("SegmentOptions", "segment"),
+
+class Recipe(NamedTuple):
+    script: ModuleType
+    options_class: Any
+    family: str  # its folder under configs/
+
+
+RECIPES = {
+    "pretrain": Recipe(main_pretrain, main_pretrain.PretrainOptions, "mae"),
+    "finetune": Recipe(main_finetune, main_finetune.FinetuneOptions, "finetune"),
+    "linprobe": Recipe(main_linprobe, main_linprobe.ProbeOptions, "linprobe"),
+    "cifar": Recipe(main_cifar, main_cifar.CifarOptions, "cifar"),
+    "biggan": Recipe(main_biggan, main_biggan.BigGANOptions, "biggan"),
+    "distill": Recipe(main_distill, main_distill.DistillOptions, "distill"),
+    "segment": Recipe(main_segment, main_segment.SegmentOptions, "segment"),
 }
-# In a wheel, `import main_x` would bring in the short names.
-_MAINS = (pretrain, finetune, linprobe, cifar, biggan, distill, segment)
-SCRIPTS = {recipe: sys.modules[main.__module__] for recipe, main in zip(RECIPES, _MAINS, strict=True)}
 _MAX_RECORD_BYTES = 128 << 20
 
 
@@ -62,13 +67,13 @@ class RunRecord:
         return {name: value for name, value in found.items() if type(value) in (int, float) and math.isfinite(value)}
 
 
-def options_class(recipe: str) -> Any:
-    return getattr(SCRIPTS[recipe], RECIPES[recipe][0])
+def recipe_options(recipe: str, argv: Sequence[object]) -> Any:
+    return parse_options(RECIPES[recipe].options_class, argv, RECIPES[recipe].family)
 
 
 def declared_options(recipe: str | None) -> dict[str, Spec]:
     """Of a user's own recipe, those that it has if it is built like ours."""
-    return specs(options_class(recipe) if recipe in RECIPES else ModelOptions) if recipe else {}
+    return specs(RECIPES[recipe].options_class if recipe in RECIPES else ModelOptions) if recipe else {}
 
 
 def find_runs(paths: Sequence[str | UPath]) -> list[UPath]:
@@ -134,4 +139,4 @@ def _options(config: dict[str, Any], recipe: object) -> tuple[str, dict[str, Any
         fitting = [name for name in RECIPES if given <= declared_options(name).keys()]
         recipe = min(fitting, key=lambda name: len(declared_options(name)), default="unknown")
     # The defaults of a user's own recipe are not ours.
-    return recipe, read_run_options(options_class(recipe), config) if recipe in RECIPES else config
+    return recipe, read_run_options(RECIPES[recipe].options_class, config) if recipe in RECIPES else config

@@ -10,13 +10,13 @@ from typing import Any
 
 from upath import UPath
 
-from main_biggan import initial_weights
 from models import ModelError
 from models.formats.remote import as_path
 from models.loading import read_weights
+from recipes.gan.networks import initial_weights
 from recipes.gan.options import BigGANOptions
 from tools.compare import Row, compare
-from tools.runs import RECIPES, SCRIPTS, RunRecord, is_run, options_class, read_run
+from tools.runs import RECIPES, RunRecord, is_run, read_run, recipe_options
 from training.architecture import starting_weights, stored_fields
 from training.checkpoints import LAST
 from training.resuming import BATCH_OPTIONS, changed_options, default_options, inherit_saved_options
@@ -71,7 +71,7 @@ def command_lines(plan: dict[str, Any], file: UPath, parent: UPath) -> dict[UPat
     combinations = list(itertools.islice(itertools.product(*grid.values()), MAX_RUNS + 1))
     if len(combinations) > MAX_RUNS:
         raise UsageError(f"{file} describes more than {MAX_RUNS:,} runs")
-    family = RECIPES[plan["recipe"]][1]
+    family = RECIPES[plan["recipe"]].family
     config = (
         ["--config", str(find_config(plan["config"], beside=file.parent, family=family))] if "config" in plan else []
     )
@@ -134,7 +134,7 @@ def pending_runs(recipe: str, lines: Mapping[UPath, Sequence[object]]) -> tuple[
     """The options of the runs that are still to be made, by folder, and the names of those that diverged."""
     pending, diverged = {}, []
     for folder, line in lines.items():
-        parsed = parse_options(options_class(recipe), line, RECIPES[recipe][1])
+        parsed = recipe_options(recipe, line)
         parsed = parsed.in_own_terms() if recipe == "biggan" else parsed
         earlier = _earlier_run(folder, parsed)
         if earlier.status == "diverged" and not _changed(_RETRY_OPTIONS, earlier, parsed):
@@ -148,7 +148,7 @@ def pending_runs(recipe: str, lines: Mapping[UPath, Sequence[object]]) -> tuple[
 def try_run(recipe: str, line: Sequence[object]) -> bool:
     """Whether the run ended well. A rate that diverges is a result, and no reason to lose the other runs."""
     try:
-        SCRIPTS[recipe].main(line)
+        RECIPES[recipe].script.main(line)
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         return False

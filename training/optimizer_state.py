@@ -12,7 +12,6 @@ from util import misc
 from util.errors import UsageError
 
 CHANGED_GROUP_KEYS = "changed_group_keys"  # an entry beside an optimizer's `state` and `param_groups`
-EVOLVED = CHANGED_GROUP_KEYS  # TRANSITIONAL
 
 
 class GroupSettings:
@@ -46,8 +45,6 @@ class GroupSettings:
             for key in _settings(group).keys() - kept:
                 del group[key]
             group.update({key: deepcopy(value) for key, value in first.items() if key not in kept})
-
-    evolved, rehearse_for = changed_group_keys, init_state_with_dummy_step  # TRANSITIONAL
 
     def _trained(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

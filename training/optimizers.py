@@ -90,18 +90,6 @@ def adamw(groups: Groups, betas: tuple[float, float] = (0.9, 0.999), eps: float 
     return torch.optim.AdamW(groups, 0.0, betas, eps, weight_decay=0.0, fused=kind in ("cpu", "cuda"))
 
 
-def zero_missing_momentum(optimizer: torch.optim.Optimizer) -> None:
-    """Fused SGD allocates its momentum in the first step, and leaves it unwritten if the loss scaler skips that step.
-
-    Without dampening, a step from zero momentum is the same as SGD's first step.
-    """
-    if isinstance(optimizer, torch.optim.SGD):
-        for group in optimizer.param_groups:
-            if group["fused"] and group["momentum"] and not group["dampening"]:
-                for parameter in group["params"]:
-                    _buffer(optimizer, parameter, "momentum_buffer")
-
-
 class TracedAdamW(torch.optim.AdamW):
     """AdamW for XLA, whose changing factors reach the device as data."""
 

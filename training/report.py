@@ -13,7 +13,7 @@ from PIL import Image
 from upath import UPath
 
 from evaluation.plots import plot_curves
-from models.formats.migration import FORMAT_VERSION
+from models.migration import FORMAT_VERSION
 from training.folder import FAILURE, RESULTS
 from training.options import RunOptions
 from util import misc

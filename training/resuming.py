@@ -10,8 +10,8 @@ from upath import UPath
 from data_pipeline.loaders import TrainLoader
 from models.errors import ModelError
 from models.formats.files import locate, verify
-from models.formats.migration import ADDED_OPTIONS, migrate_run
 from models.formats.remote import as_path, is_url
+from models.migration import ADDED_OPTIONS, migrate_run
 from training.checkpoints import newest_first
 from training.options import RunOptions
 from training.state import TrainingState
@@ -38,10 +38,6 @@ class Progress:
     evaluated_at: int
     best: dict[str, Any]
     skipped: int
-
-    @property
-    def figures(self) -> dict[str, Any]:  # TRANSITIONAL
-        return self.metrics
 
     def changes(self, images_per_step: int, training_images: int) -> list[str]:
         pairs = {

@@ -7,8 +7,8 @@ import yaml
 from upath import UPath
 
 from models.errors import ModelError
-from models.formats.migration import migrate_config
 from models.formats.remote import as_path
+from models.migration import migrate_config
 from util.errors import UsageError, did_you_mean
 from util.storage import file_beside as file_beside  # TRANSITIONAL
 from util.storage import is_file, read_start, reading

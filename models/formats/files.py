@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from upath import UPath
 
 from ..errors import ModelError
+from ..migration import migrate_checkpoint
 from .folders import WEIGHT_SUFFIXES, tensor_files
-from .migration import migrate_checkpoint
 from .remote import as_path, download, from_hub, is_hub_name, is_url
 from .unpickling import unpickle
 

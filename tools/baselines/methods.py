@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tools.baselines.significance import Role
-from tools.runs import RECIPES, SCRIPTS, options_class
+from tools.runs import RECIPES, recipe_options
 from training.data import list_beside
-from util.config import parse_options
 from util.errors import UsageError
 
 _TRIAL_STEPS, _TRIAL_SECONDS = 12, 20
@@ -57,7 +56,7 @@ class Method:
         return [*argv, f"--epochs={epochs}", f"--warmup_epochs={usual.warmup_epochs / usual.epochs * epochs:.4g}"]
 
     def options(self, labels: int) -> Any:
-        return parse_options(options_class(self.recipe), self.argv(labels, 0), RECIPES[self.recipe][1])
+        return recipe_options(self.recipe, self.argv(labels, 0))
 
 
 def folder_name(source: str) -> str:
@@ -107,7 +106,7 @@ def measure(method: Method, labels: int, listed: list[str] | None, tuning: Speed
         seconds = min(_TRIAL_SECONDS, method.extra_seconds / 15) + fixed
         argv = [*method.argv(labels, 0, MAX_EPOCHS), f"--max_hours={seconds / 3600}"]
     with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder, quietly():
-        results = SCRIPTS[method.recipe].main([*argv, "--output_dir", folder])
+        results = RECIPES[method.recipe].script.main([*argv, "--output_dir", folder])
         if list_beside(folder) != listed:
             raise UsageError(
                 "it has learnt labels of this data under another split, which fine-tuning keeps. "

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import ModelError
+from .errors import ModelError
 
 Stored = dict[str, Any]
 
