@@ -6,6 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from support import serving
 from upath import UPath
 
 from util.config_files import SHIPPED, find_config, read_mapping, read_with_bases
@@ -38,6 +39,15 @@ def test_a_config_in_a_bucket_finds_bases_beside_it_above_it_on_disk_and_among_t
         (local, {"seed": "1"}),
         (UPath(f"{root}/a/c.yaml"), {"seed": "4"}),
     ]
+
+
+def test_a_config_on_a_web_server_finds_its_bases():
+    Path("site/a").mkdir(parents=True)
+    Path("site/a/c.yaml").write_text("base: [../above, cifar/quickstart]\nseed: 4")
+    Path("site/above.yaml").write_text("seed: 3")
+    with serving(Path("site")) as (url, _):
+        layers = read_with_bases(find_config(f"{url}/a/c"))
+    assert (str(layers[0][0]), layers[0][1], layers[-1][1]) == (f"{url}/above.yaml", {"seed": "3"}, {"seed": "4"})
 
 
 def test_a_local_config_stays_a_path_and_may_have_its_base_in_a_bucket():
