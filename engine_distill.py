@@ -24,7 +24,7 @@ from util import misc
 from util.phase import Phase
 
 MAX_CACHED_BYTES = 2 << 30  # each rank holds the features in memory
-_STATISTICS_FROM = 1000  # training images
+_STATISTICS_IMAGES = 1000  # training images
 
 
 class TeacherTargets:
@@ -32,14 +32,14 @@ class TeacherTargets:
 
     def __init__(self, teacher: Teacher, student_size: Size, train: ImageSet, plan: Plan[Any]) -> None:
         self.teacher, self._train, self._plan = teacher, train, plan
-        self._view = _SameCentre(teacher.size, student_size[0] / student_size[1])
+        self._view = _StudentCentreView(teacher.size, student_size[0] / student_size[1])
         self.is_cached = plan.options.cache_features and not plan.options.eval
         if self.is_cached:
             width = self._computed(at_most(train, 8)).values.shape[1]
             if 4 * width * len(train) > MAX_CACHED_BYTES:
                 misc.warn(f"the teacher's features pass {MAX_CACHED_BYTES >> 30} GB, so it sees each crop instead")
                 self.is_cached = False
-        sample = train if self.is_cached else at_most(train, _STATISTICS_FROM)
+        sample = train if self.is_cached else at_most(train, _STATISTICS_IMAGES)
         self.train_features = self.features_of(sample)
         check_unreadable(self.train_features.left_out, len(train), plan.options.max_unreadable)
 
@@ -55,14 +55,14 @@ class TeacherTargets:
         return collect(self.teacher, loader, lambda batch: self.teacher(batch[0]), self._plan.precision)
 
     def loader(self, view: View) -> TrainLoader:
-        """Of the student's images with the cached features, or else with the teacher's images."""
+        """Yields the student's images with the cached features, or else with the teacher's images."""
         if self.is_cached:
             return self._plan.loader(with_targets(self._train, self.train_features), view)
         stored = native_size(self._train)
         has_more_detail = stored is None or min(stored) > min(view.size)
         zoom = max(1, min(self.teacher.size) / min(view.size)) if has_more_detail else 1
         larger = replace(view, size=(round(view.size[0] * zoom), round(view.size[1] * zoom)))
-        return self._plan.loader(self._train, larger, _InTwoSizes(view.size, self.teacher.size))
+        return self._plan.loader(self._train, larger, _StudentAndTeacherCrops(view.size, self.teacher.size))
 
     def phase(self, model: StudentWithProjector, optimizer: torch.optim.Optimizer) -> Phase:
         def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -77,14 +77,14 @@ class TeacherTargets:
 
 
 def with_targets(images: ImageSet, features: Outputs) -> ImageSet:
-    """The images that could be read, with their features for labels: a substitute then brings its own."""
+    """The images that could be read, with their features for labels, so that a substitute image has its own."""
     images = images.subset(features.indices.numpy()) if features.left_out else copy.copy(images)
     images.labels = features.values.numpy()
     return images
 
 
 @dataclass(frozen=True)
-class _SameCentre(View):
+class _StudentCentreView(View):
     """The part of an image that the student is scored on, which has its `aspect`, at another size."""
 
     aspect: float  # height over width
@@ -95,7 +95,7 @@ class _SameCentre(View):
 
 
 @dataclass(frozen=True)
-class _InTwoSizes:
+class _StudentAndTeacherCrops:
     student: Size
     teacher: Size
 

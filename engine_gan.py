@@ -9,7 +9,7 @@ from torch import Tensor
 from data_pipeline.diffaugment import POLICY, diff_augment
 from evaluation.inference import normalised_for
 from models.biggan import GeneratorDiscriminator, hinge_d, hinge_g, orthogonal_penalty_
-from recipes.gan.plan import GanPlan
+from recipes.gan.options import GanPlan
 from training.averaging import WeightAverage
 from util import misc
 from util.phase import Phase

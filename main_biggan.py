@@ -13,8 +13,7 @@ from models.biggan import Discriminator, Generator, GeneratorDiscriminator
 from recipes.gan.evaluation import Evaluation
 from recipes.gan.flags import differences
 from recipes.gan.networks import architecture, build
-from recipes.gan.options import BigGANOptions
-from recipes.gan.plan import make_gan_plan
+from recipes.gan.options import BigGANOptions, make_gan_plan
 from recipes.gan.records import log_singular_values
 from training.averaging import WeightAverage
 from training.optimizers import adamw

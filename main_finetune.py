@@ -39,7 +39,7 @@ class FinetuneOptions(TrainedClassifierOptions):
     )
     min_augmented_images: int = option(1, "fewer training images are neither cropped nor mixed", low=1)
 
-    def for_a_set_of(self, images: int) -> "FinetuneOptions":
+    def augmentation_for(self, images: int) -> "FinetuneOptions":
         if images >= self.min_augmented_images:
             return self
         return replace(self, min_crop=1.0, mixup=0.0, cutmix=0.0, cutmix_minmax=())
@@ -58,7 +58,7 @@ def finetune(options: FinetuneOptions) -> dict[str, Any]:
         optimizer = build_optimizer(options.optimizer, model, groups, plan.lr)
 
         size = model.config.input_size
-        augmenting = options.for_a_set_of(len(splits.train))
+        augmenting = options.augmentation_for(len(splits.train))
         view = options.with_colour(ResizedCropView(size, augmenting.min_crop, flip=options.flip), model.card.mean)
         loader = plan.loader(train, view, Mixer(augmenting, size))
         evaluation = Evaluation(model, splits.held_out, centre_view(model), run, plan, ema)

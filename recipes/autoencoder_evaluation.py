@@ -22,8 +22,8 @@ from training.run import Run
 from util import misc
 from util.batches import split_batch
 
-PICTURED = 12
-MEAN_IMAGE_FROM = {True: 60_000, False: 1_000}  # training images, by whether they are already in memory
+SHOWN_IMAGES = 12
+BASELINE_IMAGES = {True: 60_000, False: 1_000}  # training images, by whether they are already in memory
 
 
 class Evaluation:
@@ -55,7 +55,7 @@ class Evaluation:
         return self._baseline
 
     def _loss_of_the_mean_target(self) -> float:
-        model, sample = self.model, at_most(self.train, MEAN_IMAGE_FROM[isinstance(self.train, TensorImages)])
+        model, sample = self.model, at_most(self.train, BASELINE_IMAGES[isinstance(self.train, TensorImages)])
         total, count = torch.zeros(()), 0
         for (images, _), indices in self._plan.eval_loader(sample, centre_view(model)):
             targets = model.targets(target_values(model.config, normalised_for(model, images)))[indices >= 0]
@@ -81,7 +81,7 @@ class Evaluation:
         return {name: outputs.values[:, index].double().mean().item() for index, name in enumerate(names)}, outputs
 
     def _draw(self, readable: Tensor) -> None:
-        count = min(PICTURED, len(readable))
+        count = min(SHOWN_IMAGES, len(readable))
         chosen = readable[torch.linspace(0, len(readable) - 1, count).long()]
         images = torch.cat([centre_view(self.model)(self.val.read(index)[None]) for index in chosen.tolist()])
         # Every rank runs the model, since each may hold a shard of it.

@@ -42,7 +42,7 @@ class ClassifierOptions(ModelOptions):
     drop_path: float = option(0.0, "stochastic depth", low=0, below=1)
     crop_pct: float | None = option(
         None,
-        "evaluation keeps this central share of each side; unset: a classifier's own, or 0.875 for 65 to 224 pixels, or 1",
+        "evaluation keeps this central share of each side; unset: a classifier's, or 0.875 for 65 to 224 pixels, or 1",
         above=0,
         high=1,
     )

@@ -54,7 +54,7 @@ class _Projector(nn.Linear):
 
 
 class StudentWithProjector(nn.Module):
-    """What is trained. A checkpoint keeps the two apart, so that its model is the student alone."""
+    """A checkpoint keeps the two apart, so that its model is the student alone."""
 
     def __init__(self, student: Any, targets: Tensor, seed: int) -> None:
         """`targets` are the teacher's features of some training images."""

@@ -17,8 +17,7 @@ from engine_pretrain import Monitor, train_steps
 from evaluation.shares import shared_out
 from models import ModelCard
 from models.biggan import BigGANConfig, Discriminator, Generator, GeneratorDiscriminator
-from recipes.gan.options import BigGANOptions
-from recipes.gan.plan import make_gan_plan
+from recipes.gan.options import BigGANOptions, make_gan_plan
 from training.averaging import WeightAverage
 from training.optimizers import adamw
 from util import misc

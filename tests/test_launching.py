@@ -15,7 +15,7 @@ import torch
 from support import ROOT, Processes, at_step, checkpoint, in_processes, main, train
 
 from data_pipeline.workers import useful_workers
-from util import cluster, lifeline, misc
+from util import cluster, heartbeat, misc
 from util.backends import eager, processes
 from util.cli import exit_with
 from util.errors import RunError, UsageError
@@ -42,7 +42,7 @@ def one_rank_fails(fault):
             {"error": lambda: 1 / 0, "death": lambda: os.kill(os.getpid(), signal.SIGKILL)}[fault]()
         threading.Event().wait()  # as for a GPU's collective
 
-    lifeline.GRACE_SECONDS = 2
+    heartbeat.GRACE_SECONDS = 2
     eager.EagerBackend.stop = lambda self: (print("leaving the group", flush=True), threading.Event().wait())
     launch(job, CPU)
 
@@ -58,11 +58,11 @@ def test_a_failed_rank_prints_first_and_ends_a_peer_that_waits_for_its_device(fa
 
 
 def slow_master(options):
-    processes._USUAL_WAIT, lifeline.GRACE_SECONDS = timedelta(seconds=1), 0.5
+    processes._USUAL_WAIT, heartbeat.GRACE_SECONDS = timedelta(seconds=1), 0.5
     misc.wait_for_all("the short time-out holds from here")
     assert misc.on_master(lambda: (time.sleep(2.5), "uploaded")[1]) == "uploaded"
     print("waited for the upload", flush=True)
-    lifeline.GRACE_SECONDS = 20
+    heartbeat.GRACE_SECONDS = 20
     time.sleep(2.5 * misc.is_main_process())
     misc.barrier("a deadlock")
 

@@ -13,8 +13,7 @@ from main_pretrain import PretrainOptions
 from models import MaskedAutoencoder
 from models.fastnet import FastNet
 from recipes.autoencoder_evaluation import Evaluation
-from recipes.gan.options import BigGANOptions
-from recipes.gan.plan import make_gan_plan
+from recipes.gan.options import BigGANOptions, make_gan_plan
 from training.memory import explain_lack_of_memory
 from training.plan import make_plan
 from training.state import TrainingState

@@ -19,8 +19,8 @@ from util.phase import Phase
 LOWEST, HIGHEST, STEPS = 1e-6, 10.0, 100
 
 
-class _Sweep(Monitor):
-    """Reads every step, since the sweep is meant to diverge and must stop when it does."""
+class _RangeTest(Monitor):
+    """Reads every step, since the test is meant to diverge and must stop when it does."""
 
     def __init__(self, run: Run, steps: int) -> None:
         super().__init__()
@@ -51,14 +51,14 @@ def suggest_rate(rates: list[float], losses: list[float]) -> tuple[float, np.nda
 
 
 def find_learning_rate(run: Run, phase: Phase, loader: TrainLoader) -> dict[str, Any]:
-    sweep = _Sweep(run, run.options.max_steps or STEPS)
-    phases = [replace(phase, schedule=sweep.rate)]
-    for epoch in itertools.takewhile(lambda _: not sweep.is_over, itertools.count()):
+    test = _RangeTest(run, run.options.max_steps or STEPS)
+    phases = [replace(phase, schedule=test.rate)]
+    for epoch in itertools.takewhile(lambda _: not test.is_over, itertools.count()):
         loader.set_epoch(epoch)
-        train_steps(phases, loader, run.device, epoch, sweep, run.scaler, run.precision, run.options.compile)
-    if not sweep.rates:
+        train_steps(phases, loader, run.device, epoch, test, run.scaler, run.precision, run.options.compile)
+    if not test.rates:
         raise RunError("the loss is not finite at step 1, before any update: check the data and the weights")
-    suggestion, smoothed = suggest_rate(sweep.rates, sweep.losses)
-    run.picture("lr_find", lambda: plot_lr_range(sweep.rates, smoothed.tolist(), suggestion))
+    suggestion, smoothed = suggest_rate(test.rates, test.losses)
+    run.picture("lr_find", lambda: plot_lr_range(test.rates, smoothed.tolist(), suggestion))
     misc.say(f"suggested: --lr {suggestion:.2g} at this batch size. The curve is {run.folder / 'lr_find.png'}")
-    return run.finish(suggested_lr=suggestion, lr_curve=list(zip(sweep.rates, sweep.losses, strict=True)))
+    return run.finish(suggested_lr=suggestion, lr_curve=list(zip(test.rates, test.losses, strict=True)))

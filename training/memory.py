@@ -16,7 +16,7 @@ from util.sync_batch_norm import has_batch_norm
 
 
 @runtime_checkable
-class _DividesItsOwnBatches(Protocol):
+class _HasOwnBatchFlags(Protocol):
     WITH_SMALLER_BATCHES: ClassVar[str]
 
     def smaller_batches(self, batches: Batches | None) -> dict[str, int]: ...
@@ -37,9 +37,7 @@ def explain_lack_of_memory(
     if not modules:
         sentences.append(f"Training had not begun, so the weights may be what does not fit: try {LESS_MEMORY}")
     with suppress(UsageError):  # batches that cannot be planned get their own error, once the run comes that far
-        flags = (
-            options.smaller_batches(batches) if isinstance(options, _DividesItsOwnBatches) else _flags(options, batches)
-        )
+        flags = options.smaller_batches(batches) if isinstance(options, _HasOwnBatchFlags) else _flags(options, batches)
         if flags:
             words = " ".join(f"--{name} {value}" for name, value in flags.items())
             sentences.append(f"For smaller batches at the same effective batch and learning rate, add `{words}`")
@@ -70,7 +68,7 @@ def fewest_parts(size: int) -> int:
 def _differences(options: RunOptions, modules: list[nn.Module]) -> list[str]:
     """What depends on how a step's images are divided into batches."""
     changes = []
-    if isinstance(options, _DividesItsOwnBatches):
+    if isinstance(options, _HasOwnBatchFlags):
         changes.append(options.WITH_SMALLER_BATCHES)
     elif any(map(has_batch_norm, modules)):
         changes.append("batch norm takes its statistics from fewer images")

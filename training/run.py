@@ -26,7 +26,7 @@ from training.opening import opening_lines, warn_of_unlabelled_classes
 from training.options import RunOptions
 from training.report import optional_picture, provenance
 from training.resuming import Progress, resume
-from training.scoring import Best, Metrics, Scoreboard
+from training.scoring import Best, Evaluations, Metrics
 from training.state import TrainingState
 from training.timing import Clock, Stopwatch
 from util import misc
@@ -55,7 +55,7 @@ class Run(Monitor):
         self.files: dict[str, str] = {}  # texts that the folder gets as the run begins
         self._periodic: list[tuple[int, Callable[[], object]]] = []
         self._clock, self._stopwatch = Clock(options), Stopwatch()
-        self._scores, self._state = Scoreboard(), TrainingState({})
+        self._evaluations, self._state = Evaluations(), TrainingState({})
         self._batches: Batches | None = None
         self._scored_on: str | None = None
         self._save_is_due = self._epoch_is_closed = False
@@ -97,7 +97,7 @@ class Run(Monitor):
 
         `metrics` are the `Metric`s that may pick the best checkpoint, the default first.
         """
-        self._scores.best = Best(self.options, metrics)
+        self._evaluations.best = Best(self.options, metrics)
         self._state = TrainingState(parts | {"scaler": self.scaler})
 
     def every(self, steps: int | None, action: Callable[[], object]) -> None:
@@ -115,13 +115,13 @@ class Run(Monitor):
             for name, (total, count) in progress.sums.items() if progress.epoch_step is not None else ():
                 meter = self.metric_logger.meters[name]
                 meter.total, meter.count = total, count
-            self._scores.restore(progress)
+            self._evaluations.restore(progress)
 
     # Epochs and steps
 
     def epochs(self, loader: TrainLoader, evaluation: Callable[[], Metrics]) -> Iterator[int]:
         """Each epoch must end with `end_epoch`, which calls `evaluation` when that is due."""
-        options, self._loader, self._scores.evaluation = self.options, loader, evaluation
+        options, self._loader, self._evaluations.evaluation = self.options, loader, evaluation
         self.every(options.eval_steps, self._evaluate)
         if self.resumed:
             self._resume(self.resumed)
@@ -132,7 +132,7 @@ class Run(Monitor):
         if self.writer:
             self.writer.start(self.history, self._position)
         self._attempt.held.enter_context(handling_stop_signals())
-        if self._scores.best.out_of_patience:
+        if self._evaluations.best.out_of_patience:
             self.stopped_by = "patience"
         if options.max_steps and self.step >= options.max_steps and self.epoch_step < loader.steps_per_epoch:
             self.stopped_by = "max_steps"
@@ -166,7 +166,7 @@ class Run(Monitor):
                 self.read_steps()
                 action()
         is_asked_for = bool(self.options.ckpt_steps and self.step % self.options.ckpt_steps == 0)
-        self._save_is_due = is_asked_for or self._scores.has_unsaved_best
+        self._save_is_due = is_asked_for or self._evaluations.has_unsaved_best
         if self.is_log_step or misc.backend().votes_are_cheap:
             self._save_is_due |= self._check_clock()
         if self.options.max_steps and self.step >= self.options.max_steps:
@@ -178,18 +178,18 @@ class Run(Monitor):
 
     def _check_clock(self) -> bool:
         """Returns whether it is time to save."""
-        verdict = self._clock.ask_all_ranks()
-        if verdict.signal:
+        vote = self._clock.vote()
+        if vote.signal:
             self._save()
             misc.on_master(self._saver.flush)  # a launcher ends all ranks when the first one leaves
             raise Interrupted(
-                f"{signal.Signals(verdict.signal).name} after step {self.step}, which is saved. "
+                f"{signal.Signals(vote.signal).name} after step {self.step}, which is saved. "
                 f"To continue, add --resume auto --output_dir {self._attempt.folder.place}",
-                128 + verdict.signal,
+                128 + vote.signal,
             )
-        if verdict.out_of_time:
+        if vote.out_of_time:
             self.stopped_by = self.stopped_by or "max_hours"
-        return verdict.save
+        return vote.save
 
     def end_epoch(self, means: dict[str, float]) -> None:
         """Evaluates if that is due, writes the epoch's line of log.txt, and saves."""
@@ -199,7 +199,7 @@ class Run(Monitor):
             self._loader.pool_unreadable()
             if is_last or self._ends_epoch_of(options.eval_interval, *self.also_evaluate_every):
                 self._evaluate()
-            elif self.stopped_by and self._scores.counted_at != self.step:
+            elif self.stopped_by and self._evaluations.evaluated_at != self.step:
                 self._show_evaluation()  # unscheduled, so it must not change the run that resumes from here
         except NotFinite as error:
             raise self.failure(f"after step {self.step}, {error}") from None
@@ -208,7 +208,7 @@ class Run(Monitor):
                 self._save()
             raise
         line = {"epoch": self.epoch, **{f"train_{name}": value for name, value in means.items()}}
-        line |= self._scores.scalars if self._scores.counted_at == self.step or not is_whole else {}
+        line |= self._evaluations.scalars if self._evaluations.evaluated_at == self.step or not is_whole else {}
         line |= {"xla_compiles": misc.backend().compilations()} if options.xla else {}
         line |= {} if is_whole else {"partial": True}
         if is_whole:
@@ -216,11 +216,11 @@ class Run(Monitor):
         self._epoch_is_closed = is_whole
         if self.writer:
             self.writer.write_log(self.history if is_whole else [*self.history, line])
-        if self.stopped_by == "patience" or (is_last and options.patience and self._scores.best.since):
+        if self.stopped_by == "patience" or (is_last and options.patience and self._evaluations.best.since):
             self._return_to_best()
         if not self.stopped_by and not is_last:
             self._save_is_due |= self._check_clock()
-        must_save = self._is_numbered or self.stopped_by or self._scores.has_unsaved_best
+        must_save = self._is_numbered or self.stopped_by or self._evaluations.has_unsaved_best
         if must_save or self._save_is_due or self._saver.is_affordable():
             self._save()
         self._call_on_epoch(line)
@@ -248,16 +248,16 @@ class Run(Monitor):
 
     def _evaluate(self) -> None:
         """Evaluates now, once a step at most, and notes whether these are the best weights so far."""
-        if self._scores.counted_at != self.step:
+        if self._evaluations.evaluated_at != self.step:
             self._show_evaluation()
-            self._scores.count(self.step, self.epoch)
-            if self._scores.best.out_of_patience:
+            self._evaluations.count(self.step, self.epoch)
+            if self._evaluations.best.out_of_patience:
                 self.stopped_by = "patience"
 
     def _show_evaluation(self) -> None:
-        self._scores.score(self._state)
-        self.scalars(self._scores.scalars)
-        if shown := "  ".join(f"{name} {value:.4g}" for name, value in self._scores.scalars.items()):
+        self._evaluations.score(self._state)
+        self.scalars(self._evaluations.scalars)
+        if shown := "  ".join(f"{name} {value:.4g}" for name, value in self._evaluations.scalars.items()):
             self.close_bar()
             misc.say(f"step {self.step}  {shown}" if self.step else shown)
 
@@ -274,7 +274,7 @@ class Run(Monitor):
 
     def _return_to_best(self) -> None:
         if self._saver.load_best_weights(self._state):
-            best = self._scores.best
+            best = self._evaluations.best
             misc.say(f"no better {best.metric} in {best.since} evaluations: back to epoch {best.epoch}")
             self._show_evaluation()
 
@@ -290,20 +290,20 @@ class Run(Monitor):
             len(loader.images),
             sums,
             self.history,
-            self._scores.metrics,
-            self._scores.counted_at,
-            self._scores.best.state_dict(),
+            self._evaluations.metrics,
+            self._evaluations.evaluated_at,
+            self._evaluations.best.state_dict(),
             self.skipped,
         )
         entries = self._entries() | {"progress": asdict(progress)}
-        names = [BEST] if self._scores.belongs_in_best_file else []
+        names = [BEST] if self._evaluations.belongs_in_best_file else []
         if self._is_numbered:
             names.append(f"checkpoint-{self.epoch}.pth")
         try:
             self._saver.save(self._state, entries, names)
         except NotFinite as error:
             raise self.failure(f"step {self.step} {error}") from None
-        self._scores.has_unsaved_best = self._save_is_due = False
+        self._evaluations.has_unsaved_best = self._save_is_due = False
         self._clock.last_save = time.monotonic()
 
     def _entries(self) -> dict[str, Any]:
@@ -322,7 +322,7 @@ class Run(Monitor):
 
     def evaluate_only(self, evaluation: Callable[[], Metrics]) -> Metrics:
         """For `--eval`."""
-        self._scores.evaluation = evaluation
+        self._evaluations.evaluation = evaluation
         if self.resumed:
             self._state.load_weights(self.resumed)
             self.step = self.resumed["step"] if "recipe" in self.resumed else 0
@@ -334,7 +334,7 @@ class Run(Monitor):
 
     def finish_without_steps(self, evaluation: Callable[[], Metrics]) -> Metrics:
         """Scores and saves a model that was fitted in one go."""
-        self._scores.evaluation = evaluation
+        self._evaluations.evaluation = evaluation
         self._attempt.begin(self.files)
         self._evaluate()
         self._saver.save(self._state, self._entries(), [])
@@ -353,7 +353,7 @@ class Run(Monitor):
             **self._stopwatch.results(),
             **provenance(),
             "scored_on": misc.broadcast(self._scored_on),
-            **self._scores.results(),
+            **self._evaluations.results(),
             **more,
         }
         self._attempt.finish(results, self.history)

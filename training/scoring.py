@@ -55,13 +55,13 @@ class Best:
             self.value, self.epoch, self.since = state["value"], state["epoch"], state["since"]
 
 
-class Scoreboard:
+class Evaluations:
     best: Best
     evaluation: Callable[[], Metrics]
 
     def __init__(self) -> None:
         self.metrics: Metrics = {}
-        self.counted_at = -1  # the latest step whose metrics counted toward the best
+        self.evaluated_at = -1  # the step of the latest scheduled evaluation
         self.has_unsaved_best = False
 
     @property
@@ -78,11 +78,11 @@ class Scoreboard:
         self.metrics = misc.broadcast(self.evaluation())
 
     def count(self, step: int, epoch: int) -> None:
-        self.counted_at = step
+        self.evaluated_at = step
         self.has_unsaved_best |= self.best.improves(self.metrics, epoch)
 
     def restore(self, progress: Progress) -> None:
-        self.metrics, self.counted_at = progress.metrics, progress.evaluated_at
+        self.metrics, self.evaluated_at = progress.metrics, progress.evaluated_at
         self.best.load_state_dict(progress.best)
 
     def results(self) -> Metrics:

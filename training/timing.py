@@ -12,7 +12,7 @@ from util.signals import requested_stop
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ClockVote:
     signal: int = 0
     out_of_time: bool = False
     save: bool = False
@@ -25,7 +25,7 @@ class Clock:
         self.options = options
         self.started = self.last_save = time.monotonic()
 
-    def ask_all_ranks(self) -> Verdict:
+    def vote(self) -> ClockVote:
         now, hours, minutes = time.monotonic(), self.options.max_hours, self.options.ckpt_minutes
         wishes = [
             requested_stop(),
@@ -33,7 +33,7 @@ class Clock:
             minutes is not None and now - self.last_save >= minutes * 60,
         ]
         signal, out_of_time, save = misc.backend().reduce("stop", torch.tensor(wishes), maximum=True).tolist()
-        return Verdict(signal, bool(out_of_time), bool(save))
+        return ClockVote(signal, bool(out_of_time), bool(save))
 
 
 class Stopwatch:

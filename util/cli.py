@@ -14,7 +14,7 @@ _EXIT_SECONDS = 15
 
 
 def exit_with(main: Callable[[], object]) -> NoReturn:
-    with outliving_the_reader():
+    with ignoring_closed_output():
         try:
             main()
         except KeyboardInterrupt:
@@ -56,7 +56,7 @@ def _lacks_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def outliving_the_reader() -> Iterator[None]:
+def ignoring_closed_output() -> Iterator[None]:
     """The work goes on when nobody reads its output any more, as after `| head` or a terminal's hang-up."""
     output, errors = _Stream(sys.stdout), _Stream(sys.stderr)
     with redirect_stdout(output), redirect_stderr(errors):

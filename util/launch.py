@@ -5,7 +5,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -16,13 +16,13 @@ import torch
 import torch.distributed as dist
 
 from util import cluster, misc, ranks
-from util.cli import outliving_the_reader, report
+from util.cli import ignoring_closed_output, report
 from util.cluster import usable_cores as usable_cores
 from util.errors import Interrupted, RunError, UsageError
-from util.lifeline import Lifeline, LostPeer
-from util.options import OnEpoch, PythonCall, option
+from util.heartbeat import Heartbeat, LostPeer
+from util.options import PythonCall, option
 from util.plugins import PluginOptions, load_plugins
-from util.signals import ListenOnArrival, reclaim_stop_signals
+from util.signals import HandlersSetOnUnpickling, reclaim_stop_signals
 
 Result = TypeVar("Result")
 Options = TypeVar("Options", bound="DeviceOptions")
@@ -78,7 +78,7 @@ def launch(job: Callable[[Options], Result], options: Options) -> Result:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or SPMD repeats a deprecation notice at every compilation
     call = options.python_call
     if options.xla and not options.spmd and _has_xla_replicas(options):
-        start: Callable[[Work, Path, OnEpoch | None], None] = _start_xla_replicas
+        start: Callable[[Work, Path, PythonCall | None], None] = _start_xla_replicas
     elif options.nproc > 1 or (options.xla and call and not launched):
         # A process cannot leave SPMD again, and autograd knows only the devices that were there at its first use.
         start = partial(_start_processes, options.nproc)
@@ -86,27 +86,25 @@ def launch(job: Callable[[Options], Result], options: Options) -> Result:
         return _run_here(job, options, on_failure=report if launched else lambda error: None)
     with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder:
         outcomes = Path(folder)
-        if call is None:
-            start(partial(_run_here, job, options), outcomes, None)
-        else:
-            relay = PythonCall(call.on_epoch and partial(ranks.leave_line, outcomes))
-            work = ranks.packed(partial(_run_here, job, replace(options, python_call=relay)), outcomes / "call")
-            with ranks.main_not_run_again():
-                start(work, outcomes, call.on_epoch)
+        work: Work = partial(_run_here, job, options)
+        if call:
+            relay = PythonCall(call.on_epoch and partial(ranks.write_epoch_line, outcomes))
+            work = ranks.pickled(partial(_run_here, job, replace(options, python_call=relay)), outcomes / "call")
+        start(work, outcomes, call)
         return ranks.outcome(outcomes)
 
 
 def _run_here(job: Callable[[Options], Result], options: Options, on_failure: Callable[[Exception], None]) -> Result:
     """`on_failure` comes before leaving the group, which may hang, and at which a launcher kills this process."""
     with ExitStack() as stack:
-        stack.enter_context(outliving_the_reader())
+        stack.enter_context(ignoring_closed_output())
         if threading.current_thread() is threading.main_thread():  # replicas that are threads share the switch
             stack.callback(misc.XLA_CFG.update, is_xla=misc.XLA_CFG["is_xla"])
         misc.XLA_CFG["is_xla"] = options.xla
         backend, users_own_group = misc.backend(), dist.is_initialized()
         _start_backend(backend, options)
         if dist.is_initialized() and not users_own_group:
-            stack.enter_context(Lifeline(leave=backend.stop))
+            stack.enter_context(Heartbeat(leave=backend.stop))
         else:
             stack.callback(backend.stop)
         try:
@@ -132,7 +130,7 @@ def _start_backend(backend: Any, options: DeviceOptions) -> None:
         raise RunError(f"the ranks cannot reach one another ({error}). {advice}") from None
     backend.allow_tf32(options.resolved_precision() != "fp32")
     if options.xla:
-        backend.keep_compilations()
+        backend.enable_compilation_cache()
 
 
 def _finish_together(job: Callable[[Options], Result], options: Options) -> Result:
@@ -159,7 +157,7 @@ def _explained(error: Exception, options: DeviceOptions) -> Exception:
 
 
 def _worker(index: int, work: Work, outcomes: Path, _: object = None) -> None:
-    """One rank, which leaves its result or its error in `outcomes` for the process that started it."""
+    """One rank, which writes its result or its error to `outcomes` for the process that started it."""
     reclaim_stop_signals()
     ranks.run_as_child(index, work, outcomes)
 
@@ -179,23 +177,27 @@ def _has_xla_replicas(options: DeviceOptions) -> bool:
     return True
 
 
-def _start_xla_replicas(work: Work, outcomes: Path, on_epoch: OnEpoch | None) -> None:
+def _start_xla_replicas(work: Work, outcomes: Path, call: PythonCall | None) -> None:
     from util.backends import xla
 
-    strangers = set(multiprocessing.active_children())
-    with ThreadPool(1) as pool:
-        launching = pool.apply_async(xla.launch, (_worker, (work, outcomes, ListenOnArrival())))
-        ranks.supervise(lambda: set(multiprocessing.active_children()) - strangers, launching.ready, outcomes, on_epoch)
+    earlier_children = set(multiprocessing.active_children())
+    with ranks.main_module_hidden() if call else nullcontext(), ThreadPool(1) as pool:
+        launching = pool.apply_async(xla.launch, (_worker, (work, outcomes, HandlersSetOnUnpickling())))
+        ranks.supervise(
+            lambda: set(multiprocessing.active_children()) - earlier_children, launching.ready, outcomes, call
+        )
     if not ranks.any_failed(outcomes):
         launching.get()
 
 
-def _start_processes(count: int, work: Work, outcomes: Path, on_epoch: OnEpoch | None) -> None:
+def _start_processes(count: int, work: Work, outcomes: Path, call: PythonCall | None) -> None:
+    """Not torch.distributed.elastic's: it takes over SIGTERM and SIGINT, at which the ranks must vote and save."""
     context = multiprocessing.get_context("spawn")
     local = [context.Process(target=_local_rank, args=(rank, count, work, outcomes)) for rank in range(count)]
-    for process in local:
-        process.start()
-    ranks.supervise(lambda: local, lambda: not any(process.is_alive() for process in local), outcomes, on_epoch)
+    with ranks.main_module_hidden() if call else nullcontext():
+        for process in local:
+            process.start()
+    ranks.supervise(lambda: local, lambda: not any(process.is_alive() for process in local), outcomes, call)
 
 
 def _local_rank(rank: int, count: int, work: Work, outcomes: Path) -> None:

@@ -88,7 +88,7 @@ def barrier(name: str, payload: Any = None) -> list[Any]:
 
 def wait_for_all(name: str, payload: Any = None) -> list[Any]:
     """A `barrier` that may take hours, for when one rank downloads, lists or uploads."""
-    with backend().patiently():
+    with backend().long_timeout():
         return barrier(name, payload)
 
 

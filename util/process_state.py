@@ -30,7 +30,7 @@ def random_state_kept() -> Iterator[None]:
 
 
 @contextmanager
-def left_as_found(is_nested: bool) -> Iterator[None]:
+def process_state_restored(is_nested: bool) -> Iterator[None]:
     """`is_nested` if a run goes on around it, whose `on_epoch` has made the call."""
     with ExitStack() as stack:
         stack.enter_context(random_state_kept())

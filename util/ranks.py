@@ -1,4 +1,4 @@
-"""Ranks that this process started. Each leaves its result or its error in a folder, and none outlives the parent."""
+"""Ranks that this process started. Each writes its result or its error to a folder, and none outlives the parent."""
 
 import multiprocessing
 import os
@@ -21,13 +21,13 @@ import cloudpickle
 from models.registry import REGISTRIES
 from util.errors import Interrupted, RunError, UsageError
 from util.files import replacing
-from util.lifeline import GRACE_SECONDS, LostPeer
-from util.options import OnEpoch
+from util.heartbeat import GRACE_SECONDS, LostPeer
+from util.options import PythonCall
 from util.plugins import LOADED, load_plugins
 from util.signals import handling_stop_signals, requested_stop
 
 
-def packed(work: Callable[..., Any], file: Path) -> Callable[..., Any]:
+def pickled(work: Callable[..., Any], file: Path) -> Callable[..., Any]:
     """`work`, for other processes. What a notebook's cells have defined or registered travels by value."""
     added = {kind: registry.added for kind, registry in REGISTRIES.items()}
     with file.open("wb") as stream:
@@ -39,10 +39,10 @@ def packed(work: Callable[..., Any], file: Path) -> Callable[..., Any]:
                 f"the Dataset, or a part that was registered, cannot be sent to the other processes ({error}). "
                 "Open files and connections in __getitem__, not in __init__"
             ) from error
-    return partial(_run_packed, file)
+    return partial(_run_pickled, file)
 
 
-def _run_packed(file: Path, *arguments: Any) -> Any:
+def _run_pickled(file: Path, *arguments: Any) -> Any:
     with file.open("rb") as stream:
         load_plugins(filter(os.path.exists, pickle.load(stream)))
         work, added = pickle.load(stream)
@@ -52,8 +52,8 @@ def _run_packed(file: Path, *arguments: Any) -> Any:
 
 
 @contextmanager
-def main_not_run_again() -> Iterator[None]:
-    """A spawned process runs its parent's script again, unless that is a package's `__main__`. A call needs none."""
+def main_module_hidden() -> Iterator[None]:
+    """Keeps a spawned process from running its parent's script again: multiprocessing skips a package's `__main__`."""
     main = sys.modules["__main__"]
     spec = getattr(main, "__spec__", None)
     main.__spec__ = ModuleSpec("__main__", None)
@@ -64,45 +64,45 @@ def main_not_run_again() -> Iterator[None]:
 
 
 def run_as_child(index: int, work: Callable[[Callable[[Exception], None]], object], outcomes: Path) -> None:
-    """`work` gets a function with which it may leave its error early, before it cleans up."""
+    """`work` gets a function with which it may write its error early, before it cleans up."""
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    left: list[Exception] = []
+    written: list[Exception] = []
 
-    def leave_error(error: Exception) -> None:
-        if error in left:
+    def write_error(error: Exception) -> None:
+        if error in written:
             return
-        left.append(error)
+        written.append(error)
         if not hasattr(error, "exit_status"):
             traceback.print_exception(error)
             error = RunError(f"rank {index} failed: {error!r}")
-        _leave(outcomes / f"error-{isinstance(error, LostPeer):d}-{time.time_ns()}-{index}", error)  # causes sort first
+        _write(outcomes / f"error-{isinstance(error, LostPeer):d}-{time.time_ns()}-{index}", error)  # causes sort first
 
     try:
-        _leave(outcomes / f"result-{index:05}", work(leave_error))
+        _write(outcomes / f"result-{index:05}", work(write_error))
     except KeyboardInterrupt:
-        leave_error(Interrupted("SIGINT, without saving"))
+        write_error(Interrupted("SIGINT, without saving"))
     except Exception as error:
-        leave_error(error)
+        write_error(error)
 
 
-def _leave(file: Path, content: object) -> None:
+def _write(file: Path, content: object) -> None:
     with replacing(file) as temporary:
         temporary.write_bytes(pickle.dumps(content))
 
 
-def leave_line(outcomes: Path, line: dict[str, Any]) -> None:
-    """The master's `on_epoch`, in place of the caller's."""
-    _leave(outcomes / f"line-{time.monotonic_ns():020}", line)
+def write_epoch_line(outcomes: Path, line: dict[str, Any]) -> None:
+    """The master's `on_epoch`. The parent process hands the line to the caller's."""
+    _write(outcomes / f"line-{time.monotonic_ns():020}", line)
 
 
-def _pass_on_lines(outcomes: Path, on_epoch: OnEpoch | None) -> Exception | None:
+def _relay_epoch_lines(outcomes: Path, call: PythonCall | None) -> Exception | None:
     """Returns what the caller's `on_epoch` raised."""
     for file in sorted(outcomes.glob("line-*")):
         line = pickle.loads(file.read_bytes())
         file.unlink()
         try:
-            assert on_epoch
-            on_epoch(line)
+            assert call and call.on_epoch
+            call.on_epoch(line)
         except Exception as error:
             return error
     return None
@@ -127,7 +127,7 @@ def outcome(outcomes: Path) -> Any:
 
 
 def supervise(
-    current: Callable[[], Iterable[BaseProcess]], finished: Callable[[], bool], outcomes: Path, on_epoch: OnEpoch | None
+    current: Callable[[], Iterable[BaseProcess]], finished: Callable[[], bool], outcomes: Path, call: PythonCall | None
 ) -> None:
     """Waits for the ranks, passes a stop signal on, and ends them all if one fails or dies."""
     ranks: dict[BaseProcess, bool] = {}  # whether each has been told to stop
@@ -139,7 +139,7 @@ def supervise(
     try:
         with handling_stop_signals():
             while True:
-                raised = raised or _pass_on_lines(outcomes, on_epoch)
+                raised = raised or _relay_epoch_lines(outcomes, call)
                 stop = requested_stop() or (signal.SIGTERM if raised else 0)
                 for process in current():
                     if stop and not ranks.get(process) and process.pid and process.is_alive():
@@ -156,7 +156,7 @@ def supervise(
     finally:
         for process in ranks:
             process.kill()
-    if raised := raised or _pass_on_lines(outcomes, on_epoch):
+    if raised := raised or _relay_epoch_lines(outcomes, call):
         raise raised
     if dead and not any(outcomes.glob("error-0-*")):
         raise Interrupted(f"{signal.Signals(stop).name}, without saving", 128 + stop) if stop else _death(*dead[0])

@@ -39,7 +39,9 @@ def _set_handlers(handler: Callable[[int, Any], None]) -> dict[int, Any]:
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, Any], None] = _note) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # it may not set handlers: see `ListenOnArrival`
+    if (
+        threading.current_thread() is not threading.main_thread()
+    ):  # it may not set handlers: see `HandlersSetOnUnpickling`
         _listening_threads.add(threading.get_ident())
         try:
             yield
@@ -66,7 +68,7 @@ def _listen() -> None:
     _c_handlers.update({number: get_handler(number) for number in _set_handlers(_note_for_threads)})
 
 
-class ListenOnArrival:
+class HandlersSetOnUnpickling:
     """Sets the handlers in the process that unpickles it.
 
     torch_xla runs its workers on threads, which may not set handlers, but unpickles their arguments on the main one.
@@ -77,6 +79,6 @@ class ListenOnArrival:
 
 
 def reclaim_stop_signals() -> None:
-    """libtpu starts after `ListenOnArrival`, and sets handlers that end the process. Any thread may undo that."""
+    """libtpu starts after `HandlersSetOnUnpickling`, and its handlers end the process. Any thread may undo that."""
     for number, address in _c_handlers.items():
         ctypes.pythonapi.PyOS_setsig(number, ctypes.c_void_p(address))

@@ -14,7 +14,7 @@ from data_pipeline.sources.dataset_items import given_data
 from util.errors import UsageError
 from util.given_data import GivenData
 from util.options import OnEpoch, PythonCall, Spec, specs
-from util.process_state import left_as_found
+from util.process_state import process_state_restored
 
 
 class Indexed(Protocol):
@@ -51,7 +51,12 @@ def calling(keywords: Mapping[str, Any], on_epoch: OnEpoch | None = None, **name
     if on_epoch is not None and not callable(on_epoch):
         raise UsageError(f"on_epoch is a function that takes a line of log.txt, and not {on_epoch!r}")
     call = PythonCall(on_epoch)
-    with _ONE_AT_A_TIME, left_as_found(is_nested=bool(_RUNNING)), torch.inference_mode(False), torch.enable_grad():
+    with (
+        _ONE_AT_A_TIME,
+        process_state_restored(is_nested=bool(_RUNNING)),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         _RUNNING.append(call)
         try:
             yield _with_given_data({**keywords, **named}) | {"python_call": call}

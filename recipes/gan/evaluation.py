@@ -24,7 +24,7 @@ from evaluation.metric import Metric
 from evaluation.pictures import sheet
 from evaluation.scores import Scorer
 from models.biggan import Generator, standing_statistics
-from recipes.gan.plan import GanPlan
+from recipes.gan.options import GanPlan
 from recipes.gan.records import archive_picture
 from training.checkpoints import BEST
 from training.placement import seeded
@@ -33,7 +33,7 @@ from training.state import restore
 from util import misc
 from util.sync_batch_norm import synchronise_batch_norm
 
-SHEET_CLASSES, SHEET_COLUMNS, WATCHED_IMAGES = 10, 10, 500
+SHEET_CLASSES, SHEET_COLUMNS, VARIETY_IMAGES = 10, 10, 500
 COLLAPSE_SHARE = 0.5  # of the greatest variety so far
 SCORES = {
     "inception": ["fid", "kid", "inception_score"],
@@ -44,7 +44,7 @@ _DISTANCES = {"fid", "kid", "dinov2_distance", "dinov2_kid", "pixel_distance"}
 
 
 class Evaluation:
-    """Samples from fixed noise, a watch on their variety, and scores.
+    """Samples from fixed noise, a check of their variety, and scores.
 
     All of it uses a copy of G and random generators of its own, so training cannot tell whether it ran.
     Scores are against `held_out` images where those are given. Every rank draws and scores a share of the samples.
@@ -69,7 +69,7 @@ class Evaluation:
             names.insert(0, "inception_score")
         self.metrics = [Metric(name, higher_is_better=name not in _DISTANCES) for name in names]
         self._varieties: list[float] = []
-        self._watched: tuple[Tensor, Tensor] | None = None
+        self._variety_sample: tuple[Tensor, Tensor] | None = None
 
     def _load_scorer(self, held_out: ImageSet | None) -> Scorer | None:
         if self.extractor == "none":
@@ -97,7 +97,7 @@ class Evaluation:
     def __call__(self) -> dict[str, Any]:
         self.draw()
         # Not a cached_property: on Python 3.11 its one lock would deadlock replicas that are threads.
-        real, labels = self._watched = self._watched or self._real_sample()
+        real, labels = self._variety_sample = self._variety_sample or self._real_sample()
         fake = generate_on_all_ranks(self.G, self._noise(len(labels)), labels, self._batch_size)
         return misc.on_master(lambda: self._quick_metrics(real, fake, labels)) | self._scores()
 
@@ -135,7 +135,7 @@ class Evaluation:
             few = np.isin(images.labels, np.unique(images.labels)[:: -(-self.G.config.n_classes // SHEET_CLASSES)])
             images = images if few.all() else images.subset(np.flatnonzero(few))
         loader = EvalLoader(
-            at_most(images, WATCHED_IMAGES), CentreView(self.size), self.options, batch_size=WATCHED_IMAGES
+            at_most(images, VARIETY_IMAGES), CentreView(self.size), self.options, batch_size=VARIETY_IMAGES
         )
         (pixels, labels), indices = next(iter(loader))
         pixels, labels, indices = misc.all_gather_cat(tuple(rows[indices >= 0] for rows in (pixels, labels, indices)))

@@ -1,4 +1,4 @@
-"""BigGAN's options, under BigGAN-PyTorch's names."""
+"""BigGAN's options, under BigGAN-PyTorch's names, and the batches that follow from them."""
 
 import re
 import sys
@@ -11,6 +11,7 @@ from recipes.gan.flags import OriginalFlags, translated
 from training.batching import Batches, plan_batches
 from training.memory import fewest_parts
 from training.options import RunOptions
+from training.plan import Plan
 from util import misc
 from util.errors import UsageError
 from util.options import option, redefault
@@ -142,3 +143,26 @@ class BigGANOptions(OriginalFlags):
     def in_own_terms(self) -> Self:
         """With the original's data set names and switches translated into those that every recipe takes."""
         return replace(self, **translated(self))
+
+
+@dataclass(frozen=True)
+class GanPlan(Plan[BigGANOptions]):
+    """`batches` are those of one update of D, and `lr` is G's."""
+
+    G_batch_size: int  # on one rank
+    G_accum_iter: int
+
+    @property
+    def batches_per_step(self) -> int:
+        return self.batches.accum_iter * self.options.num_D_steps
+
+
+def make_gan_plan(options: BigGANOptions, training_images: int) -> GanPlan:
+    devices, accumulations = misc.backend().device_count, options.num_D_accumulations or options.accum_iter
+    if uneven := [size for size in (options.batch_size or 0, options.G_batch_size) if size % devices]:
+        raise UsageError(f"a batch of {uneven[0]} cannot be divided among {devices} devices")
+    per_device = options.batch_size and options.batch_size // devices
+    batches = plan_batches(per_device, options.effective_batch_size, accumulations, training_images)
+    G_batch_size = options.G_batch_size // misc.get_world_size() or batches.per_rank
+    G_accum_iter = options.num_G_accumulations or options.accum_iter
+    return GanPlan(options, batches, options.G_lr, options.resolved_precision(), G_batch_size, G_accum_iter)

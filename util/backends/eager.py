@@ -163,7 +163,7 @@ class EagerBackend(Processes):
         return numbers
 
     def run_pending(self) -> None:
-        """Ends a graph, where the backend builds graphs."""
+        """XLA's `sync`, or `mark_step`: it ends the graph and runs it. Eager PyTorch has nothing pending."""
 
     # Diagnosis
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _LONG_WAIT = timedelta(hours=6)  # for a master that downloads, lists or uploads while the others wait
-_USUAL_WAIT = timedelta(minutes=30)  # only a deadlock takes this long: `util.lifeline` notices a rank that fails
+_USUAL_WAIT = timedelta(minutes=30)  # only a deadlock takes this long: `util.heartbeat` notices a rank that fails
 
 
 class Processes:
@@ -59,7 +59,7 @@ class Processes:
         self._host_group, self._owns_group = None, False
 
     @contextmanager
-    def patiently(self) -> Iterator[None]:
+    def long_timeout(self) -> Iterator[None]:
         """Collectives on the host may wait for hours in this block. A user's own group keeps its time-out."""
         if not self._owns_group:
             yield

@@ -120,7 +120,7 @@ class XlaBackend(EagerBackend):
             os.environ["LOCAL_WORLD_SIZE"] = str(xr.local_device_count())  # they share the host's cores
         metrics.clear_all()
 
-    def keep_compilations(self) -> None:
+    def enable_compilation_cache(self) -> None:
         """On disk, for the next start. Call it after `allow_tf32`: a graph's key leaves out the matrix precision."""
         if on_cpu() or "XLA_PERSISTENT_CACHE_PATH" in os.environ:
             return

@@ -29,16 +29,16 @@ class LostPeer(RunError):
         super().__init__(message)
 
 
-class Lifeline:
+class Heartbeat:
     """A context for the life of a process group, which `leave` destroys."""
 
     def __init__(self, leave: Callable[[], None]) -> None:
         self._leave, self._state, self._ended = leave, _RUNNING, threading.Event()
         self._group = dist.new_group(backend="gloo", timeout=_SILENCE)
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._thread = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> None:
-        self._heart.start()
+        self._thread.start()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._state = _FAILED if error else _DONE
@@ -48,7 +48,7 @@ class Lifeline:
         leaving.join(GRACE_SECONDS if error else None)  # NCCL waits for collectives that may never end
 
     def _close(self) -> None:
-        self._heart.join()
+        self._thread.join()
         del self._group  # its sockets close with the last reference
         self._leave()
 
