@@ -3,13 +3,18 @@ BIN := .venv/bin
 # check-device installs nothing. It takes the PYTHON that is given, or else .venv's if there is one.
 INSTALLED := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
 
-.PHONY: demo test lint check-device
+.PHONY: demo test test-quick lint check-device
 
 demo: .venv/xla.installed
 	$(BIN)/python main_pretrain.py --xla
 
 test: .venv/test.installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-quick: .venv/test.installed
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not hub and not processes and not xla" \
+		tests/data_pipeline tests/models/test_mae.py tests/models/test_loading.py tests/training/test_loop.py \
+		tests/test_compatibility.py
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .

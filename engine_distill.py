@@ -1,6 +1,5 @@
 """One step and one evaluation of a student, and the teacher's features that both compare it with."""
 
-import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +8,8 @@ from torch import Tensor
 
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.loaders import TrainLoader, check_unreadable
-from data_pipeline.splits import at_most, native_size
+from data_pipeline.loading.loaders import TrainLoader, check_unreadable
+from data_pipeline.loading.ready import at_most, native_size
 from data_pipeline.views import CentreView, Size, View
 from evaluation.feature_cache import cached_outputs
 from evaluation.inference import Outputs, centre_view, collect, normalised_for
@@ -78,9 +77,8 @@ class TeacherTargets:
 
 def with_targets(images: ImageSet, features: Outputs) -> ImageSet:
     """The images that could be read, with their features for labels, so that a substitute image has its own."""
-    images = images.subset(features.indices.numpy()) if features.left_out else copy.copy(images)
-    images.labels = features.values.numpy()
-    return images
+    images = images.subset(features.indices.numpy()) if features.left_out else images
+    return replace(images, labels=features.values.numpy())
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.augmentation.mixing import Mixer, MixingOptions
 from data_pipeline.image_set import ImageSet
-from data_pipeline.loaders import EvalLoader, TrainLoader
-from data_pipeline.mixing import Mixer, MixingOptions
+from data_pipeline.loading.loaders import EvalLoader, TrainLoader
 from data_pipeline.views import View
 from evaluation.classification import scoring_batch
 from evaluation.inference import Outputs, collect, normalised_for
@@ -46,7 +46,7 @@ def classification_phase(
 
 
 class Evaluation:
-    """The model's figures. The average's begin with `ema_`; those that use mirror images end in `_flips`."""
+    """The model's metrics. The average's begin with `ema_`; those that use mirror images end in `_flips`."""
 
     def __init__(
         self,
@@ -75,15 +75,15 @@ class Evaluation:
         ]
 
     def __call__(self) -> dict[str, Any]:
-        figures, outputs = self._score(*self.variants["", ""])
+        metrics, outputs = self._score(*self.variants["", ""])
         if self.run.writer:
             self._show(outputs)
         for (start, end), variant in list(self.variants.items())[1:]:
             more, _ = self._score(*variant)
-            figures |= {f"{start}{name}{end}": more[name] for name in self.task.metrics if name in more}
-        if (deciding := self._plan.options.best_metric or self.metrics[0]) not in figures:
+            metrics |= {f"{start}{name}{end}": more[name] for name in self.task.metrics if name in more}
+        if (deciding := self._plan.options.best_metric or self.metrics[0]) not in metrics:
             misc.warn(f"the held-out images do not define {deciding}, so it picks no best checkpoint")
-        return figures
+        return metrics
 
     def _score(self, model: Any, flips: bool) -> tuple[dict[str, Any], Outputs]:
         images, task = self.loader.images, self.task
@@ -96,9 +96,9 @@ class Evaluation:
             return task.condense(rows, labels_of(images, indices))
 
         outputs = collect(model, self.loader, compute, self._plan.precision, condense)
-        figures = task.figures(outputs.values, labels_of(images, outputs.indices))
-        figures |= {str(name): float(figures[name]) for name in task.metrics if name in figures}
-        return {"n": len(outputs.indices), **figures, "left_out": self.left_out + outputs.left_out}, outputs
+        metrics = task.figures(outputs.values, labels_of(images, outputs.indices))
+        metrics |= {str(name): float(metrics[name]) for name in task.metrics if name in metrics}
+        return {"n": len(outputs.indices), **metrics, "left_out": self.left_out + outputs.left_out}, outputs
 
     def _show(self, outputs: Outputs) -> None:
         """The task's pictures, predictions.csv and mistakes.png."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data_pipeline.diffaugment import POLICY, diff_augment
+from data_pipeline.augmentation.diffaugment import POLICY, diff_augment
 from evaluation.inference import normalised_for
 from models.biggan import GeneratorDiscriminator, hinge_d, hinge_g, orthogonal_penalty_
 from recipes.gan.options import GanPlan

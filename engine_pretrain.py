@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data_pipeline.loaders import TrainLoader
+from data_pipeline.loading.loaders import TrainLoader
 from evaluation.inference import normalised_for
 from models.protocols import Losses, batch_means, losses_of
 from util import misc

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_pipeline.image_set import ImageSet
-from data_pipeline.loaders import EvalLoader
+from data_pipeline.loading.loaders import EvalLoader
 from data_pipeline.segmentation.coding import UNLABELLED
 from data_pipeline.segmentation.masks import Masks
-from data_pipeline.segmentation.views import WholeView, WithMaskPlane, images_and_masks
+from data_pipeline.segmentation.views import WholeView, images_and_masks, with_mask_plane
 from evaluation.inference import left_out_by, normalised_for
 from evaluation.metric import Metric
 from evaluation.overlays import class_colours, overlay_row, overlay_sheet
@@ -50,10 +50,10 @@ class Evaluation:
     metrics = (Metric("miou", higher_is_better=True), Metric("pixel_accuracy", higher_is_better=True))
 
     def __init__(self, model: Any, images: ImageSet, masks: Masks, run: Run, plan: Plan[Any]) -> None:
-        if not masks.pixels(images.labels)[:-1].any():
+        if not masks.pixels(images)[:-1].any():
             raise UsageError("the held-out masks have no labelled pixel, so nothing can be scored")
         self._model, self._run, self._batch_size = model, run, plan.batches.per_rank
-        view, both = WholeView(model.config.input_size), WithMaskPlane(images, masks)
+        view, both = WholeView(model.config.input_size), with_mask_plane(images, masks)
         self._loader = EvalLoader(both, view, plan.options, batch_size=1, collate=images_and_masks)
         self._drawn = set(np.linspace(0, len(images) - 1, _DRAWN).round().astype(int).tolist())
 
@@ -69,8 +69,8 @@ class Evaluation:
         gathered, left_out = misc.all_gather((counts, rows)), left_out_by(self._loader)
         shown = [row for _, row in sorted(item for _, found in gathered for item in found.items())]
         self._run.picture("overlays", lambda: overlay_sheet(shown, ("image", "truth", "prediction"), names, colours))
-        figures = _figures(np.sum([found for found, _ in gathered], axis=0), names)
-        return {"n": len(images) - len(left_out), **figures, "left_out": left_out}
+        metrics = _metrics(np.sum([found for found, _ in gathered], axis=0), names)
+        return {"n": len(images) - len(left_out), **metrics, "left_out": left_out}
 
     def _images(self) -> Iterator[tuple[str, Tensor, tuple[int, Tensor, Tensor]]]:
         for ([image], [truth]), [index] in self._loader:
@@ -78,7 +78,7 @@ class Evaluation:
                 yield self._loader.images.name(int(index)), image, (int(index), image, truth)
 
 
-def _figures(counts: np.ndarray, names: tuple[str, ...]) -> dict[str, Any]:
+def _metrics(counts: np.ndarray, names: tuple[str, ...]) -> dict[str, Any]:
     """In percent. A class that is neither there nor predicted has no IoU, and is left out of the mean."""
     hits, true, said = counts
     unions = true + said - hits

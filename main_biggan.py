@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.splits import find_splits, open_splits
 from data_pipeline.views import ShiftView
 from engine_gan import gan_phases
 from models.biggan import Discriminator, Generator, GeneratorDiscriminator
@@ -16,6 +15,7 @@ from recipes.gan.networks import architecture, build
 from recipes.gan.options import BigGANOptions, make_gan_plan
 from recipes.gan.records import log_singular_values
 from training.averaging import WeightAverage
+from training.data import open_for_generator
 from training.optimizers import adamw
 from training.run import Run
 from util import misc
@@ -28,9 +28,9 @@ from util.launch import launch
 def _held_out(options: BigGANOptions, splits: Splits) -> ImageSet | None:
     if options.real_split == "train":
         return None
-    if (val := find_splits(options, splits.train.channels).val) is None:
+    if splits.val is None:
         raise UsageError(f"--real_split val needs a val or test split, and {splits.description} has none")
-    return val
+    return splits.val
 
 
 def train_biggan(options: BigGANOptions, cautions: Sequence[str] = ()) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def train_biggan(options: BigGANOptions, cautions: Sequence[str] = ()) -> dict[s
             raise UsageError(
                 f"a run of BigGAN-PyTorch's cannot be resumed: start from its weights, --init {run.folder}"
             )
-        splits = open_splits(options, options.seed, evaluates=False)
+        splits = open_for_generator(run)
         if len(splits.class_names) < 2:
             misc.say(f"classes: {splits.description} gives none, so this GAN is unconditional")
         plan = make_gan_plan(options, len(splits.train))
@@ -61,7 +61,7 @@ def train_biggan(options: BigGANOptions, cautions: Sequence[str] = ()) -> dict[s
         run.track(evaluation.metrics, G=G, D=D, G_ema=G_ema, optimizer=G_optimizer, D_optimizer=D_optimizer)
         run.every(options.sample_every, evaluation.draw)
         log_singular_values(G, D, run, options)
-        run.announce(splits, G, plan.batches, f"G {options.G_lr:.3g}, D {options.D_lr:.3g}")
+        run.announce(replace(splits, val=None), G, plan.batches, f"G {options.G_lr:.3g}, D {options.D_lr:.3g}")
 
         def draw_untrained(epoch: int) -> None:
             if run.step == 0:

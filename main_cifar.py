@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from data_pipeline.mixing import Mixer
+from data_pipeline.augmentation.mixing import Mixer
 from data_pipeline.views import ShiftView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view

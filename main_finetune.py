@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from data_pipeline.mixing import Mixer
-from data_pipeline.splits import repeated
+from data_pipeline.augmentation.mixing import Mixer
+from data_pipeline.loading.ready import repeated
 from data_pipeline.views import ResizedCropView
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view

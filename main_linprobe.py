@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from data_pipeline.image_set import Splits
-from data_pipeline.loaders import check_unreadable
+from data_pipeline.loading.loaders import check_unreadable
 from data_pipeline.views import ResizedCropView, View
 from engine_finetune import Evaluation, fit
 from evaluation.inference import centre_view

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from data_pipeline.masks import WithMasks
+from data_pipeline.augmentation.patch_masks import WithMasks
 from data_pipeline.views import ResizedCropView
 from engine_pretrain import normaliser, reconstruction_loss
 from recipes.autoencoder import AutoencoderOptions, build_autoencoder

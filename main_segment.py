@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from data_pipeline.segmentation.opening import MaskOptions
-from data_pipeline.segmentation.views import ScaledCropView, WithMaskPlane, images_and_masks
+from data_pipeline.options import MaskOptions
+from data_pipeline.segmentation.views import ScaledCropView, images_and_masks, with_mask_plane
 from engine_segment import Evaluation, segmentation_phase
 from recipes.segmenter import SegmenterOptions, build_segmenter, segmenter_optimizer, starts_pretrained
 from training.architecture import starting_weights
@@ -55,11 +55,11 @@ def segment(options: SegmentOptions) -> dict[str, Any]:
 
         scales = options.min_scale, options.max_scale
         view = ScaledCropView(model.config.input_size, *scales, options.flip, options.color_jitter)
-        loader = plan.loader(WithMaskPlane(splits.train, splits.masks), view, images_and_masks)
+        loader = plan.loader(with_mask_plane(splits.train, splits.masks), view, images_and_masks)
         evaluation = Evaluation(model, splits.held_out, splits.masks, run, plan)
         run.track(evaluation.metrics, model=model, optimizer=optimizer)
         run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")
-        phase = segmentation_phase(model, optimizer, splits.masks.pixels(splits.train.labels), plan)
+        phase = segmentation_phase(model, optimizer, splits.masks.pixels(splits.train), plan)
         return plan.train(run, [phase], loader, evaluation)
 
 

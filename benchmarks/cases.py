@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from benchmarks import ours, peers
 from benchmarks.peak import training_flops
 from benchmarks.timing import Variant
+from data_pipeline.opening import open_splits
 from data_pipeline.options import SourceOptions
-from data_pipeline.splits import find_splits
+from data_pipeline.purpose import Purpose
 from data_pipeline.views import ResizedCropView, ShiftView
 from models import MAE_SIZES, VIT_SIZES, MAEConfig, ViTConfig
 from util.cluster import usable_cores
@@ -211,7 +212,7 @@ def _mae(name: str, size: int, in_chans: int = 3) -> MAEConfig:
 
 
 def _count(folder: Path) -> int:
-    return len(find_splits(SourceOptions(data_path=str(folder)), None).train)
+    return len(open_splits(SourceOptions(data_path=str(folder)), Purpose()).train)
 
 
 _ALL = (

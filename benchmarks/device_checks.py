@@ -9,7 +9,7 @@ from pathlib import Path
 
 from util.errors import RunError
 
-RECIPES = {  # each one's figure, and the flags that it adds to its quickstart
+RECIPES = {  # each one's metric, and the flags that it adds to its quickstart
     "pretrain": ("val_loss", ["--val_images", "256"]),
     "finetune": ("acc1", []),
     "linprobe": ("acc1", []),
@@ -48,7 +48,7 @@ def checks_for(kind: str, gpus: int, scratch: Path) -> list[Check]:
         checks += agreement_checks(layouts, scratch)
     if kind == "gpu":
         # Compiling five recipes would take all the time. The benchmark compiles too.
-        tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_gpu.py", "-k", "not compiles"]
+        tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/util/test_gpu.py", "-k", "not compiles"]
         checks.append(Check("GPU tests", tests, _last_line, needs="pytest"))
     size = ["--trial", "--rounds", "1"] if kind == "cpu" else ["--rounds", "3"]
     for case in CASES[kind]:
@@ -70,10 +70,10 @@ def agreement_checks(layouts: dict[str, list[str]], scratch: Path) -> list[Check
 
 
 def _recipe(name: str, recipe: str, folder: Path, steps: int, flags: list[str]) -> Check:
-    figure, own_flags = RECIPES[recipe]
+    metric, own_flags = RECIPES[recipe]
     arguments = [f"main_{recipe}.py", "--config", "quickstart", "--effective_batch_size", "64", *own_flags, *flags]
     arguments += ["--max_steps", str(steps), "--output_dir", str(folder)]
-    return Check(name, arguments, partial(_trained, folder, figure, steps))
+    return Check(name, arguments, partial(_trained, folder, metric, steps))
 
 
 def _results(folder: Path) -> dict:
@@ -82,12 +82,12 @@ def _results(folder: Path) -> dict:
     return json.loads((folder / "results.json").read_text())
 
 
-def _trained(folder: Path, figure: str, steps: int, output: str) -> str:
+def _trained(folder: Path, metric: str, steps: int, output: str) -> str:
     results = _results(folder)
-    words = f"{results['steps']} steps on {results['hardware']} in {results['dtype']}, {figure} {results[figure]:.4g}"
+    words = f"{results['steps']} steps on {results['hardware']} in {results['dtype']}, {metric} {results[metric]:.4g}"
     if results["xla_fallbacks"]:
         raise RunError(f"{words}; these fell back to the CPU: {', '.join(results['xla_fallbacks'])}")
-    if results["steps"] != steps or not math.isfinite(results[figure]):
+    if results["steps"] != steps or not math.isfinite(results[metric]):
         raise RunError(words)
     return words
 

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 import models
+from data_pipeline.labels.classes import require_same_classes
+from data_pipeline.opening import open_splits
 from data_pipeline.options import SourceOptions
-from data_pipeline.splits import find_splits, require_same_classes
+from data_pipeline.purpose import Purpose
 from data_pipeline.views import CentreView
 from evaluation.generation import generate, noise, within_class_deviation
 from evaluation.inference import centre_view, normalised_for
@@ -40,7 +42,7 @@ def main() -> None:
     fake = generate(G, noise(options.num, G.dim_z, seed=1) * G.card.z_var**0.5, labels, batch_size=100)
     recognised = judge(normalised_for(judge, centre_view(judge)(fake))).argmax(dim=1) == labels
 
-    train = find_splits(options, G.config.channels).train
+    train = open_splits(options, Purpose("classes", G.config.channels)).only_labelled().train
     assert train.labels is not None
     chosen = torch.linspace(0, len(train) - 1, options.num).long().tolist()
     real = torch.cat([CentreView((G.config.resolution,) * 2)(train.read(index)[None]) for index in chosen])

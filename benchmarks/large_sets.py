@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 import main_pretrain
-from data_pipeline import decoded_cache
+from data_pipeline.loading import decoded_cache
 from util.cli import exit_with
 from util.config import parse_options
 from util.options import option
@@ -108,8 +108,8 @@ def main(argv: Sequence[object] | None = None) -> dict[str, dict[str, float]]:
             else:
                 fill_cache(files, flags)
             found[f"{case}, second start"] = in_fresh_process(files, *flags)
-    for case, figures in found.items():
-        print(f"{case}: {figures['seconds']:.1f} s, {figures['megabytes']:.0f} MB of private memory")
+    for case, metrics in found.items():
+        print(f"{case}: {metrics['seconds']:.1f} s, {metrics['megabytes']:.0f} MB of private memory")
     return found
 
 

@@ -17,8 +17,9 @@ from PIL import Image
 
 import main_pretrain
 import main_segment
-from data_pipeline.options import SourceOptions
-from data_pipeline.segmentation.opening import MaskOptions, find_masked, refuse_problems
+from data_pipeline.opening import open_splits
+from data_pipeline.options import MaskOptions, SourceOptions
+from data_pipeline.purpose import Purpose
 from data_pipeline.views import CentreView
 from util.cli import exit_with
 from util.config import parse_options
@@ -45,13 +46,18 @@ class _StudyOptions(MaskOptions):
     seeds: tuple[int, ...] = option((0, 1, 2), "each has its own pretraining", low=0)
 
 
+@dataclass(frozen=True)
+class _Masked(MaskOptions, SourceOptions):
+    pass
+
+
 def _scaled_copy(options: _StudyOptions, folder: Path) -> None:
-    splits = find_masked(SourceOptions(data_path=options.data_path), options.ignore_index, 3)
+    splits = open_splits(_Masked(data_path=options.data_path, ignore_index=options.ignore_index), Purpose("masks", 3))
     assert splits.masks is not None
-    refuse_problems(splits.masks)
+    splits.masks.refuse_problems()
     size = options.size[0], options.size[-1]
     for split, images in (("train", splits.train), ("val", splits.held_out)):
-        for index, row in enumerate([] if images.labels is None else images.labels):
+        for index, row in enumerate(images.entries.tolist()):
             image = CentreView(size, squash=True)(images.read(index)[None])[0].permute(1, 2, 0)
             mask = F.interpolate(splits.masks.read(row)[None, None].float(), size, mode="nearest-exact")[0, 0]
             for part, pixels in (("images", image), ("masks", mask.where(mask >= 0, _UNLABELLED).byte())):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data_pipeline.image_set import TensorImages
+from data_pipeline.image_set import ImageSet
 from engine_finetune import Evaluation
 from evaluation.inference import centre_view
 from main_finetune import FinetuneOptions
@@ -54,7 +54,7 @@ def measure(classes: int, images: int, batch_size: int) -> dict[str, float]:
     torch.manual_seed(0)
     names = tuple(f"n{index:08}" for index in range(classes))
     pixels = torch.randint(256, (images, 3, 8, 8), dtype=torch.uint8)
-    data = TensorImages.numbered(pixels, np.arange(images) % classes, "noise")
+    data = ImageSet.from_tensor(pixels, np.arange(images) % classes, "noise")
     with tempfile.TemporaryDirectory() as folder:
         return launch(score, FinetuneOptions(batch_size=batch_size, output_dir=folder, device="cpu", precision="fp32"))
 

@@ -17,13 +17,14 @@ import main_biggan
 import main_cifar
 import main_pretrain
 from benchmarks.timing import Pace
-from data_pipeline.batches import images_and_labels
+from data_pipeline.augmentation.patch_masks import WithMasks
 from data_pipeline.draws import Draws
-from data_pipeline.image_set import TensorImages
-from data_pipeline.loaders import TrainLoader
-from data_pipeline.masks import WithMasks
+from data_pipeline.loading.batches import images_and_labels
+from data_pipeline.loading.loaders import TrainLoader
+from data_pipeline.loading.ready import ready_splits
 from data_pipeline.normalisation import normalise
-from data_pipeline.splits import open_splits
+from data_pipeline.opening import open_splits
+from data_pipeline.purpose import Purpose
 from data_pipeline.views import View
 from models import MAEConfig, ViTConfig, biggan, build
 from models.card import IMAGENET_MEAN, IMAGENET_STD
@@ -115,8 +116,8 @@ class _Repeated:
 def load(pace: Pace, folder: Path, view: View, batch: int, **reading: Any) -> None:
     """As the peers' loaders, it ends in normalised floats on the device."""
     options = RunOptions(data_path=str(folder), batch_size=batch, **reading)
-    images = open_splits(options, 0, evaluates=False).train
-    images = images if isinstance(images, TensorImages) else _repeated(images)
+    images = ready_splits(replace(open_splits(options, Purpose(channels=options.in_chans)), val=None), options, 0).train
+    images = images if images.is_batched else _repeated(images)
     if options.num_workers:
         torch.set_num_threads(1)  # the workers have the cores, and no model runs here
     loader = Plan(options, Batches(batch, 1, 1), 0.0, pace.precision).loader(images, view)

@@ -18,8 +18,9 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from benchmarks.timing import Pace
+from data_pipeline.opening import open_splits
 from data_pipeline.options import SourceOptions
-from data_pipeline.splits import find_splits
+from data_pipeline.purpose import Purpose
 from models import MAEConfig, MaskedAutoencoder, ViTConfig
 from models.card import IMAGENET_MEAN, IMAGENET_STD
 from models.patches import masks_from_noise
@@ -87,7 +88,7 @@ def bare_xla_loop(pace: Pace, config: MAEConfig, batch: int) -> None:
     """Our model in the least loop that trains it: no augmentation, no check of the gradients, and nothing read back."""
     import torch_xla
 
-    train = find_splits(SourceOptions(), None).train
+    train = open_splits(SourceOptions(), Purpose()).train
     pixels = torch.stack([train.read(index) for index in range(len(train))]) / 255
     model = MaskedAutoencoder(config).to(pace.device)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.05)

@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -25,11 +26,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from data_pipeline.in_memory import SMALL_SIDE
+from data_pipeline.loading.in_memory import SMALL_SIDE
+from data_pipeline.loading.ready import ready_splits
+from data_pipeline.opening import open_splits
 from data_pipeline.options import DataOptions
-from data_pipeline.sources.index_cache import Arrays
-from data_pipeline.sources.shard_index import _Indexer
-from data_pipeline.splits import find_splits, open_splits
+from data_pipeline.purpose import Purpose
+from data_pipeline.readers.index_cache import Arrays
+from data_pipeline.readers.shards import _Indexer
+from data_pipeline.splits.held_out import make_split
 
 CLASSES = 100
 SHARDS = 100
@@ -128,13 +132,15 @@ def make_indexes(options: DataOptions) -> None:
         return known[0]
 
     with patch.object(_Indexer, "index", index):
-        find_splits(options, None, labels="needed")
+        open_splits(options, Purpose("classes"))
 
 
 def start(options: DataOptions) -> tuple[int, float, float]:
     """The images found, the seconds taken, and the process's peak memory in MB."""
     began = time.perf_counter()
-    splits = open_splits(options, seed=0, labelled=True)
+    splits = open_splits(options, Purpose("classes"))
+    made = make_split(splits, options, None, None)
+    splits = ready_splits(replace(splits, train=made.train, val=made.val), options, seed=0)
     seconds = time.perf_counter() - began
     # Not from getrusage, whose peak a process inherits from its parent.
     (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())

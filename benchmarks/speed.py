@@ -57,7 +57,7 @@ class SpeedOptions:
     precision: Literal["auto", "fp32", "tf32", "bf16"] = option("auto", "for both sides")
     rounds: int | None = option(None, "turns for each variant; unset: the case's own", low=1)
     trial: bool = option(False, "tiny sizes, which show only that everything runs")
-    output: str | None = option(None, "also write the figures to this JSON file")
+    output: str | None = option(None, "also write the metrics to this JSON file")
 
 
 def summarise(case: Case, timings: list[Timing], peak: float) -> list[dict[str, Any]]:
@@ -159,7 +159,7 @@ def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
                     case.variants, place, case.batches, rounds, case.lead_in, is_host or not place.xla
                 )
             except RunError as error:
-                print(error, flush=True)  # the other cases' figures are still worth having
+                print(error, flush=True)  # the other cases' metrics are still worth having
                 failed.append(name)
                 continue
             results["cases"][name] = summarise(case, timings, peak)

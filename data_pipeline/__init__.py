@@ -1,5 +1,5 @@
 """Data sets, image reading, samplers and augmentation."""
 
-from .images import read_image
+from .decoding.images import UnreadableImage, read_image
 
-__all__ = ["read_image"]
+__all__ = ["UnreadableImage", "read_image"]

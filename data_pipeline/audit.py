@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
+from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.images import UnreadableImage
+from data_pipeline.labels.values import NO_CLASS
+from data_pipeline.names import some
 from data_pipeline.normalisation import stretched
-from data_pipeline.segmentation.shares import share_table
-from data_pipeline.sources.labels import printable, some
+from data_pipeline.purpose import Account
+from util.text import printable
 
 REPORTED_LINES = 50  # of classes and of problems; `as_dict` has them all
 
@@ -31,6 +33,9 @@ class SplitSummary:
 class Audit:
     description: str
     notes: list[str]
+    read_as: dict[str, str]  # the options that would read the data the same way
+    unused: dict[str, int]  # by the reason
+    unlabelled: int  # of the splits' images, where others have labels
     splits: dict[str, SplitSummary] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
     # Each entry lists the copies of one picture.
@@ -54,12 +59,16 @@ class Audit:
         return {**asdict(self), "problems": self.problems}
 
     def report(self) -> str:
-        lines = [self.description, *(f"  {note}" for note in self.notes)]
+        account = Account(self.read_as, unused=Counter(self.unused), unlabelled=self.unlabelled)
+        lines = [self.description, *(f"  {line}" for line in account.lines() + self.notes)]
+        if self.unlabelled:
+            lines.append(f"  {self.unlabelled:,} image(s) have no label")
         if self.label_source:
             lines.append(f"  the labels are from {self.label_source}")
         for name, split in self.splits.items():
             lines += [
-                f"\n{name}: {split.images:,} images, {len(split.mean)} channel(s)",
+                "",
+                f"{name}: {split.images:,} images, {len(split.mean)} channel(s)",
                 f"  height×width  {some(f'{size} ({count:,})' for size, count in split.sizes.items())}",
                 f"  mean          {' '.join(f'{value:.4f}' for value in split.mean)}",
                 f"  std           {' '.join(f'{value:.4f}' for value in split.std)}",
@@ -69,11 +78,11 @@ class Audit:
             lines.append(f"{len(self.repeated):,} picture(s) repeat within a split, such as {some(self.repeated[0])}")
         problems = self.problems
         lines += [f"{len(problems):,} problem(s):" if problems else "No problems found.", *_shortened(problems)]
-        return printable("\n".join(lines))
+        return "\n".join(map(printable, lines))
 
     def _class_table(self) -> list[str]:
         if self.pixel_shares:
-            return share_table(self.pixel_shares, REPORTED_LINES)
+            return _share_table(self.pixel_shares)
         if not (classes := self.splits["train"].per_class):
             return [] if self.label_source else ["No labels."]
         heading = f"{len(classes):,} classes"
@@ -87,7 +96,14 @@ class Audit:
 
 def audit(splits: Splits) -> Audit:
     """Pictures count as the same when their decoded pixels are, whatever their files' names and formats."""
-    result, sets = Audit(splits.description, list(splits.notes), label_source=splits.label_source), _by_name(splits)
+    account, sets = splits.account, _by_name(splits)
+    result = Audit(splits.description, account.notes, account.flags, dict(account.unused), account.unlabelled)
+    result.label_source = splits.label_source
+    if splits.masks:
+        result.mask_problems = splits.masks.problems
+        result.pixel_shares = {
+            name: _shares(splits.masks.pixels(each), splits.class_names) for name, each in sets.items()
+        }
     first_copy: dict[bytes, tuple[str, int]] = {}
     copies: dict[bytes, list[tuple[str, int]]] = {}
     for split, images in sets.items():
@@ -116,7 +132,7 @@ def audit(splits: Splits) -> Audit:
             sets[split].name(index) + (f" ({label})" if label else "")
             for (split, index), label in zip(places, labels, strict=True)
         ]
-        leaked, mislabelled = len({split for split, _ in places}) > 1, len(set(labels)) > 1
+        leaked, mislabelled = len({split for split, _ in places}) > 1, len(set(labels) - {""}) > 1
         if leaked:
             result.in_both_splits.append(names)
         if mislabelled:
@@ -139,7 +155,7 @@ def contact_sheet(
     `lettering` gives a caption as it can be drawn, and its font.
     """
     sets, caption, cell = _by_name(splits), 16, side + 2
-    rows = min(len(splits.class_names) or min(-(-len(splits.train) // columns), columns), max_rows)
+    rows = min(len(splits.class_names) * splits.has_classes or min(-(-len(splits.train) // columns), columns), max_rows)
     panel = columns * cell + caption
     sheet = Image.new("RGB", (len(sets) * panel - caption, rows * (cell + caption)), "white")
     draw = ImageDraw.Draw(sheet)
@@ -158,14 +174,32 @@ def _by_name(splits: Splits) -> dict[str, ImageSet]:
 
 
 def _label(images: ImageSet, index: int, class_names: tuple[str, ...]) -> str:
-    return "" if images.labels is None else class_names[images.labels[index]]
+    return "" if images.labels is None or images.labels[index] == NO_CLASS else class_names[images.labels[index]]
 
 
 def _summary(images: ImageSet, classes: tuple[str, ...], sizes: Counter[str], moments: np.ndarray) -> SplitSummary:
-    counts = [] if images.labels is None else np.bincount(images.labels, minlength=len(classes)).tolist()
+    counts = (
+        [] if images.labels is None else np.bincount(images.labels - NO_CLASS, minlength=len(classes) + 1)[1:].tolist()
+    )
     mean, std = moments[0], np.sqrt((moments[1] - moments[0] ** 2).clip(min=0))
     per_class = dict(zip(classes, counts, strict=False))
     return SplitSummary(len(images), per_class, dict(sizes.most_common()), mean.tolist(), std.tolist())
+
+
+def _shares(pixels: np.ndarray, classes: tuple[str, ...]) -> dict[str, Any]:
+    """The percentage of a split's pixels that each class has, and that is unlabelled."""
+    *shares, unlabelled = (100 * pixels / max(1, pixels.sum())).tolist()
+    return {"classes": dict(zip(classes, shares, strict=True)), "unlabelled": unlabelled}
+
+
+def _share_table(shares: dict[str, Any]) -> list[str]:
+    names = list(shares["train"]["classes"])
+    rows = {f"{n} {name}": [each["classes"][name] for each in shares.values()] for n, name in enumerate(names)}
+    rows["unlabelled"] = [each["unlabelled"] for each in shares.values()]
+    heading = f"{len(names):,} classes, by pixels"
+    width = max(len(heading), *map(len, rows))
+    *lines, last = [name.ljust(width) + "".join(f"{share:>9.2f}%" for share in row) for name, row in rows.items()]
+    return [heading.ljust(width + 2) + "".join(f"{split:>10}" for split in shares), *_shortened(lines), f"  {last}"]
 
 
 def _shortened(lines: list[str]) -> list[str]:

@@ -1,237 +1,148 @@
-"""What every source of images looks like to the rest of the project."""
+"""What data looks like to the rest of the project: some rows of a manifest, ready to be read."""
 
-import copy
 import hashlib
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.images import UnreadableImage
-from data_pipeline.raw_labels import RawLabels
+from data_pipeline import arrow
+from data_pipeline.decoding.rasters import LUMA
+from data_pipeline.labels.raw import RawLabels
+from data_pipeline.labels.values import NO_CLASS
+from data_pipeline.manifest import Manifest
+from data_pipeline.purpose import Account
+from data_pipeline.stores.store import Conversion, ConvertedStore, MixedStore, Note, Reading, Store, TensorStore
 from models.card import ModelCard
+from util.errors import UsageError
 
 if TYPE_CHECKING:
     from data_pipeline.segmentation.masks import Masks
 
-Conversion = Callable[[Tensor], Tensor]  # of one image or of a batch alike
 
-
-class ImageSet(ABC):
+@dataclass(frozen=True, eq=False)
+class ImageSet:
     """Images by index. Picklable, and cheap to hand to loader workers."""
 
-    channels: int
-    labels: np.ndarray | None  # for each image: an int64 index into the class names or raw labels, or its target
-    is_encoded = False  # whether `read` decodes a file each time
-    is_random = False  # whether `read` gives other pixels once the set is `drawn` anew
+    manifest: Manifest
+    entries: np.ndarray  # each image's row in the manifest
+    store: Store
+    rows: np.ndarray  # and in the store
+    labels: np.ndarray | None = None  # each image's target: a class's number or `NO_CLASS`, or what a task has made
+    is_batched: bool = False  # whether the images have one size and need no decoding, and so are cropped by the batch
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    @classmethod
+    def of(cls, manifest: Manifest, entries: np.ndarray, reading: Reading, note: Note) -> "ImageSet":
+        numbers, which = np.unique(manifest.numbers("store")[entries], return_inverse=True)
+        rows, stores = manifest.numbers("row")[entries], list[Store]()
+        for place, number in enumerate(numbers.tolist()):
+            own, source = rows[which == place], manifest.stores[number]
+            stores.append(_with_channels(source.prepared(reading, own, note), reading.channels, source.name(own[0])))
+            reading = replace(reading, channels=stores[0].channels, full_precision=stores[0].is_high_bit_depth)
+        if stores[1:]:
+            return cls(manifest, entries, MixedStore(stores, which, rows), np.arange(len(rows)))
+        return cls(manifest, entries, stores[0], rows, is_batched=isinstance(stores[0], TensorStore))
 
-    @abstractmethod
-    def name(self, index: int) -> str:
-        """The file's path, or whatever else lets a person find the image."""
+    @classmethod
+    def from_tensor(cls, pixels: Tensor, labels: np.ndarray | None = None, source: str = "") -> "ImageSet":
+        store, rows = TensorStore(pixels, source), np.arange(len(pixels))
+        return cls(Manifest.of(store, arrow.numerals(0, len(pixels))), rows, store, rows, labels, is_batched=True)
 
-    def key(self, index: int) -> str:
-        """The image's lasting name: relative to the data's root, and so the same wherever the data is mounted."""
-        return str(index)
+    def __len__(self) -> int:
+        return len(self.rows)
 
-    def all_keys(self) -> Iterable[str]:
-        """A source may give them faster than one by one."""
-        return map(self.key, range(len(self)))
+    @property
+    def channels(self) -> int:
+        return self.store.channels
 
-    @abstractmethod
-    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        """uint8 [channels, height, width], or float32 if `is_deep`, in any memory layout. Raises `UnreadableImage`.
-
-        `at_least` (height, width) allows decoding at a reduced size that is no smaller.
-        """
-
-    @cached_property
-    def is_deep(self) -> bool:
-        """Whether `read` gives floats, as only a set that was opened at full precision does."""
-        for index in range(len(self)):
-            with suppress(UnreadableImage):
-                return self.read(index).is_floating_point()
-        return False
+    @property
+    def is_high_bit_depth(self) -> bool:
+        """Whether `read` gives float32 in place of uint8, as only a set that was opened at full precision does."""
+        return self.store.is_high_bit_depth
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.is_deep else torch.uint8
+        return self.store.dtype
 
-    @property
-    def mapped_size(self) -> tuple[int, int] | None:
-        """The height and width that all images have, if they lie decoded in a file and can all be read."""
-        return None
+    def name(self, index: int) -> str:
+        return self.manifest.describe(int(self.entries[index]))
+
+    def lasting_names(self) -> list[str]:
+        """They are the same wherever the data is mounted."""
+        return arrow.path_list(self.manifest.column("name").take(self.entries))
+
+    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        """As `Store.read`."""
+        return self.store.read(int(self.rows[index]), at_least)
 
     def batch(self, indices: np.ndarray) -> Tensor:
+        return self.store.batch(self.rows[indices])
+
+    @property
+    def pixels(self) -> Tensor:
         """[images, channels, height, width], of images that have one size."""
-        return torch.stack([self.read(index) for index in indices.tolist()])
+        if isinstance(self.store, TensorStore) and np.array_equal(self.rows, np.arange(len(self.store.pixels))):
+            return self.store.pixels
+        return self.store.batch(self.rows)
 
     def encoded(self, index: int) -> bytes | None:
-        """The content of the image's file, if it has one that can be read."""
-        return None
-
-    def stamp(self, index: int) -> bytes:
-        """Changes whenever the image does."""
-        try:
-            pixels = self.read(index)
-        except UnreadableImage:
-            return b"unreadable"
-        return repr(pixels.shape).encode() + pixels.numpy().tobytes()
-
-    def stamps(self, indices: np.ndarray) -> Iterable[bytes]:
-        """Changes whenever any of these images does. A source may do that faster than one by one."""
-        return map(self.stamp, indices.tolist())
+        return self.store.encoded(int(self.rows[index]))
 
     def fingerprint(self, settings: object) -> str:
         """A name for what is computed from these images under `settings`."""
         digest = hashlib.blake2b(repr(settings).encode(), digest_size=16)
-        for stamp in self.stamps(np.arange(len(self))):
+        for stamp in self.store.stamps(self.rows):
             digest.update(stamp)
         return digest.hexdigest()
 
     def drawn(self, seed: int) -> "ImageSet":
-        """The same images, under other draws of the random transforms that a user's Dataset may have."""
-        return self
+        return replace(self, store=self.store.drawn(seed)) if self.store.is_random else self
 
     def subset(self, indices: np.ndarray) -> "ImageSet":
-        return Subset(self, indices)
-
-    def converted(self, conversion: Conversion, channels: int | None = None) -> "ImageSet":
-        return Converted(self, conversion, channels or self.channels)
-
-
-class Subset(ImageSet):
-    def __init__(self, whole: ImageSet, indices: np.ndarray) -> None:
-        self.whole, self.indices = whole, indices
-        self.channels, self.is_encoded, self.is_random = whole.channels, whole.is_encoded, whole.is_random
-        self.labels = None if whole.labels is None else whole.labels[indices]
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def name(self, index: int) -> str:
-        return self.whole.name(int(self.indices[index]))
-
-    def key(self, index: int) -> str:
-        return self.whole.key(int(self.indices[index]))
-
-    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        return self.whole.read(int(self.indices[index]), at_least)
-
-    def drawn(self, seed: int) -> "Subset":
-        twin = copy.copy(self)
-        twin.whole = self.whole.drawn(seed)
-        return twin
-
-    def encoded(self, index: int) -> bytes | None:
-        return self.whole.encoded(int(self.indices[index]))
-
-    def stamp(self, index: int) -> bytes:
-        return self.whole.stamp(int(self.indices[index]))
-
-    def stamps(self, indices: np.ndarray) -> Iterable[bytes]:
-        return self.whole.stamps(self.indices[indices])
-
-    def batch(self, indices: np.ndarray) -> Tensor:
-        return self.whole.batch(self.indices[indices])
-
-    @cached_property
-    def is_deep(self) -> bool:
-        return self.whole.is_deep
-
-    @property
-    def mapped_size(self) -> tuple[int, int] | None:
-        return self.whole.mapped_size
-
-
-class Converted(Subset):
-    """A set whose images pass through a function as they are read. Its stamps do not cover that function."""
-
-    def __init__(self, whole: ImageSet, conversion: Conversion, channels: int) -> None:
-        super().__init__(whole, np.arange(len(whole)))
-        self.conversion, self.channels = conversion, channels
-
-    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        return self.conversion(self.whole.read(index, at_least))
-
-    def batch(self, indices: np.ndarray) -> Tensor:
-        return self.conversion(self.whole.batch(indices))
-
-    def encoded(self, index: int) -> None:
-        return None
-
-
-class TensorImages(ImageSet):
-    """A small set held as one tensor, which can be augmented by the batch."""
-
-    def __init__(
-        self, pixels: Tensor, labels: np.ndarray | None, names: np.ndarray, keys: np.ndarray | None = None
-    ) -> None:
-        self.pixels, self.labels, self.names = pixels, labels, names  # [images, channels, height, width]
-        self.keys = np.arange(len(pixels)) if keys is None else keys
-        self.channels = pixels.shape[1]
-
-    @classmethod
-    def numbered(cls, pixels: Tensor, labels: np.ndarray | None, source: str) -> "TensorImages":
-        return cls(pixels, labels, np.array([f"{source}[{index}]" for index in range(len(pixels))]))
-
-    def __len__(self) -> int:
-        return len(self.pixels)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.pixels.shape)
-
-    def name(self, index: int) -> str:
-        return str(self.names[index])
-
-    def key(self, index: int) -> str:
-        return str(self.keys[index])
-
-    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        return self.pixels[index]
-
-    def subset(self, indices: np.ndarray) -> "TensorImages":
         labels = None if self.labels is None else self.labels[indices]
-        return TensorImages(self.pixels[torch.from_numpy(indices)], labels, self.names[indices], self.keys[indices])
+        return replace(self, entries=self.entries[indices], rows=self.rows[indices], labels=labels)
 
-    def batch(self, indices: np.ndarray) -> Tensor:
-        return self.pixels.index_select(0, torch.from_numpy(indices))
+    def with_a_class(self) -> "ImageSet":
+        """Of a set that has classes."""
+        return self.subset(np.flatnonzero(self.labels != NO_CLASS))
 
-    def converted(self, conversion: Conversion, channels: int | None = None) -> "TensorImages":
-        return TensorImages(conversion(self.pixels), self.labels, self.names, self.keys)
+    def read_from(self, store: Store) -> "ImageSet":
+        """The same images, from a store that has just those, in order."""
+        return replace(self, store=store, rows=np.arange(len(self)), is_batched=isinstance(store, TensorStore))
+
+    def converted(self, conversion: Conversion) -> "ImageSet":
+        if isinstance(self.store, TensorStore):
+            return self.read_from(TensorStore(conversion(self.pixels)))
+        return replace(self, store=ConvertedStore(self.store, conversion, self.channels))
 
 
 @dataclass(frozen=True)
 class Splits:
-    """A data set as found. `val` is None where the source has no held-out split of its own."""
+    """`val` is None where the data has no held-out split of its own. Data that is only scored is both."""
 
     train: ImageSet
     val: ImageSet | None
-    class_names: tuple[str, ...]  # empty for unlabelled images
     description: str  # "built-in sample", "cifar10", or the path
-    notes: list[str] = field(default_factory=list)  # what was ignored or assumed, to be shown once
-    label_source: str = ""  # such as 'column "species" of train.csv', or "folder names"
-    card: ModelCard | None = None  # once its statistics have been applied to the deep images
-    stored_val: ImageSet | None = None  # and `val` as it was before that
-    raw_labels: RawLabels | None = None  # in place of classes, until a task has made its targets of them
-    task: str = "single"  # from then on, `class_names` name its outputs
+    account: Account = field(default_factory=Account)
+    class_names: tuple[str, ...] = ()  # once a task has made its targets, they name its outputs
+    raw_labels: RawLabels | None = None  # until then, where they are not classes
+    masks: "Masks | None" = None
+    task: str = "single"
     fitted: dict[str, Any] = field(default_factory=dict)  # by the task
-    groups: np.ndarray | None = None  # each image's of `train` as it was found, by --group_column
-    masks: "Masks | None" = None  # for segmentation, where an image's label is its row in them
+    card: ModelCard | None = None  # once its statistics have been applied to images that are floats
+    stored_val: ImageSet | None = None  # and `val` as it was before that
+
+    @property
+    def label_source(self) -> str:
+        return self.train.manifest.labels.source
 
     @property
     def has_classes(self) -> bool:
         """Whether the images' labels index `class_names`."""
-        labels = None if self.masks else self.train.labels
+        labels = self.train.labels
         return bool(self.class_names) and labels is not None and labels.ndim == 1 and labels.dtype.kind in "iu"
 
     @property
@@ -239,3 +150,40 @@ class Splits:
         """`val`, once a run has made sure that there is one."""
         assert self.val is not None
         return self.val
+
+    def only_labelled(self) -> "Splits":
+        if self.raw_labels is not None:
+            entries = self.raw_labels.entries
+            return self.map(lambda images: images.subset(np.flatnonzero(np.isin(images.entries, entries))))
+        if self.masks:
+            return self.map(lambda images: images.subset(np.flatnonzero(images.manifest.has("mask")[images.entries])))
+        return self.map(ImageSet.with_a_class) if self.has_classes else self
+
+    def map(self, function: Callable[[ImageSet], ImageSet]) -> "Splits":
+        """With `function` applied to each set of images."""
+        train = function(self.train)
+        return replace(self, train=train, val=train if self.val is self.train else self.val and function(self.val))
+
+
+def _with_channels(store: Store, channels: int | None, where: str) -> Store:
+    if channels is None or channels == store.channels:
+        return store
+    if {channels, store.channels} != {1, 3}:
+        raise UsageError(
+            f"{where} has {store.channels} channel(s), but {channels} are needed (by the other images, --in_chans or "
+            "the checkpoint). Only 1 and 3 channels convert into each other."
+        )
+    if isinstance(store, TensorStore):
+        return TensorStore(torch.cat([_recolour(chunk) for chunk in store.pixels.split(1024)]))
+    return ConvertedStore(store, _recolour, channels)
+
+
+def _recolour(pixels: Tensor) -> Tensor:
+    """[..., 1, height, width] to [..., 3, height, width], or back."""
+    if pixels.shape[-3] == 1:
+        return torch.cat([pixels] * 3, dim=-3)
+    if pixels.is_floating_point():
+        return (pixels * torch.from_numpy(LUMA)[:, None, None]).sum(dim=-3, keepdim=True)
+    red, green, blue = pixels.int().split(1, dim=-3)
+    # Pillow's own integer arithmetic, so that an array and its image files give the same grey.
+    return ((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16).to(torch.uint8)

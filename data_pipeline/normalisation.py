@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet
-from data_pipeline.images import UnreadableImage
 from util import misc
 from util.errors import UsageError
 
@@ -38,8 +38,8 @@ def _affine(mean: Statistics, std: Statistics, device: torch.device) -> tuple[Te
     return (1 / (255 * spread)).to(device), (-centre / spread).to(device)
 
 
-def normalised_if_deep(images: ImageSet, mean: Statistics, std: Statistics) -> ImageSet:
-    if not images.is_deep:
+def normalised_if_float(images: ImageSet, mean: Statistics, std: Statistics) -> ImageSet:
+    if not images.is_high_bit_depth:
         return images
     centre, spread = torch.tensor(mean)[:, None, None], torch.tensor(std)[:, None, None]
     return images.converted(partial(_standardised, centre=centre, spread=spread))
@@ -73,14 +73,14 @@ def measure_statistics(images: ImageSet, limit: int = 2000) -> tuple[Statistics,
         except UnreadableImage as error:  # the loader reports it
             errors.append(error)
             continue
-        pixels = pixels.astype(float) if images.is_deep else pixels / 255
+        pixels = pixels.astype(float) if images.is_high_bit_depth else pixels / 255
         moments.append((pixels.mean(axis=1), pixels.var(axis=1)))
     if not moments:
         raise UsageError(f"none of {len(errors)} images tried can be read. The first: {errors[0]}")
     means, variances = np.array(moments).swapaxes(0, 1)
     mean, deviation = means.mean(axis=0), np.sqrt(variances.mean(axis=0) + means.var(axis=0))
     # A constant channel must not divide by zero.
-    if not images.is_deep:
+    if not images.is_high_bit_depth:
         return tuple(mean.round(4).tolist()), tuple(deviation.clip(min=1e-3).round(4).tolist())
     deviation = np.where(deviation > 1e-9 * np.abs(mean), deviation, np.maximum(np.abs(mean), 1))
     return tuple(mean.tolist()), tuple(deviation.tolist())

@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Literal
 
 from util.cache import cache_folder
+from util.given_data import Data
 from util.options import option
 
 
@@ -10,10 +11,17 @@ from util.options import option
 class ReadingOptions:
     """How image files are read, by recipes and tools alike."""
 
+    images: str | None = option(None, "which files are images, as in '{split}/{label}/*.jpg'; unset: they are found")
     ignore_exif: bool = option(False, "leave photographs as stored, not turned upright, as the original programs did")
     path_column: str | None = option(None, "a table's column of images, by heading or number; unset: it is found")
     encoding: str | None = option(None, "a table's, such as gbk; unset: UTF-8, UTF-16 or Windows-1252")
-    num_workers: int | None = option(None, "loader processes; unset: as many as help", low=0, high=256, runtime=True)
+    num_workers: int | None = option(
+        None,
+        "loader processes; unset: a rank's cores but one, up to 24 for each device, and none beside a model on a CPU",
+        low=0,
+        high=256,
+        runtime=True,
+    )
     pin_mem: bool = option(True, "pin batches, for faster copies to a GPU", runtime=True)
 
 
@@ -22,14 +30,19 @@ class SourceOptions(ReadingOptions):
     dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10"] = option(
         "auto", "a set to download into --data_path; auto is whatever is there, or else the built-in sample"
     )
-    data_path: str | None = option(None, "a folder, table, array, Parquet file or tar shard", aliases=("data_root",))
+    data_path: Data | None = option(None, "a folder, table, array, Parquet file or tar shard", aliases=("data_root",))
+    masks: str | None = option(None, "which files are masks, as in 'labels/{id}_mask.png'; unset: they are found")
+    table: str | None = option(None, "which tables list the images, as in 'meta/{split}.txt'; unset: they are found")
     mirror: str | None = option(None, "download from this URL of a folder, and from nowhere else", runtime=True)
     in_chans: int | None = option(None, "channels; unset: the checkpoint's, or else the data's", low=1, high=4096)
     label_column: str | None = option(None, "a table's labels, by heading or number, or a,b,c; unset: they are found")
     label_key: str | None = option(None, "where tar shards keep labels: a key of .json members, or a member's suffix")
-    lenient_data: bool = option(False, "only warn of labels that do not look like the task's, and of repeated rows")
+    blank: Literal["missing", "negative"] | None = option(
+        None, "what an empty multi-label cell means: the image is unlabelled, or it lacks the class"
+    )
+    lenient_data: bool = option(False, "take the labels as they are written, however unlike the task's they look")
     group_column: str | None = option(None, "a column or key, such as a patient's id, that no made split may divide")
-    val_data: str | None = option(None, "held-out images, in place of the data's own split or a made one")
+    val_data: Data | None = option(None, "held-out images, in place of the data's own split or a made one")
 
     @property
     def cache_path(self) -> Path:
@@ -51,3 +64,10 @@ class DataOptions(SourceOptions):
     @property
     def cache_path(self) -> Path:
         return Path(self.cache_dir).expanduser() if self.cache_dir else cache_folder()
+
+
+@dataclass(frozen=True)
+class MaskOptions:
+    ignore_index: int | None = option(
+        None, "marks unlabelled pixels; unset: 255, unless masks are just 0 and 255", low=-(2**15), high=2**16 - 1
+    )

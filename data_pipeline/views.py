@@ -94,8 +94,8 @@ class ResizedCropView(View):
             raise UsageError(f"--min_crop {self.min_area} is above --max_crop {self.max_area}")
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
-        is_deep = images.is_floating_point()  # a GPU's matrix products may keep only 10 bits
-        if images[0, 0].numel() > MAX_BATCHED_PIXELS or (is_deep and not images.is_cpu):
+        is_high_bit_depth = images.is_floating_point()  # a GPU's matrix products may keep only 10 bits
+        if images[0, 0].numel() > MAX_BATCHED_PIXELS or (is_high_bit_depth and not images.is_cpu):
             return self.each(images.unbind(), draws)
         # Resizing is linear and separable, so a batch of different crops is two batched matrix products.
         top, left, height, width = torch.stack(self.boxes(images.shape[2], images.shape[3], draws)).to(
@@ -107,7 +107,7 @@ class ResizedCropView(View):
             self._mirrored(draws).to(images.device, non_blocking=True)[:, None, None], columns.flip(1), columns
         )
         wide = (images.flatten(1, 2).float() @ columns.mT).unflatten(1, images.shape[1:3])
-        if is_deep:
+        if is_high_bit_depth:
             return rows[:, None] @ wide
         return (rows[:, None] @ wide.clamp_(0, 255)).round_().clamp_(0, 255).byte()
 

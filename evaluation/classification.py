@@ -1,4 +1,4 @@
-"""A classifier's figures. Accuracies, precision, recall and F1 are all percentages."""
+"""A classifier's metrics. Accuracies, precision, recall and F1 are all percentages."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +52,7 @@ def largest_class_share(labels: Tensor) -> float:
 
 
 def summarise(judged: Tensor, labels: Tensor, class_names: Sequence[str]) -> tuple[dict[str, Any], Tensor]:
-    """The figures and the confusion matrix. Macro means cover the classes that occur or are predicted."""
+    """The metrics and the confusion matrix. Macro means cover the classes that occur or are predicted."""
     losses, predicted, in_top5 = judged.double().unbind(1)
     classes, predicted = len(class_names), predicted.long()
     support, claimed = labels.bincount(minlength=classes), predicted.bincount(minlength=classes)
@@ -62,7 +62,7 @@ def summarise(judged: Tensor, labels: Tensor, class_names: Sequence[str]) -> tup
         "recall": 100 * hits / support.clamp(min=1),
         "f1": 200 * hits / (support + claimed).clamp(min=1),
     }
-    figures = {
+    metrics = {
         "n": len(labels),
         "acc1": 100 * hits.sum().item() / len(labels),
         "acc5": 100 * in_top5.mean().item(),
@@ -71,11 +71,11 @@ def summarise(judged: Tensor, labels: Tensor, class_names: Sequence[str]) -> tup
         "balanced_accuracy": by_class["recall"][support > 0].mean().item(),
         **_listing({"n": support} | by_class, class_names),
     }
-    return figures, confusion_to_draw(labels, predicted, classes)
+    return metrics, confusion_to_draw(labels, predicted, classes)
 
 
 def _listing(by_class: dict[str, Tensor], class_names: Sequence[str]) -> dict[str, Any]:
-    """Each class's figures or, of too many classes, those of the worst."""
+    """Each class's metrics or, of too many classes, those of the worst."""
     worst_first = by_class["f1"].where(by_class["n"] > 0, torch.inf).argsort(stable=True)
     names = {index: class_names[index] for index in sorted(worst_first[:MAX_LISTED_CLASSES].tolist())}
     columns = {metric: values.tolist() for metric, values in by_class.items()}

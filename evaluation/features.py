@@ -9,8 +9,8 @@ from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resized_crop
 
+from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet
-from data_pipeline.images import UnreadableImage
 from evaluation.extractors import Extractor
 from util import misc
 

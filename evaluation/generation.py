@@ -1,4 +1,4 @@
-"""Images from a generator, and two quick figures that need no pretrained network."""
+"""Images from a generator, and two quick metrics that need no pretrained network."""
 
 import torch
 import torch.nn.functional as F

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from data_pipeline.image_set import ImageSet
-from data_pipeline.loaders import EvalLoader
+from data_pipeline.loading.loaders import EvalLoader
 from data_pipeline.normalisation import normalise
 from data_pipeline.options import ReadingOptions
 from data_pipeline.views import CentreView

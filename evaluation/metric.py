@@ -2,7 +2,7 @@ from typing import Self
 
 
 class Metric(str):
-    """The name of a figure that may pick the best checkpoint, and which way is better."""
+    """The name of a metric that may pick the best checkpoint, and which way is better."""
 
     higher_is_better: bool
 

@@ -72,8 +72,8 @@ def reconstruct(model: Any, images: Tensor, ids_keep: Tensor, ids_restore: Tenso
     shown, predicted = viewable(images), _drawn(config, pred)
     rows = [shown, shown.masked_fill(hidden, 128)]
     if config.target == "pixels":
-        is_deep = images.is_floating_point()
-        predicted = viewable(predicted) if is_deep else to_pixels(predicted, model.card.mean, model.card.std)
+        is_high_bit_depth = images.is_floating_point()
+        predicted = viewable(predicted) if is_high_bit_depth else to_pixels(predicted, model.card.mean, model.card.std)
         return torch.stack([*rows, torch.where(hidden, predicted, shown)])
     target = _drawn(config, values)
     low, high = target.amin(dim=(1, 2, 3), keepdim=True), target.amax(dim=(1, 2, 3), keepdim=True)

@@ -49,9 +49,9 @@ def _rendered(figure: Any) -> Image.Image:
 
 
 def plot_curves(groups: dict[str, list[History]], names: Sequence[str] = ()) -> Image.Image:
-    """A panel for each figure, and a line for each group: the mean of its runs, in a band from least to greatest.
+    """A panel for each metric, and a line for each group: the mean of its runs, in a band from least to greatest.
 
-    Without `names`, the figures are the main ones and whatever the loss reported.
+    Without `names`, the metrics are the main ones and whatever the loss reported.
     """
     groups = dict(list(groups.items())[:MAX_LINES])
     found = dict.fromkeys(name for runs in groups.values() for history in runs for line in history for name in line)

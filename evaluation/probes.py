@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.image_set import ImageSet, TensorImages
+from data_pipeline.image_set import ImageSet
 from data_pipeline.options import ReadingOptions
+from data_pipeline.stores.store import TensorStore
 from evaluation.feature_cache import cached_outputs, digest_of
 from evaluation.inference import centre_view, features_of, tokens_of
 from models.named_nets import head_name
@@ -38,7 +38,7 @@ def labels_of(images: ImageSet, indices: Tensor) -> Tensor:
 
 def cached_features(
     model: Any, images: ImageSet, options: ReadingOptions, batch_size: int, precision: str, folder: Path
-) -> tuple[TensorImages, list[str]]:
+) -> tuple[ImageSet, list[str]]:
     """What the head takes in the place of images, and what was left out. The ranks compute it together, once."""
     kind, encode = ("tokens", tokens_of) if probe_kind(model.config) == "attentive" else ("features", features_of)
     settings = (model.config.input_size, centre_view(model), model.card.mean, model.card.std, options.ignore_exif)
@@ -48,8 +48,7 @@ def cached_features(
     heads += [name for name in ("joint_pool", "antialias") if getattr(model.config, name, False)]
     key = digest_of(encoder, (settings, heads, precision))
     outputs = cached_outputs(lambda: encode(model, images, options, batch_size, precision), images, key, folder, kind)
-    names = np.array([images.name(index) for index in outputs.indices.tolist()])
-    return TensorImages(outputs.values, labels_of(images, outputs.indices).numpy(), names), outputs.left_out
+    return images.subset(outputs.indices.numpy()).read_from(TensorStore(outputs.values)), outputs.left_out
 
 
 def labelled_features(

@@ -181,7 +181,7 @@ def _check_count(count: int, kind: str) -> None:
 
 
 def _check_pixels(images: ImageSet, kind: str) -> None:
-    if images.is_deep:
+    if images.is_high_bit_depth:
         raise UsageError(f"the {kind} images are open at full precision, and only 8-bit images can be scored")
     if images.channels not in (1, 3):
         raise UsageError(

@@ -6,9 +6,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from data_pipeline.augmentation.patch_masks import WithMasks
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import Splits
-from data_pipeline.masks import WithMasks
 from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, ModelCard, build
 from models.architectures import AutoencoderConfig, EncoderConfig, default_decoder
 from models.build import MODELS, configure, field_names, kind_of

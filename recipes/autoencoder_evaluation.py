@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from data_pipeline.augmentation.patch_masks import WithMasks
 from data_pipeline.draws import Draws
-from data_pipeline.image_set import Splits, TensorImages
-from data_pipeline.masks import WithMasks
-from data_pipeline.splits import at_most
+from data_pipeline.image_set import Splits
+from data_pipeline.loading.ready import at_most
 from evaluation.inference import Outputs, centre_view, collect, normalised_for
 from evaluation.metric import Metric
 from evaluation.pictures import reconstruct, reconstruction_sheet
@@ -55,7 +55,7 @@ class Evaluation:
         return self._baseline
 
     def _loss_of_the_mean_target(self) -> float:
-        model, sample = self.model, at_most(self.train, BASELINE_IMAGES[isinstance(self.train, TensorImages)])
+        model, sample = self.model, at_most(self.train, BASELINE_IMAGES[self.train.is_batched])
         total, count = torch.zeros(()), 0
         for (images, _), indices in self._plan.eval_loader(sample, centre_view(model)):
             targets = model.targets(target_values(model.config, normalised_for(model, images)))[indices >= 0]

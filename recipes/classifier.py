@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import models
-from data_pipeline.colour import ColourView
+from data_pipeline.augmentation.colour import ColourView
+from data_pipeline.augmentation.mixing import MixingOptions
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.loaders import EvalLoader
-from data_pipeline.mixing import MixingOptions
+from data_pipeline.labels.classes import require_same_classes
+from data_pipeline.loading.loaders import EvalLoader
+from data_pipeline.loading.ready import at_most, native_size
 from data_pipeline.options import ReadingOptions
-from data_pipeline.splits import at_most, native_size, require_same_classes
 from data_pipeline.views import View
 from evaluation.inference import centre_view, normalised_for
 from models import VIT_SIZES, HeadConfig, ViTConfig

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from data_pipeline.image_set import Splits
-from data_pipeline.splits import native_size
+from data_pipeline.loading.ready import native_size
 from models.architectures import ConvMAEConfig, MAEConfig, NamedNetConfig, named_sizes
 from models.build import MODELS, configure, field_names
 from models.conv_mae import OWN_ENCODERS, TIMM_STRIDE, default_patch, is_convolutional

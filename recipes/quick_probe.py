@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.splits import at_most
+from data_pipeline.labels.values import NO_CLASS
+from data_pipeline.loading.ready import at_most
 from evaluation.inference import Outputs, features_of
 from evaluation.metric import Metric
 from evaluation.probes import labels_of, ridge_accuracy
@@ -24,10 +25,11 @@ class QuickProbe:
     """Fitted on some training images, and scored on `val`. Without `--probe_interval` it is never due."""
 
     def __init__(self, splits: Splits, val: ImageSet, run: Run, plan: Plan[Any]) -> None:
-        self.train, self._val, self._run, self._plan = at_most(splits.train, plan.options.probe_images), val, run, plan
+        self.train = at_most(splits.only_labelled().train, plan.options.probe_images)
+        self._val, self._run, self._plan = val, run, plan
         self.metrics: list[Metric] = []
         if plan.options.probe_interval:
-            if splits.train.labels is None or val.labels is None:
+            if val.labels is None or (val.labels == NO_CLASS).all():
                 raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
             self.metrics.append(Metric("probe_acc1", higher_is_better=True))
             run.also_evaluate_every.append(plan.options.probe_interval)
@@ -45,4 +47,5 @@ class QuickProbe:
     def accuracy(self, train: Outputs, val: Outputs) -> float:
         """Top-1 percent, from the features of the two sets."""
         train_labels, val_labels = labels_of(self.train, train.indices), labels_of(self._val, val.indices)
-        return ridge_accuracy(train.values, train_labels, val.values, val_labels)
+        has_class = val_labels != NO_CLASS
+        return ridge_accuracy(train.values, train_labels, val.values[has_class], val_labels[has_class])

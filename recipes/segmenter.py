@@ -121,7 +121,7 @@ def _architecture(
 
 def _usual_size(splits: Splits, most: int) -> Size:
     assert splits.masks is not None
-    height, width = np.median(splits.masks.sizes[splits.train.labels], axis=0).clip(max=most).astype(int).tolist()
+    height, width = np.median(splits.masks.sizes[splits.train.entries], axis=0).clip(max=most).astype(int).tolist()
     return height, width
 
 

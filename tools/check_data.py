@@ -3,17 +3,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from data_pipeline.audit import audit, contact_sheet
 from data_pipeline.image_set import Splits
-from data_pipeline.options import SourceOptions
-from data_pipeline.segmentation.opening import MaskOptions, find_masked
-from data_pipeline.segmentation.pairing import NoMasks
-from data_pipeline.segmentation.shares import class_shares
-from data_pipeline.splits import find_splits
+from data_pipeline.opening import open_splits
+from data_pipeline.options import MaskOptions, SourceOptions
+from data_pipeline.purpose import DoubtfulLabels, NoMasks, Purpose
+from data_pipeline.readers.exported import write_manifest
 from evaluation.pictures import legible
 from training.labels import with_targets
 from training.opening import labels_line
 from training.tasks import TASKS
+from util import misc
 from util.config import parse_options
 from util.errors import UsageError
 from util.files import write_picture
@@ -26,45 +28,64 @@ class CheckDataOptions(MaskOptions, SourceOptions, PluginOptions):
     """Read every image, and report classes, counts, sizes, channel statistics and problems."""
 
     output: str = option("contact_sheet.png", "where the contact sheet goes")
+    manifest: str | None = option(None, "also write the images, as they were read, to this CSV file for --data_path")
     strict: bool = option(False, "exit with status 2 if there is a problem")
     task: str | None = option(None, "the kind of label; unset: masks if there are any, or single", registry=TASKS)
 
+    def __post_init__(self) -> None:
+        if not self.output.lower().endswith((".png", ".jpg")):
+            raise UsageError(f"--output must end in .png or .jpg, and is {self.output}")
+        if self.manifest and not self.manifest.lower().endswith(".csv"):
+            raise UsageError(f"--manifest must end in .csv, and is {self.manifest}")
+        if self.manifest and Path(self.manifest).exists() and self.is_in_the_data(self.manifest):
+            raise UsageError(f"--manifest would replace {self.manifest}, which is part of the data: choose another")
+        if self.task and self.ignore_index is not None:
+            raise UsageError(f"--ignore_index is for masks, and --task {self.task} has none: leave out one of them")
+
+    def is_in_the_data(self, file: str) -> bool:
+        paths = (Path(str(path)).expanduser().resolve() for path in (self.data_path, self.val_data) if path)
+        return any(map(Path(file).resolve().is_relative_to, paths))
+
 
 def _open(options: CheckDataOptions) -> Splits:
-    """Labels other than classes are checked as a run would, and summed up in a note."""
-    if options.task is None and (options.data_path or options.ignore_index is not None):
+    """As a run would. Labels other than classes are summed up in a note."""
+    purpose = Purpose("classes", options.in_chans, full_precision=None, is_task_named=options.task is not None)
+    if options.task:
+        splits = open_splits(options, replace(purpose, labels=TASKS[options.task].label_kind))
+        if TASKS[options.task].label_kind != "classes":
+            checked = with_targets(splits.only_labelled(), options.task, None, may_lack=False)
+            splits.account.note(labels_line(checked).strip())
+        return splits
+    if options.data_path or options.ignore_index is not None:
         try:
-            return find_masked(options, options.ignore_index, options.in_chans, full_precision=None)
+            return open_splits(options, replace(purpose, labels="masks"))
         except NoMasks:
             if options.ignore_index is not None:
                 raise
-    if options.task is None or TASKS[options.task].reads_classes:
-        return find_splits(options, options.in_chans, full_precision=None)
-    splits = find_splits(options, options.in_chans, labels="raw", full_precision=None)
-    checked = with_targets(replace(splits, val=splits.val or splits.train), options.task, None, may_lack=False)
-    splits.train.labels = (splits.val or splits.train).labels = None
-    return replace(splits, notes=[*splits.notes, labels_line(checked).strip()])
+    try:
+        return open_splits(options, purpose)
+    except DoubtfulLabels:  # the images may be meant for pretraining
+        return open_splits(options, replace(purpose, labels="optional"))
 
 
-def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
-    options = parse_options(CheckDataOptions, argv)
-    if not options.output.lower().endswith((".png", ".jpg")):
-        raise UsageError(f"--output must end in .png or .jpg, and is {options.output}")
+def run(options: CheckDataOptions) -> dict[str, Any]:
     splits = _open(options)
-    masks, shares = splits.masks, class_shares(splits) if splits.masks else {}
-    if masks:  # their labels are rows of masks, which nobody wants counted
-        splits.train.labels = (splits.val or splits.train).labels = None
-        splits = replace(splits, class_names=())
-    findings = replace(audit(splits), mask_problems=masks.problems if masks else [], pixel_shares=shares)
-    print(findings.report())
-    output = Path(options.output).resolve()
-    if options.data_path and output.is_relative_to(Path(str(options.data_path)).resolve()):
-        print("no contact sheet, since it would become part of the data: give an --output elsewhere")
+    if options.manifest:
+        entries = np.concatenate([images.entries for images in (splits.train, splits.val) if images])
+        write_manifest(Path(options.manifest), splits.train.manifest, entries, len(splits.train))
+    findings = audit(splits)
+    misc.say(findings.report())
+    if options.is_in_the_data(options.output):
+        misc.say("no contact sheet, since it would become part of the data: give an --output elsewhere")
     else:
-        write_picture(output, contact_sheet(splits, lettering=legible))
-        print(f"contact sheet: {options.output}")
-    if masks and masks.problems:
-        raise UsageError(f"no run takes {splits.description}, for {len(masks.problems):,} mask(s): {masks.problems[0]}")
+        write_picture(Path(options.output), contact_sheet(splits, lettering=legible))
+        misc.say(f"contact sheet: {options.output}")
+    if problems := findings.mask_problems:
+        raise UsageError(f"no run takes {splits.description}, for {len(problems):,} mask(s): {problems[0]}")
     if options.strict and findings.problems:
         raise UsageError(f"{splits.description} has {len(findings.problems)} problems")
     return findings.as_dict()
+
+
+def main(argv: Sequence[object] | None = None) -> dict[str, Any]:
+    return run(parse_options(CheckDataOptions, argv))

@@ -3,7 +3,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from data_pipeline.image_set import ImageSet
-from data_pipeline.sources import open_inputs
+from data_pipeline.opening import open_images
+from data_pipeline.options import ReadingOptions
+from data_pipeline.purpose import Purpose
 from evaluation.scores import Scorer
 from util import misc
 from util.config import parse_options
@@ -34,14 +36,15 @@ class FidOptions(DeviceOptions):
 
 def _open(path: Data, options: FidOptions) -> tuple[ImageSet, list[str]]:
     """In 8 bits, which is what the extractors take, and with a warning if the files hold more."""
-    stored = open_inputs(path, channels=None, ignore_exif=options.ignore_exif, full_precision=None)
-    if not stored.is_deep and stored.channels in (1, 3):
+    reading = ReadingOptions(ignore_exif=options.ignore_exif)
+    stored, _ = open_images(path, reading, Purpose(full_precision=None))
+    if not stored.is_high_bit_depth and stored.channels in (1, 3):
         return stored, []
     caution = (
         f"{path} holds more than 8 bits a value, and is scored as reduced to 8 by the range of its type. "
         "If it uses only a part of that range, scale both sets to 8 bits yourself"
     )
-    return open_inputs(path, channels=None, ignore_exif=options.ignore_exif), [caution] if stored.is_deep else []
+    return open_images(path, reading, Purpose())[0], [caution] if stored.is_high_bit_depth else []
 
 
 def score(options: FidOptions) -> dict[str, Any]:

@@ -1,28 +1,28 @@
 """What the tools that run a checkpoint have in common."""
 
-import shutil
-import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import models
 from data_pipeline.image_set import ImageSet
-from data_pipeline.normalisation import normalised_if_deep, warn_of_misfit
+from data_pipeline.normalisation import normalised_if_float, warn_of_misfit
+from data_pipeline.opening import open_images
 from data_pipeline.options import ReadingOptions
-from data_pipeline.segmentation.opening import TASK
-from data_pipeline.sources import open_inputs
-from data_pipeline.sources.files import EncodedImages
+from data_pipeline.purpose import Purpose
 from models import ImageConfig, ModelCard
+from models.formats.remote import as_path
+from models.limits import MAX_HEADS, MAX_SIDE
 from models.segmenter import SegmenterConfig
-from training.size_limits import MAX_HEADS, MAX_SIDE
+from training.data import show
 from util import misc
-from util.errors import RunError, UsageError
+from util.errors import UsageError
+from util.given_data import Data
 from util.launch import DeviceOptions
 from util.options import option, redefault
 from util.plugins import PluginOptions
-from util.storage import Location
+from util.storage import write_to
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
     suffix: ClassVar[str]  # of the output
     _writes_masks: ClassVar[bool] = False  # into a folder, if the checkpoint turns out to be a segmenter's
 
-    input: str = option("", "an image, a folder, a CSV file, an array or tar shards", required=True)
+    input: Data = option("", "an image, a folder, a CSV file, an array or tar shards", required=True)
     input_size: tuple[int, ...] = option((), "unset: the checkpoint's", low=1, high=MAX_SIDE)
     batch_size: int = option(64, "images on each device at a time", low=1, high=2**20)
     full_precision: bool | None = option(
@@ -68,7 +68,7 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
             raise UsageError(
                 f"--output {self.output} cannot be written: give a file, or a URL such as gs://bucket/name"
             )
-        if Location(self.output).resolve() == Location(str(self.input)).resolve():
+        if as_path(self.output).resolve() == as_path(str(self.input)).resolve():
             raise UsageError(f"--output would replace the input, {self.input}")
 
     def _check_suffix(self) -> None:
@@ -83,14 +83,12 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
         if not isinstance(model.config, SegmenterConfig):
             self._check_suffix()
         images = misc.on_master(lambda: self._images(model.config.in_chans, model.card))
-        return model.to(misc.backend().device), normalised_if_deep(images, model.card.mean, model.card.std)
+        return model.to(misc.backend().device), normalised_if_float(images, model.card.mean, model.card.std)
 
     def _images(self, channels: int, card: ModelCard) -> ImageSet:
         deep = card.full_precision if self.full_precision is None else self.full_precision
-        how: dict[str, Any] = {"ignore_exif": self.ignore_exif, "full_precision": deep, "skip_masks": card.task == TASK}
-        images = open_inputs(self.input, channels=channels, options=self, **how)
-        for note in images.probe_depth() if isinstance(images, EncodedImages) else ():
-            misc.warn(note.removeprefix("warning: "))
+        images, account = open_images(self.input, self, Purpose(channels=channels, full_precision=deep, card=card))
+        show(replace(account, flags={}))
         if deep:
             warn_of_misfit(images, card.mean, card.std, self.checkpoint)
         return images
@@ -98,18 +96,5 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
     def write(self, writer: Callable[[Path], None], what: str = "") -> None:
         """Has the master make the output with `writer`, which takes a local path."""
         if self.output:
-            misc.on_master(lambda: write_to(Location(self.output), writer))
+            misc.on_master(lambda: write_to(as_path(self.output), writer))
             misc.say(f"wrote {what and f'{what} to '}{self.output}")
-
-
-def write_to(output: Location, writer: Callable[[Path], None]) -> None:
-    if not output.is_remote:
-        writer(Path(output.url))
-        return
-    staged = Path(tempfile.mkdtemp(prefix="vision-recipes-")) / output.name
-    writer(staged)
-    try:
-        output.upload(staged)
-    except Exception as error:  # each driver has errors of its own
-        raise RunError(f"cannot write {output}: {error}. The result is kept in {staged}") from error
-    shutil.rmtree(staged.parent)

@@ -1,4 +1,4 @@
-"""Reading runs' folders, on a disk or in a bucket: their options, how they ended, and their figures."""
+"""Reading runs' folders, on a disk or in a bucket: their options, how they ended, and their metrics."""
 
 import json
 import math
@@ -60,7 +60,7 @@ class RunRecord:
     error: str = ""
 
     @property
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """The numbers of results.json, and the last epoch's `train_` ones."""
         last = self.history[-1] if self.history else {}
         found = self.results | {name: value for name, value in last.items() if name.startswith("train_")}

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 import torch
 from PIL import Image
 
+from data_pipeline.augmentation.patch_masks import WithMasks
+from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.draws import Draws
-from data_pipeline.images import UnreadableImage
-from data_pipeline.masks import WithMasks
-from data_pipeline.splits import at_most
+from data_pipeline.loading.ready import at_most
 from evaluation.inference import centre_view
 from evaluation.pictures import reconstruct, reconstruction_sheet
 from models import NamedNetConfig

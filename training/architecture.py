@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, get_args, get_type_hints
 
 from data_pipeline.image_set import Splits
-from data_pipeline.segmentation.opening import MaskOptions
-from data_pipeline.splits import native_size
+from data_pipeline.loading.ready import native_size
+from data_pipeline.options import MaskOptions
 from models.architectures import EncoderConfig, MAEConfig, as_size, named_sizes
 from models.build import KINDS, MODELS, build, configure, field_names, kind_of
 from models.card import ModelCard

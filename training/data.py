@@ -1,57 +1,66 @@
 """The images of a run. One that resumes or scores a checkpoint keeps that checkpoint's split and classes."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from data_pipeline import held_out
-from data_pipeline.held_out import LIST, Origin
 from data_pipeline.image_set import Splits
-from data_pipeline.segmentation.opening import TASK, MaskOptions, find_masked, refuse_problems
-from data_pipeline.splits import Labels, find_splits, needs_split, ready_splits
+from data_pipeline.loading.ready import ready_splits
+from data_pipeline.opening import open_splits
+from data_pipeline.options import MaskOptions
+from data_pipeline.purpose import Account, LabelKind, Purpose
+from data_pipeline.splits import held_out
+from data_pipeline.splits.held_out import LIST, Origin
+from models.card import ModelCard
 from models.formats.weights import Weights
 from training.labels import choose_task, with_targets
 from training.options import RunOptions
-from training.released import continue_as_begun
 from training.resuming import saved_options
 from training.run import Run
 from training.statistics import precision_to_read, with_statistics
 from training.tasks import TASKS
 from util import misc
-from util.given_data import is_given
-from util.config_files import file_beside, reading
 from util.options import specs
+from util.storage import file_beside, read_text, reading
+from util.text import printable
 
-_HOW_IT_IS_READ = ("ignore_exif", "path_column", "label_column", "label_key", "encoding", "group_column")
+_HOW_IT_IS_READ = (
+    *("images", "masks", "table", "path_column", "label_column", "label_key", "group_column"),
+    *("blank", "lenient_data", "encoding", "ignore_exif"),
+)
 
 
 def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = False, limit: int | None = None) -> Splits:
     """`weights` are those that the run starts from. A split that has to be made holds out `limit` images at most."""
     options, origin = run.options, _origin(run, weights, labelled)
-    is_own = origin is not None and origin.trained_on(options)
-    if origin and is_own and options.eval:
-        options = _read_as_before(options, origin)
-    asks_for_split = options.hold_out and not (origin and origin.options.get("hold_out"))
-    is_other_data = options.eval and not is_own and not asks_for_split
-
-    channels = options.in_chans or (weights.config.in_chans if weights else None)
+    own = origin if origin and origin.trained_on(options) else None
+    if own and options.eval:
+        options = _read_as_before(options, own)
+    asks_for_split = options.hold_out and not (origin and origin.options["hold_out"])
     is_fixed = run.resumed is not None or options.eval
-    fixed = weights if is_fixed else None
-    deep, task = precision_to_read(options, weights, is_fixed), None
-    if isinstance(options, MaskOptions):
-        splits = _with_masks(options, channels, is_other_data, deep, fixed)
-    else:
-        task = choose_task(getattr(options, "task", None), fixed) if labelled else None
-        labels: Labels = "optional" if task is None else "needed" if TASKS[task].reads_classes else "raw"
-        splits = find_splits(options, channels, labelled, labels=labels, scoring=is_other_data, full_precision=deep)
-    for note in splits.notes:
-        misc.warn(note.removeprefix("warning: "))
+    fixed, asked = weights if is_fixed else None, getattr(options, "task", None)
+    task = choose_task(asked, fixed) if labelled and not isinstance(options, MaskOptions) else None
+    kind: LabelKind = "masks" if isinstance(options, MaskOptions) else TASKS[task].label_kind if task else "optional"
+    purpose = Purpose(
+        kind,
+        options.in_chans or (weights.config.in_chans if weights else None),
+        precision_to_read(options, weights, is_fixed),
+        scoring=options.eval and not own and not asks_for_split,
+        is_task_named=asked is not None,
+        card=fixed.card if fixed else None,
+        card_source=fixed.source if fixed else "",
+        is_resumed=run.resumed is not None or (options.eval and own is not None),
+        keeps_made_split=bool(is_fixed and own and own.made_a_split and not (options.hold_out or options.val_data)),
+    )
+    splits = open_splits(options, purpose)
+    if splits.masks:
+        splits.masks.refuse_problems()
+    splits = _with_account_shown(splits, purpose.needs_labels)
+
     run.entries["data"] = held_out.record_of(options)
-    if is_other_data and origin:
+    if purpose.scoring and origin:
         held_out.warn_of_training_images(splits.held_out, origin)
-    elif is_other_data and weights:
+    elif purpose.scoring and weights:
         misc.say(f"{weights.source} does not say what it was trained on: leave any such images out of --data_path")
-    elif not is_other_data and needs_split(splits, options):
+    elif not purpose.scoring and held_out.needs_split(splits, options):
         made = held_out.make_split(splits, options, origin, limit)
         splits = replace(splits, train=made.train, val=made.val)
         run.files[LIST] = "".join(f"{line}\n" for line in made.listed)
@@ -64,16 +73,34 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
     return with_statistics(splits, options, weights, is_fixed)
 
 
-def _with_masks(options: Any, channels: int | None, scoring: bool, deep: bool | None, fixed: Weights | None) -> Splits:
-    stored = (fixed.card, fixed.source) if fixed and fixed.card.task == TASK else None
-    find = partial(
-        find_masked, options, options.ignore_index, channels, scoring=scoring, full_precision=deep, fixed=stored
-    )
-    has_dataset = is_given(options.data_path) or is_given(options.val_data)  # which every rank has
-    splits = find() if has_dataset else misc.on_master(find)
-    assert splits.masks is not None
-    refuse_problems(splits.masks)
-    return splits
+def open_for_generator(run: Run) -> Splits:
+    """No split is made unasked. Where the data has classes, a new run takes the images that have one."""
+    options, classes = run.options, tuple(run.resumed["class_names"]) if run.resumed else None
+    card = ModelCard(class_names=classes) if classes else None
+    splits = open_splits(options, Purpose(channels=options.in_chans, card=card, is_resumed=run.resumed is not None))
+    if classes == ():
+        splits = replace(splits.map(lambda images: replace(images, labels=None)), class_names=())
+    splits = _with_account_shown(splits, only_labelled=True)
+    train = held_out.make_split(splits, options, None, None).train if options.hold_out else splits.train
+    return replace(ready_splits(replace(splits, train=train, val=None), options, options.seed), val=splits.val)
+
+
+def show(account: Account) -> None:
+    for line in account.lines():
+        misc.say(printable(line))
+    for note in account.notes:
+        misc.warn(printable(note))
+
+
+def _with_account_shown(splits: Splits, only_labelled: bool) -> Splits:
+    show(splits.account)
+    if not (only_labelled and splits.account.unlabelled):
+        return splits
+    labelled = splits.only_labelled()
+    left = sum(map(len, {labelled.train, labelled.val or labelled.train}))
+    if left < sum(map(len, {splits.train, splits.val or splits.train})):
+        misc.say(f"unlabelled: {splits.account.unlabelled:,} image(s) are left out, which leaves {left:,}")
+    return labelled
 
 
 def _origin(run: Run, weights: Weights | None, labelled: bool) -> Origin | None:
@@ -86,7 +113,7 @@ def _origin(run: Run, weights: Weights | None, labelled: bool) -> Origin | None:
     if is_new and not (has_learnt_labels if labelled else content["recipe"] == run.recipe):
         return None
     source = weights.source if weights and run.resumed is None else str(run.resume_from)
-    record = content.get("data")
+    record = content["data"]
     listed = misc.on_master(lambda: list_beside(source))
     return Origin(source, saved_options(content), record, held_out.if_recorded(listed, record), is_new)
 
@@ -95,12 +122,10 @@ def list_beside(source: str) -> list[str] | None:
     if (file := file_beside(source, LIST)) is None:
         return None
     with reading(file):
-        return [line.rstrip("\r") for line in file.read_text().removeprefix("\ufeff").split("\n") if line.strip()]
+        return [line.rstrip("\r") for line in read_text(file).removeprefix("\ufeff").split("\n") if line.strip()]
 
 
 def _read_as_before(options: RunOptions, origin: Origin) -> RunOptions:
     options_class: type = type(options)
     unset = [name for name in _HOW_IT_IS_READ if getattr(options, name) == specs(options_class)[name].default]
-    options = replace(options, **{name: origin.options[name] for name in unset if name in origin.options})
-    continue_as_begun(options, origin.options)
-    return options
+    return replace(options, **{name: origin.options[name] for name in unset})

@@ -1,15 +1,14 @@
 """Which task a run has, and its images with that task's targets as their labels."""
 
-import copy
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from data_pipeline.classes import in_class_order
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.raw_labels import RawLabels
-from data_pipeline.splits import require_classes
+from data_pipeline.labels.classes import require_same_classes
+from data_pipeline.labels.values import NO_CLASS, class_name
 from models.formats.weights import Weights
 from models.segmenter import SegmenterConfig
 from training.tasks import TASKS, task_of
@@ -32,15 +31,15 @@ def with_targets(splits: Splits, name: str, fixed: Weights | None, may_lack: boo
     """Only a new run fits its task. `may_lack` lets the data have fewer classes than the `fixed` weights."""
     stored = fixed if fixed and fixed.card.class_names else None
     task = task_of(stored) if stored else TASKS[name]()
-    if task.reads_classes:
+    if task.label_kind == "classes":
         if stored and splits.class_names:
             splits = in_class_order(splits, task.names, stored.source, may_lack)
         require_classes(splits)
         return replace(splits, task=name, fitted=task.fitted)
-    if splits.train.labels is None or splits.held_out.labels is None:
+    if (raw := splits.raw_labels) is None:
         raise UsageError(f"--task {name} needs labels, and {splits.description} has none. Is --label_column needed?")
     if not stored:
-        task.fit(_raw_labels(splits, splits.train))
+        task.fit(raw.take(splits.train.entries))
         if not task.names or len(set(task.names)) < len(task.names):
             raise UsageError(f"--task {name} needs a name of its own for each output, and has {list(task.names[:20])}")
     try:
@@ -51,17 +50,31 @@ def with_targets(splits: Splits, name: str, fixed: Weights | None, may_lack: boo
         ) from None
 
     def relabelled(images: ImageSet) -> ImageSet:
-        targets, images = np.asarray(task.targets(_raw_labels(splits, images))), copy.copy(images)
+        targets = np.asarray(task.targets(raw.take(images.entries)))
         if targets.shape[:1] != (len(images),):
             raise UsageError(f'the task "{name}" made targets of shape {targets.shape} for {len(images):,} images')
-        images.labels = targets
-        return images
+        return replace(images, labels=targets)
 
-    train = relabelled(splits.train)
-    val = train if splits.val is splits.train else relabelled(splits.held_out)
-    return replace(splits, train=train, val=val, class_names=task.names, raw_labels=None, task=name, fitted=task.fitted)
+    return replace(splits.map(relabelled), class_names=task.names, raw_labels=None, task=name, fitted=task.fitted)
 
 
-def _raw_labels(splits: Splits, images: ImageSet) -> RawLabels:
-    assert splits.raw_labels is not None and images.labels is not None
-    return splits.raw_labels.take(images.labels)
+def require_classes(splits: Splits) -> None:
+    if splits.train.labels is None or len(splits.class_names) < 2:
+        found = f'only "{splits.class_names[0]}"' if splits.class_names else "no labels"
+        raise UsageError(f"a classifier needs two classes or more, and {splits.description} has {found}")
+
+
+def in_class_order(splits: Splits, expected: Sequence[str], source: str, may_lack: bool) -> Splits:
+    """`splits` with labels that count in `expected`, the classes of `source`."""
+    if splits.class_names == tuple(expected):
+        return splits
+    places = {class_name(name): place for place, name in enumerate(expected)}
+    found = list(map(class_name, splits.class_names))
+    if not set(found) <= places.keys() or (len(found) < len(expected) and not may_lack):
+        require_same_classes(found, list(places), source)
+    translation = np.array([*(places[name] for name in found), NO_CLASS])
+
+    def relabelled(images: ImageSet) -> ImageSet:
+        return replace(images, labels=None if images.labels is None else translation[images.labels])
+
+    return replace(splits.map(relabelled), class_names=tuple(expected))

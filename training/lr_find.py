@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from data_pipeline.loaders import TrainLoader
+from data_pipeline.loading.loaders import TrainLoader
 from engine_pretrain import Monitor, train_steps
 from evaluation.plots import plot_lr_range
 from training.run import Run

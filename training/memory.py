@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol, runtime_checkable
 
 from torch import nn
 
-from data_pipeline.mixing import MixingOptions
+from data_pipeline.augmentation.mixing import MixingOptions
 from training.batching import Batches, plan_batches
 from training.options import RunOptions
 from util.errors import RunError, UsageError

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.image_set import Splits
-from data_pipeline.sources.labels import some
-from evaluation.lettering import printable
+from data_pipeline.labels.values import NO_CLASS
+from data_pipeline.names import some
 from training.batching import Batches
 from util import misc
+from util.text import printable
 
 _LISTED_CLASSES = 20
 _NO_CLASS = re.compile(
@@ -29,7 +30,7 @@ def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, prec
     name, millions = type(model).__name__.removeprefix("FSDP"), sum(p.numel() for p in model.parameters()) / 1e6
     return (
         f"devices: {misc.backend().describe()}, {precision}\n"
-        f"data: {splits.description}, {counts}{classes}\n"
+        f"data: {printable(splits.description)}, {counts}{classes}\n"
         f"{labels_line(splits)}"
         f"model: {name}, {millions:.2f} M parameters, images of {'×'.join(map(str, shape))}\n"
         f"batch: {batches}\n"
@@ -38,33 +39,31 @@ def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, prec
 
 
 def labels_line(splits: Splits) -> str:
-    if not splits.class_names or splits.train.labels is None:
+    if not splits.class_names or (labels := splits.train.labels) is None:
         return ""
     if not splits.has_classes:
         names = list(map(printable, splits.class_names))
-        if (labels := splits.train.labels).dtype == bool and labels.shape[1:] == (len(names),):
+        if labels.dtype == bool and labels.shape[1:] == (len(names),):
             names = [f"{name} {count:,}" for name, count in zip(names, labels.sum(axis=0), strict=True)]
-        return f"{splits.task}, from {splits.label_source or splits.description}: {some(names, _LISTED_CLASSES)}\n"
-    counts = np.bincount(splits.train.labels, minlength=len(splits.class_names))
+        source = printable(splits.label_source or splits.description)
+        return f"{splits.task}, from {source}: {some(names, _LISTED_CLASSES)}\n"
+    counts = np.bincount(labels[labels != NO_CLASS], minlength=len(splits.class_names))
     listed = ", ".join(
         f"{printable(name)} {count:,}"
         for name, count in zip(splits.class_names[:_LISTED_CLASSES], counts, strict=False)
     )
     if len(rest := counts[_LISTED_CLASSES:]):
         listed += f", and {len(rest):,} more of {rest.min():,} to {rest.max():,} images"
-    source = f", from {splits.label_source}" if splits.label_source else ""
+    source = f", from {printable(splits.label_source)}" if splits.label_source else ""
     return f"classes{source}: {listed}\n"
 
 
 def warn_of_unlabelled_classes(splits: Splits) -> None:
     for name in splits.class_names:
         words = re.findall(r"[a-z]+", name.casefold())
-        if (
-            name.strip() in ("-1", "?")
-            or _NO_CLASS.fullmatch("".join(words))
-            or any(w.startswith("unlabel") for w in words)
-        ):
+        is_sign = name == "-1" and {*splits.class_names} == {"-1", "1"}
+        if (name.strip() in ("-1", "?") and not is_sign) or _NO_CLASS.fullmatch("".join(words)):
             misc.warn(
                 f'"{printable(name)}" is trained on and scored as a class like any other. '
-                "If those images have no label, move them out of the data, and pretrain on them"
+                "If those images have no label, leave it blank, or call it unlabelled"
             )

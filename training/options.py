@@ -28,7 +28,7 @@ class RunningOptions:
     eval: bool = option(False, "score the weights, write results.json, and train nothing", runtime=True)
     eval_interval: int = option(1, "evaluate every N epochs, and after the last", low=1, aliases=("val_interval",))
     eval_steps: int | None = option(None, "also evaluate every N steps", low=1, aliases=("val_steps", "test_every"))
-    best_metric: str | None = option(None, "the figure that picks checkpoint-best.pth; unset: the recipe's own")
+    best_metric: str | None = option(None, "the metric that picks checkpoint-best.pth; unset: the recipe's own")
     patience: int | None = option(None, "stop after N evaluations without a new best, on the best weights", low=1)
     max_steps: int | None = option(None, "save and stop after this step; the schedule stays", low=1, runtime=True)
     max_hours: float | None = option(None, "save and stop after this long", above=0, runtime=True)

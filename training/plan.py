@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
-from data_pipeline.batches import Collate, images_and_labels
 from data_pipeline.image_set import ImageSet
-from data_pipeline.loaders import EvalLoader, TrainLoader
+from data_pipeline.loading.batches import Collate, images_and_labels
+from data_pipeline.loading.loaders import EvalLoader, TrainLoader
 from data_pipeline.views import View
 from engine_pretrain import train_steps
 from models.protocols import Losses

@@ -115,7 +115,7 @@ def optional_picture(name: str) -> Iterator[None]:
 
 
 def provenance() -> dict[str, Any]:
-    """What a run's figures were computed on."""
+    """What a run's metrics were computed on."""
     versions = {"python": platform.python_version()}
     for package in ("vision-recipes", "torch", "torchvision", "torch_xla", "timm"):
         with suppress(metadata.PackageNotFoundError):

@@ -7,7 +7,7 @@ from typing import Any
 
 from upath import UPath
 
-from data_pipeline.loaders import TrainLoader
+from data_pipeline.loading.loaders import TrainLoader
 from models.errors import ModelError
 from models.formats.files import locate, verify
 from models.formats.remote import as_path, is_url

@@ -13,9 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 import models
-from data_pipeline.held_out import fingerprint
 from data_pipeline.image_set import Splits
-from data_pipeline.loaders import TrainLoader
+from data_pipeline.loading.loaders import TrainLoader
+from data_pipeline.splits.held_out import fingerprint
 from engine_pretrain import Monitor
 from evaluation.metric import Metric
 from training.attempt import Attempt

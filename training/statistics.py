@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.normalisation import Statistics, measure_statistics, misfit, normalised_if_deep, warn_of_misfit
+from data_pipeline.normalisation import Statistics, measure_statistics, misfit, normalised_if_float, warn_of_misfit
 from models.card import IMAGENET_MEAN, IMAGENET_STD, ModelCard
 from models.formats.weights import Weights
 from training.options import RunOptions
@@ -41,34 +41,37 @@ def with_statistics(splits: Splits, options: RunOptions, weights: Weights | None
     if weights and (needed := weights.config.in_chans) != splits.train.channels:
         raise UsageError(f"the options contradict {weights.source}: in_chans is {needed} there, not {options.in_chans}")
     card = choose_card(options, splits.train, weights, is_fixed)
-    train = normalised_if_deep(splits.train, card.mean, card.std)
-    val = None if splits.val is None else normalised_if_deep(splits.val, card.mean, card.std)
+    train = normalised_if_float(splits.train, card.mean, card.std)
+    val = None if splits.val is None else normalised_if_float(splits.val, card.mean, card.std)
     return replace(splits, train=train, val=val, card=card, stored_val=splits.val)
 
 
 def choose_card(options: StatisticsOptions, images: ImageSet, weights: Weights | None, is_fixed: bool) -> ModelCard:
-    given, is_deep = _given(options, images.channels), images.is_deep
+    given, is_high_bit_depth = _given(options, images.channels), images.is_high_bit_depth
     if weights is None:
         if given is None:
-            is_photographs = images.channels == 3 and not is_deep
+            is_photographs = images.channels == 3 and not is_high_bit_depth
             return ModelCard(
-                *((IMAGENET_MEAN, IMAGENET_STD) if is_photographs else _measured(images)), full_precision=is_deep
+                *((IMAGENET_MEAN, IMAGENET_STD) if is_photographs else _measured(images)),
+                full_precision=is_high_bit_depth,
             )
-        card, source = ModelCard(*given, full_precision=is_deep), "--mean and --std"
+        card, source = ModelCard(*given, full_precision=is_high_bit_depth), "--mean and --std"
     else:
         card, source = weights.card, weights.source
-        may_change = not is_fixed and (is_deep or card.full_precision)  # bytes have one scale, and floats have any
+        may_change = not is_fixed and (
+            is_high_bit_depth or card.full_precision
+        )  # bytes have one scale, and floats have any
         if given and given != (card.mean, card.std) and not may_change:
             raise UsageError(f"--mean and --std contradict {weights.source}, which has {card.mean} and {card.std}")
         if given:
             card, source = replace(card, mean=given[0], std=given[1]), "--mean and --std"
-        elif may_change and is_deep != card.full_precision:
+        elif may_change and is_high_bit_depth != card.full_precision:
             mean, std = measured = _measured(images)
             if misfit(measured, card.mean, card.std) > GOOD_FIT:
                 misc.say(f"statistics: measured anew, since those of {source} are for values on another scale")
                 card = replace(card, mean=mean, std=std)
-        card = replace(card, full_precision=card.full_precision if is_fixed else is_deep)
-    if is_deep or card.full_precision:
+        card = replace(card, full_precision=card.full_precision if is_fixed else is_high_bit_depth)
+    if is_high_bit_depth or card.full_precision:
         misc.on_master(lambda: warn_of_misfit(images, card.mean, card.std, source))
     return card
 

@@ -14,6 +14,8 @@ _EXIT_SECONDS = 15
 
 
 def exit_with(main: Callable[[], object]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr has it, so that an ASCII terminal ends no run
     with ignoring_closed_output():
         try:
             main()

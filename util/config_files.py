@@ -10,7 +10,6 @@ from models.errors import ModelError
 from models.formats.remote import as_path
 from models.migration import migrate_config
 from util.errors import UsageError, did_you_mean
-from util.storage import file_beside as file_beside  # TRANSITIONAL
 from util.storage import is_file, read_start, reading
 from util.text import decode
 
@@ -38,9 +37,11 @@ def _places(name: str, beside: UPath, family: str) -> list[UPath]:
     if as_path(name).protocol:
         return [as_path(name)]
     portable = Path(name.replace("\\", "/")).expanduser()
-    own = as_path(portable) if portable.is_absolute() else beside / portable.as_posix()
+    own = as_path(portable) if portable.is_absolute() else beside
+    for part in () if portable.is_absolute() else portable.parts:
+        own = own.parent if own.protocol and part == ".." else own / part  # buckets have no `..`
     shipped = [SHIPPED.parent / portable, SHIPPED / portable, SHIPPED / family / portable]
-    return [own.resolve() if own.protocol else own, *map(as_path, shipped)]  # buckets have no `..`
+    return [own, *map(as_path, shipped)]
 
 
 def read_mapping(path: str | Path | UPath, *, aliases: bool = True) -> dict[str, Any]:

@@ -17,7 +17,6 @@ import torch.distributed as dist
 
 from util import cluster, misc, ranks
 from util.cli import ignoring_closed_output, report
-from util.cluster import usable_cores as usable_cores
 from util.errors import Interrupted, RunError, UsageError
 from util.heartbeat import Heartbeat, LostPeer
 from util.options import PythonCall, option

@@ -8,10 +8,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 from upath import UPath
-from upath.extensions import ProxyUPath
 
 from models.formats.remote import as_path, is_url
 from util.errors import RunError, UsageError
@@ -118,17 +116,3 @@ def _as_usage_error(failure: str) -> Iterator[None]:
         if hasattr(error, "exit_status"):
             raise
         raise UsageError(f"{failure}: {str(error) or type(error).__name__}") from None
-
-
-class _Location(ProxyUPath):  # TRANSITIONAL: delete from here on
-    def __init__(self, source: object) -> None:
-        super().__init__(as_path(source))
-
-    is_remote = property(lambda self: bool(self.protocol))
-    url = property(str)
-
-    def upload(self, source: Path) -> None:
-        publish(source, as_path(self))
-
-
-Location: Any = _Location

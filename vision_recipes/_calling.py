@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch.utils.data import Dataset
 
-from data_pipeline.sources.dataset_items import given_data
+from data_pipeline.readers.datasets import given_data
 from util.errors import UsageError
 from util.given_data import GivenData
 from util.options import OnEpoch, PythonCall, Spec, specs

@@ -223,7 +223,7 @@ def check_data(
 ) -> dict[str, Any]:
     """Reads every image, and reports classes, counts, sizes, channel statistics and problems."""
     with calling(options, data_path=data, val_data=val_data) as given:
-        return _check_data.main([given])
+        return _check_data.run(build_options(_check_data.CheckDataOptions, given))
 
 
 @takes(_sweep.SweepOptions)

@@ -60,26 +60,30 @@ class _Device(TypedDict, total=False):
     local_rank: int | None
 
 
-class _IgnoreExif(TypedDict, total=False):
-    ignore_exif: bool
-
-
-class _PathColumn(TypedDict, total=False):
+class _Images(TypedDict, total=False):
+    images: Text | None
     path_column: Text | None
     encoding: Text | None
     num_workers: int | None
     pin_mem: bool
 
 
+class _IgnoreExif(TypedDict, total=False):
+    ignore_exif: bool
+
+
 class _Dataset(TypedDict, total=False):
     dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10"]
 
 
-class _Mirror(TypedDict, total=False):
+class _Masks(TypedDict, total=False):
+    masks: Text | None
+    table: Text | None
     mirror: Text | None
     in_chans: int | None
     label_column: Text | None
     label_key: Text | None
+    blank: Literal["missing", "negative"] | None
     lenient_data: bool
     group_column: Text | None
 
@@ -231,7 +235,7 @@ class _Num(TypedDict, total=False):
     num: int
 
 
-class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _ProbeInterval, _MinCrop, _Flip, total=False):
+class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _ProbeInterval, _MinCrop, _Flip, total=False):
     decoder_embed_dim: int | None
     decoder_depth: int | None
     decoder_downsampling: int | None
@@ -249,18 +253,18 @@ class Pretrain(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _M
     use_byol_crop: bool
 
 
-class Finetune(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LayerDecay, total=False):
+class Finetune(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LayerDecay, total=False):
     min_epoch_images: int
     min_augmented_images: int
 
 
-class Linprobe(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _GlobalPool, _DropPath, _Task, _CacheFeatures, total=False):
+class Linprobe(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _GlobalPool, _DropPath, _Task, _CacheFeatures, total=False):
     probe: Literal["linear", "attentive", "knn"] | None
     knn_neighbours: int
     knn_temperature: float
 
 
-class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Init, _ProbeInterval, _MinCrop, _Flip, _DropPath, _CacheFeatures, total=False):
+class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Init, _ProbeInterval, _MinCrop, _Flip, _DropPath, _CacheFeatures, total=False):
     teacher: Text | None
     teacher_input_size: int | Sequence[int] | None
     teacher_min_side: int | None
@@ -268,7 +272,7 @@ class Distill(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mi
     teacher_num_heads: int | None
 
 
-class Segment(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Flip, _Finetune, _DropPath, _LayerDecay, _IgnoreIndex, total=False):
+class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Flip, _Finetune, _DropPath, _LayerDecay, _IgnoreIndex, total=False):
     freeze_backbone: bool
     backbone_lr_scale: float
     backbone_muon: bool
@@ -280,7 +284,7 @@ class Segment(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mi
     color_jitter: float
 
 
-class Cifar(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, total=False):
+class Cifar(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, total=False):
     widths: int | Sequence[int] | None
     shift: int
     padding: Literal["zeros", "reflect"]
@@ -291,7 +295,7 @@ class Cifar(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirr
     head_lr: float
 
 
-class Biggan(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Mirror, _ValShare, _Seed, _OutputDir, _Init, _ExtractorWeights, total=False):
+class Biggan(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Masks, _ValShare, _Seed, _OutputDir, _Init, _ExtractorWeights, total=False):
     dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10", "C10", "C100", "I32", "I64", "I128", "I256", "I32_hdf5", "I64_hdf5", "I128_hdf5", "I256_hdf5"]
     experiment_name: Text | None
     name_suffix: Text | None
@@ -380,15 +384,15 @@ class Biggan(_Config, _Plugin, _Device, _IgnoreExif, _PathColumn, _Mirror, _ValS
     no_fid: bool
 
 
-class Embed(_Plugin, _Device, _IgnoreExif, _PathColumn, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
+class Embed(_Plugin, _Device, _Images, _IgnoreExif, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
     pass
 
 
-class Predict(_Plugin, _Device, _IgnoreExif, _PathColumn, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
+class Predict(_Plugin, _Device, _Images, _IgnoreExif, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
     overlays: bool
 
 
-class Visualize(_Plugin, _Device, _IgnoreExif, _PathColumn, _Seed, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Output, _Weights, _BatchSize, _Num, total=False):
+class Visualize(_Plugin, _Device, _Images, _IgnoreExif, _Seed, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Output, _Weights, _BatchSize, _Num, total=False):
     pass
 
 
@@ -411,7 +415,8 @@ class Fid(_Plugin, _Device, _IgnoreExif, _Seed, _ExtractorWeights, _BatchSize, t
     size: int | None
 
 
-class CheckData(_Plugin, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _Task, _IgnoreIndex, _Output, total=False):
+class CheckData(_Plugin, _Images, _IgnoreExif, _Dataset, _Masks, _Task, _IgnoreIndex, _Output, total=False):
+    manifest: Text | None
     strict: bool
 
 
@@ -423,7 +428,7 @@ class Compare(_Output, total=False):
     pass
 
 
-class Baselines(_Plugin, _Device, _IgnoreExif, _PathColumn, _Dataset, _Mirror, _ValShare, _OutputDir, total=False):
+class Baselines(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _OutputDir, total=False):
     train_images: int | Sequence[int] | None
     checkpoint: Text | Sequence[Text] | None
     seeds: int | Sequence[int] | None

@@ -7,12 +7,15 @@ import sys
 
 import numpy as np
 
-from data_pipeline.sources import balanced_indices, open_source
-from data_pipeline.sources.named import SAMPLE
+from data_pipeline.opening import open_here
+from data_pipeline.options import SourceOptions
+from data_pipeline.purpose import Purpose
+from data_pipeline.readers.named import SAMPLE
+from data_pipeline.splits.selection import balanced_indices
 
 
 def main(folder: str) -> None:
-    whole = open_source("fashion_mnist", folder)
+    whole = open_here(SourceOptions(dataset="fashion_mnist", data_path=folder), Purpose("classes"))
     arrays: dict = {"class_names": np.array(whole.class_names)}
     for split, images, count in (("train", whole.train, 10_000), ("test", whole.val, 2_000)):
         assert images is not None and images.labels is not None

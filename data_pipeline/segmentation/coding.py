@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from data_pipeline.names import some
 from data_pipeline.segmentation.legend import Legend
 from data_pipeline.segmentation.stored import MAX_CLASSES, WHITE, Colour, Shade
-from data_pipeline.sources.labels import some
 from util.errors import UsageError
 
 UNLABELLED = -1
@@ -20,6 +20,7 @@ class Coding:
     ignore_index: int | None = None
     by_colour: bool = False
     is_two_level: bool = False  # black is class 0, and white class 1
+    ignores_value: bool = False  # by colour, `ignore_index` is a grey level that masks hold, and not a class's number
 
     @cached_property
     def _numbers(self) -> dict[Colour | None, int]:
@@ -28,7 +29,10 @@ class Coding:
     def class_of(self, shade: Shade) -> int | None:
         """A class number, or `UNLABELLED`, or None for a value that is neither."""
         number = self._numbers.get(shade.colour) if self.by_colour else shade.number
-        if self.ignore_index is not None and (shade.number if number is None else number) == self.ignore_index:
+        if (
+            self.ignore_index is not None
+            and (shade.number if number is None or self.ignores_value else number) == self.ignore_index
+        ):
             return UNLABELLED
         if self.is_two_level and _is_white(shade):
             return 1
@@ -48,7 +52,8 @@ class Coding:
 
     def fitted(self) -> dict[str, Any]:
         """What a checkpoint keeps, beside the names."""
-        return {"ignore_index": self.ignore_index, "colours": [each and list(each) for each in self.legend.colours]}
+        colours = [each and list(each) for each in self.legend.colours]
+        return {"ignore_index": self.ignore_index, "ignores_value": self.ignores_value, "colours": colours}
 
 
 def stored_legend(names: tuple[str, ...], fitted: dict[str, Any], source: str) -> Legend:
@@ -56,13 +61,21 @@ def stored_legend(names: tuple[str, ...], fitted: dict[str, Any], source: str) -
 
 
 def choose_coding(
-    masks: dict[frozenset[Shade], str], legend: Legend | None, ignore_index: int | None, lenient: bool
+    masks: dict[frozenset[Shade], str],
+    legend: Legend | None,
+    ignore_index: int | None,
+    lenient: bool,
+    ignores_value: bool,
 ) -> Coding:
     """`masks` has each combination of shades that a mask holds, with the name of one such mask."""
     shades = frozenset().union(*masks)
     if legend and _are_colours(shades, legend, ignore_index):
         is_voc = any(s.is_index and s.number == _USUAL_IGNORE_INDEX and s.colour not in legend.colours for s in shades)
-        return Coding(legend, _USUAL_IGNORE_INDEX if ignore_index is None and is_voc else ignore_index, by_colour=True)
+        greys = {shade.number for shade in shades if not shade.is_index} - {None}
+        is_a_line = ignore_index in range(len(legend.names)) and (ignore_index,) * 3 in legend.colours
+        ignores_value = ignores_value or (ignore_index in greys and not is_a_line)
+        ignore_index = _USUAL_IGNORE_INDEX if ignore_index is None and is_voc else ignore_index
+        return Coding(legend, ignore_index, by_colour=True, ignores_value=ignores_value)
     if not lenient:
         _refuse_shuffled_palettes(masks)
     labelled = [shade for shade in shades if shade.number not in (None, ignore_index)]
@@ -75,8 +88,14 @@ def choose_coding(
     classes = len(legend.names) if legend else max(numbers, default=0)
     if ignore_index is None and _USUAL_IGNORE_INDEX in numbers and classes <= _USUAL_IGNORE_INDEX:
         numbers.remove(ignore_index := _USUAL_IGNORE_INDEX)
-    is_coloured = any(shade.number is None for shade in shades)  # which is refused by file
-    return Coding(legend or _numbered(numbers, lenient or is_coloured), ignore_index)
+        is_coloured = any(shade.number is None for shade in shades)  # which is refused by file
+        if not (legend or lenient or is_coloured) and max(numbers, default=0) >= 16 * len(numbers) > 0:
+            raise UsageError(
+                f"the masks hold {some(sorted(numbers), 12)} and 255, which look like grey levels. If so, list them "
+                'in classes.txt as "name V V V". If 255 marks unlabelled pixels, give --ignore_index 255'
+            )
+    highest = max((number for number in numbers if 0 <= number < MAX_CLASSES), default=0)
+    return Coding(legend or Legend(tuple(map(str, range(highest + 1)))), ignore_index)
 
 
 def _is_white(shade: Shade) -> bool:
@@ -115,13 +134,3 @@ def _refuse_two_whites(masks: dict[frozenset[Shade], str]) -> None:
             f"{by_numbers[frozenset({1})]} holds 1, and {by_numbers[frozenset({255})]} holds 255. If both are "
             "the second class, save them alike. If 255 marks unlabelled pixels, give --ignore_index 255"
         )
-
-
-def _numbered(numbers: set[int], may_have_gaps: bool) -> Legend:
-    classes = sorted(number for number in numbers if 0 <= number < MAX_CLASSES) or [0]
-    if classes[-1] >= 4 * len(classes) and not may_have_gaps:
-        raise UsageError(
-            f"the masks hold {some(classes, 12)}, which are not class numbers from 0. If they are grey levels, "
-            f'list them in classes.txt as "name V V V". If {classes[-1]} is unlabelled, give it as --ignore_index'
-        )
-    return Legend(tuple(map(str, range(classes[-1] + 1))))

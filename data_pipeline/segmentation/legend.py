@@ -1,16 +1,25 @@
 """classes.txt: a line for each class, with its name and perhaps its number or its colour."""
 
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from data_pipeline import arrow
+from data_pipeline.labels.values import class_name
+from data_pipeline.manifest import Listing
+from data_pipeline.names import split_named, words
 from data_pipeline.segmentation.stored import MAX_CLASSES, Colour
-from data_pipeline.sources.labels import class_name, words
 from util.errors import UsageError
 from util.text import decode
 
+_FILES = ("classes.txt", "_classes.csv")  # the second is Roboflow's
 _MAX_BYTES = 1 << 20
+_MAX_FOLDERS = 32  # of masks, in and above which the file is looked for
 _GAP = r"""[\s,;:|=()\[\]"']"""
 _RGB = rf"(?P<colour>\d+{_GAP}+\d+{_GAP}+\d+|#[\da-fA-F]{{6}})"
 _FORMS = [
@@ -24,7 +33,7 @@ _FORMS = [
     )
 ]
 _HEADINGS = {
-    *("name", "names", "class", "classes", "label", "labels", "id", "index", "value"),
+    *("name", "names", "class", "classes", "label", "labels", "id", "index", "value", "pixel"),
     *("r", "g", "b", "rgb", "red", "green", "blue", "colour", "color"),
 }
 _TITLES = {"classes", "labels", "legend", "categories"}
@@ -48,12 +57,32 @@ class _Entry(NamedTuple):
     colour: Colour | None
 
 
-def find_legend(folders: list[Path], ignore_index: int | None) -> Legend | None:
-    """The one that these folders hold, in one copy or several."""
-    files = [
-        file for folder in dict.fromkeys(folders) for file in folder.iterdir() if file.name.lower() == "classes.txt"
+def legend_files(listings: Sequence[Listing]) -> list[Path]:
+    folders: dict[Path, Path] = {}
+    for folder in (folder for listing in listings for folder in _folders(listing)):
+        folders.setdefault(folder.resolve(), folder)
+    listed = ((folder, name) for folder in folders.values() for name in os.listdir(folder))  # noqa: PTH208 (for speed)
+    return [folder / name for folder, name in listed if name.lower() in _FILES]
+
+
+def _folders(listing: Listing) -> list[Path]:
+    """The data's own, and those from the masks' up to the one that holds the images too."""
+    masks = listing.manifest.column("mask").drop_null()
+    if listing.folder is None or not len(masks):
+        return []
+    few = arrow.path_list(masks.take(np.unique(np.linspace(0, len(masks) - 1, _MAX_FOLDERS).astype(int))))
+    top = Path(os.path.commonpath([os.path.abspath(path) for path in (*few, listing.manifest.describe(0))]))  # noqa: PTH100
+    above = [parent for path in few for parent in Path(path).absolute().parents if parent.is_relative_to(top)]
+    return [
+        listing.folder,
+        *above,
+        *(each.parent for each in (top, listing.folder.resolve()) if split_named(each.name)),
     ]
-    legends = [_read(file, ignore_index) for file in files]
+
+
+def find_legend(listings: Sequence[Listing], ignore_index: int | None) -> Legend | None:
+    """The one that the data has, in one copy or several."""
+    legends = [_read(file, ignore_index) for file in legend_files(listings)]
     for other in legends[1:]:
         if (other.names, other.colours) != (legends[0].names, legends[0].colours):
             raise UsageError(f"{legends[0].source} and {other.source} list different classes: keep one of them")

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
-from data_pipeline import photographs
-from data_pipeline.images import reading_stream
-from data_pipeline.scientific import read_raster
+from data_pipeline.decoding import photographs
+from data_pipeline.decoding.images import reading_stream
+from data_pipeline.decoding.scientific import read_raster
 
 MAX_CLASSES = 4096
 Colour = tuple[int, int, int]
 WHITE = (255, 255, 255)
+_NOISE = 48  # how far compression moves a level
+_FEW_VALUES = 16
 
 
 class Shade(NamedTuple):
@@ -72,16 +74,33 @@ def read_mask(file: str, ignore_exif: bool) -> StoredMask:
     with reading_stream(file) as stream:
         if not (raster := read_raster(stream, None, as_shown=False)):
             image, orientation = photographs.load(stream, None, ignore_exif)
-            _refuse_if_lossy(image, file)
-            if not photographs.is_deep_png(stream) or photographs.is_deep_grey(image):
+            if _is_lossy(image, file):
+                return StoredMask(_black_and_white(image), "bit", orientation=orientation)
+            if not photographs.is_high_bit_depth_png(stream) or photographs.is_high_bit_depth_grey(image):
                 return replace(mask_from(image), orientation=orientation)
-            raster = replace(photographs.deep_png(stream), orientation=orientation)
+            raster = replace(photographs.png_raster(stream), orientation=orientation)
         return replace(mask_from(raster.values), orientation=raster.orientation)
 
 
-def _refuse_if_lossy(image: Image.Image, file: str) -> None:
-    if image.format in ("JPEG", "MPO") or (image.format == "WEBP" and b"VP8L" not in Path(file).read_bytes()[:4096]):
-        raise OSError(f"it is a lossy {image.format}, which changes class numbers. Save masks as PNG")
+def _is_lossy(image: Image.Image, file: str) -> bool:
+    return image.format in ("JPEG", "MPO") or (image.format == "WEBP" and b"VP8L" not in Path(file).read_bytes()[:4096])
+
+
+def _black_and_white(image: Image.Image) -> np.ndarray:
+    """Compression leaves those two far apart, with other greys only along the edges."""
+    colour, grey = np.asarray(image.convert("RGB")), np.asarray(image.convert("L"))
+    is_between = Image.fromarray((grey >= _NOISE) & (grey <= 255 - _NOISE)).convert("L")
+    has_grey_area = is_between.filter(ImageFilter.MinFilter(5)).getbbox() is not None
+    if has_grey_area or np.ptp(colour, axis=2).max() >= _NOISE or 0 < grey.max() < 128:
+        raise OSError(f"it is a lossy {image.format}, which changes all but black and white. Save masks as PNG")
+    return (grey >= 128).astype(np.uint8)
+
+
+def looks_like_a_mask(file: Path) -> bool:
+    try:
+        return 1 < len(read_mask(str(file), ignore_exif=True).counts()) <= _FEW_VALUES
+    except OSError:
+        return False
 
 
 def mask_from(mask: Image.Image | np.ndarray) -> StoredMask:

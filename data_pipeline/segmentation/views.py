@@ -1,6 +1,5 @@
 """An image and its mask travel as one tensor, so that nothing can crop or turn one without the other."""
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,38 +12,34 @@ from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet
 from data_pipeline.segmentation.coding import UNLABELLED
 from data_pipeline.segmentation.masks import Masks
+from data_pipeline.stores.store import Store
 from data_pipeline.views import View
 from util.errors import UsageError
 
 
-class WithMaskPlane(ImageSet):
-    """Each image with its mask as a last plane, in which 0 is unlabelled, as padding is. Bytes widen to int16."""
-
+class _WithMaskPlane(Store):
     def __init__(self, images: ImageSet, masks: Masks) -> None:
         self._images, self._masks = images, masks
-        self.channels, self.labels, self.is_random = images.channels + 1, images.labels, images.is_random
-
-    def __len__(self) -> int:
-        return len(self._images)
-
-    def name(self, index: int) -> str:
-        return self._images.name(index)
+        self.channels, self.is_random = images.channels + 1, images.store.is_random
+        self.is_high_bit_depth = images.is_high_bit_depth
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self._images.is_deep else torch.int16
+        return torch.float32 if self.is_high_bit_depth else torch.int16
 
-    def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        assert self.labels is not None
-        image, mask = self._images.read(index), self._masks.read(int(self.labels[index]))
+    def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        image, mask = self._images.read(row), self._masks.read(int(self._images.entries[row]))
         if image.shape[1:] != mask.shape:
-            raise UsageError(f"{self.name(index)} and its mask no longer have one size")
+            raise UsageError(f"{self._images.name(row)} and its mask no longer have one size")
         return torch.cat([image.to(self.dtype), (mask[None] - UNLABELLED).to(self.dtype)])
 
-    def drawn(self, seed: int) -> "WithMaskPlane":
-        twin = copy.copy(self)
-        twin._images, twin._masks = self._images.drawn(seed), self._masks.drawn(seed)
-        return twin
+    def drawn(self, seed: int) -> "_WithMaskPlane":
+        return _WithMaskPlane(self._images.drawn(seed), self._masks.drawn(seed))
+
+
+def with_mask_plane(images: ImageSet, masks: Masks) -> ImageSet:
+    """Each image with its mask as a last plane, in which 0 is unlabelled, as padding is. Bytes widen to int16."""
+    return images.read_from(_WithMaskPlane(images, masks))
 
 
 def images_and_masks(planes: Tensor, labels: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:

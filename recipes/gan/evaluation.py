@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from data_pipeline.image_set import ImageSet, TensorImages
-from data_pipeline.loaders import EvalLoader
-from data_pipeline.splits import at_most
+from data_pipeline.image_set import ImageSet
+from data_pipeline.loading.loaders import EvalLoader
+from data_pipeline.loading.ready import at_most
 from data_pipeline.views import CentreView
 from evaluation.generation import (
     as_pixels,
@@ -161,7 +161,7 @@ class Evaluation:
 
         def samples(rows: np.ndarray) -> ImageSet:
             pixels = generate(self.G, z[rows], labels[rows], self._batch_size)
-            return TensorImages.numbered(pixels, None, "generated")
+            return ImageSet.from_tensor(pixels, None, "generated")
 
         try:
             record = self.scorer.record(count, samples)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from data_pipeline.image_set import Splits
-from data_pipeline.splits import native_size, require_same_classes
+from data_pipeline.labels.classes import require_same_classes
+from data_pipeline.loading.ready import native_size
 from models import ModelCard, load
 from models.biggan import BigGANConfig, from_architecture
 from models.build import field_names

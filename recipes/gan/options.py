@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from data_pipeline.diffaugment import POLICY
+from data_pipeline.augmentation.diffaugment import POLICY
 from models.biggan.config import LIMITS
 from recipes.gan.flags import OriginalFlags, translated
 from training.batching import Batches, plan_batches

@@ -41,7 +41,7 @@ def on_replicas(function, *arguments):
     meeting = threading.Barrier(REPLICAS, action=_restart_watchdog)
     for name in ("xla_rendezvous", "all_reduce", "all_gather"):
         setattr(xm, name, partial(_together, meeting, getattr(xm, name)))
-    xm.get_memory_info = lambda device=None: {"peak_bytes_used": 0}  # a CPU device keeps no such figures
+    xm.get_memory_info = lambda device=None: {"peak_bytes_used": 0}  # a CPU device keeps no such metrics
     return function(*arguments)
 
 

@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from data_pipeline.held_out import fingerprint, make_split
 from data_pipeline.image_set import Splits
-from data_pipeline.in_memory import SMALL_SIDE, in_memory
+from data_pipeline.loading.in_memory import SMALL_SIDE, in_memory
+from data_pipeline.loading.ready import at_most, native_size
+from data_pipeline.opening import open_splits
 from data_pipeline.options import DataOptions
-from data_pipeline.splits import at_most, find_splits, native_size, needs_split, require_classes
+from data_pipeline.purpose import Purpose
+from data_pipeline.splits.held_out import fingerprint, make_split, needs_split
 from evaluation.metric import Metric
 from models.formats.remote import as_path
 from tools.baselines.experiment import Experiment, duration
 from tools.baselines.lineage import Lineage, lineage_of, seen_by
 from tools.baselines.methods import Method, fastnet_schedule, folder_name
 from tools.baselines.report import report
+from training.labels import require_classes
 from training.tasks import TASKS
 from util.config import parse_options
 from util.config_files import find_config
@@ -41,7 +44,7 @@ class BaselinesOptions(DataOptions, DeviceOptions):
     seeds: tuple[int, ...] = option((0, 1, 2), "each chooses the labelled images, alike for all models", low=0)
     public: tuple[str, ...] = option(_PUBLIC, "public weights to probe beside them, or none")
     task: str = option("single", "the kind of label", registry=TASKS)
-    metric: str | None = option(None, "the figure that decides; unset: the task's first, such as acc1")
+    metric: str | None = option(None, "the metric that decides; unset: the task's first, such as acc1")
     pretraining_minutes: tuple[float, ...] = option((), "each checkpoint's, on this hardware; unset: its record", low=0)
     max_minutes: float = option(20.0, "the most that a run from scratch gets in place of pretraining", low=0)
     finetune_config: str = option("finetune/few_labels", "fine-tunes the checkpoints")
@@ -77,9 +80,9 @@ class BaselinesOptions(DataOptions, DeviceOptions):
 
 def _open(options: BaselinesOptions) -> tuple[Splits, list[str] | None]:
     """The splits that every run will find, and the list of a made one."""
-    has_classes = TASKS[options.task].reads_classes
-    splits = find_splits(options, options.in_chans, labels="needed" if has_classes else "raw", full_precision=None)
-    if has_classes:
+    kind = TASKS[options.task].label_kind
+    splits = open_splits(options, Purpose(kind, options.in_chans, full_precision=None)).only_labelled()
+    if kind == "classes":
         require_classes(splits)
     if not needs_split(splits, options):
         return splits, None

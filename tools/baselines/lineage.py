@@ -8,15 +8,14 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from data_pipeline.held_out import Origin, if_recorded, make_split
+from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet
-from data_pipeline.images import UnreadableImage
+from data_pipeline.loading.ready import few_training_images
+from data_pipeline.opening import open_here
 from data_pipeline.options import DataOptions
-from data_pipeline.sources import balanced_indices, open_source
-from data_pipeline.sources.selection import sample_indices
-from data_pipeline.splits import needs_split
+from data_pipeline.purpose import Purpose
+from data_pipeline.splits.held_out import Origin, if_recorded, make_split, needs_split
+from data_pipeline.splits.selection import sample_indices
 from models import ModelError
 from models.formats.remote import as_path
 from models.loading import open_source as open_checkpoint
@@ -85,9 +84,11 @@ def _stage(source: str, is_named: bool) -> Stage | None:
 
 def seen_by(stage: Stage, held_out: ImageSet, ours: DataOptions) -> tuple[int, bool]:
     """How many of `held_out` the run trained on, and whether every copy under another name would have been found."""
-    trained = _training_images(stage, held_out.channels, held_out.is_deep, ours)
-    names = {os.path.realpath(trained.name(index)) for index in range(len(trained))} if trained.is_encoded else set()
-    is_complete = len(trained) <= _MAX_COMPARED or not trained.is_encoded
+    trained = _training_images(stage, held_out.channels, held_out.is_high_bit_depth, ours)
+    names = (
+        {os.path.realpath(trained.name(index)) for index in range(len(trained))} if trained.store.is_encoded else set()
+    )
+    is_complete = len(trained) <= _MAX_COMPARED or not trained.store.is_encoded
     compared = range(len(trained)) if is_complete else sample_indices(len(trained), _MAX_COMPARED).tolist()
     pixels = set(_digests(trained, compared)) - {None}
     found = _digests(held_out, range(len(held_out)))
@@ -95,7 +96,7 @@ def seen_by(stage: Stage, held_out: ImageSet, ours: DataOptions) -> tuple[int, b
     return sum(seen), is_complete
 
 
-def _training_images(stage: Stage, channels: int, is_deep: bool, ours: DataOptions) -> ImageSet:
+def _training_images(stage: Stage, channels: int, is_high_bit_depth: bool, ours: DataOptions) -> ImageSet:
     """As the run chose them. Raises `UsageError` if its data is not there."""
     origin, saved = stage.origin, stage.origin.options
     options = DataOptions(**{name: saved[name] for name in specs(DataOptions)})
@@ -103,24 +104,15 @@ def _training_images(stage: Stage, channels: int, is_deep: bool, ours: DataOptio
         options = replace(options, data_path=ours.data_path)
     elif origin.record and origin.record["path"]:  # a relative path was relative to where the run was started
         options = replace(options, data_path=origin.record["path"])
-    splits = open_source(
-        options.dataset,
-        options.data_path or (None if options.dataset == "auto" else "data"),
-        channels=channels,
-        ignore_exif=ours.ignore_exif,
-        unlabelled=not stage.had_labels,
-        options=options,
-        labels="optional",
-        full_precision=is_deep,
-    )
+    purpose = Purpose("optional", channels, is_high_bit_depth, is_resumed=True, keeps_made_split=origin.made_a_split)
+    splits = open_here(replace(options, ignore_exif=ours.ignore_exif, val_data=None), purpose)
+    splits = splits.only_labelled() if stage.had_labels else splits
     images = splits.train
     if needs_split(splits, options) and not options.val_data and not origin.held_nothing_out(splits.val is not None):
         with redirect_stdout(io.StringIO()):
             images = make_split(splits, options, origin, None).train
     if options.train_images and saved.get("task") in (None, "single"):
-        labels = images.labels if splits.has_classes else np.zeros(len(images), dtype=np.int64)
-        assert labels is not None
-        images = images.subset(balanced_indices(labels, options.train_images, saved["seed"]))
+        images = few_training_images(replace(splits, train=images), options.train_images, saved["seed"])
     return images
 
 

@@ -61,11 +61,11 @@ def report(experiment: Experiment, metric: Metric) -> dict[str, Any]:
 def _scores(experiment: Experiment, method: Method, labels: int, metric: Metric, notes: list[str]) -> Scores:
     runs = {seed: experiment.result(method, labels, seed) for seed in experiment.seeds}
     for seed, run in runs.items():
-        if metric not in run.figures:
+        if metric not in run.metrics:
             notes.append(
                 f"{method.name} has no {metric} with {labels:,} labels and seed {seed}: {run.error or run.status}"
             )
-    runs = {seed: run for seed, run in runs.items() if metric in run.figures}
+    runs = {seed: run for seed, run in runs.items() if metric in run.metrics}
     seconds, caveat = _seconds(experiment, method, labels), method.caveat
     if pretrained := method.control_for:
         budget = _seconds(experiment, pretrained, labels)
@@ -75,7 +75,7 @@ def _scores(experiment: Experiment, method: Method, labels: int, metric: Metric,
             caveat = f"{method.name} had {duration(seconds)} against {duration(budget)}"
         elif experiment.other_hardware(pretrained):
             caveat = f"{pretrained.name} was pretrained on other hardware"
-    by_seed = {seed: run.figures[metric] for seed, run in runs.items()}
+    by_seed = {seed: run.metrics[metric] for seed, run in runs.items()}
     hits = {seed: _hits(run) for seed, run in runs.items()} if metric == "acc1" else {}
     return Scores(method.name, method.role, labels, by_seed, seconds, hits, caveat, method.saw_val_labels)
 

@@ -23,8 +23,8 @@ from util.storage import write_to, writing
 from util.text import printable
 
 # These come first, and then every other number that a run reports.
-FIGURES: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss", "miou")
-FIGURES += ("fid", "inception_score", "dinov2_distance", "pixel_distance", "steps", "images_per_second")
+METRICS: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss", "miou")
+METRICS += ("fid", "inception_score", "dinov2_distance", "pixel_distance", "steps", "images_per_second")
 _NOT_DRAWN = re.compile(r"epoch|partial|xla_compiles|(ema_)?(acc5|precision|recall)(_flips)?")
 Row = dict[str, Any]
 
@@ -41,29 +41,29 @@ def _with_results(runs: list[RunRecord]) -> list[RunRecord]:
     for run in runs:
         if not run.results:
             how = "it has not finished" if run.status == "unfinished" else f"it {run.status}"
-            print(printable(f"no figures, since {how}: {run.folder}" + (f": {run.error}" if run.error else "")))
+            print(printable(f"no metrics, since {how}: {run.folder}" + (f": {run.error}" if run.error else "")))
     if not any(run.results for run in runs):
         raise UsageError("none of these runs has finished")
     return [run for run in runs if run.results]
 
 
 def compare(paths: Sequence[str | UPath], picture: UPath) -> list[Row]:
-    """A row for each set of options. A figure `x` has its mean there, and `x_std` its sample deviation.
+    """A row for each set of options. A metric `x` has its mean there, and `x_std` its sample deviation.
 
     Runs without results have rows in the table, but not in what is returned.
     """
     runs = [read_run(folder) for folder in find_runs(paths)]
-    reported = dict.fromkeys(name for run in _with_results(runs) for name in run.figures)
+    reported = dict.fromkeys(name for run in _with_results(runs) for name in run.metrics)
     groups = pool(runs)
     differing = _differing(groups)
-    figures = [name for name in dict.fromkeys([*FIGURES, *reported]) if name in reported]
-    figures = [name for name in figures if name not in (*differing, "devices")]
-    rows = [_row(group, differing, figures) for group in groups]
+    metrics = [name for name in dict.fromkeys([*METRICS, *reported]) if name in reported]
+    metrics = [name for name in metrics if name not in (*differing, "devices")]
+    rows = [_row(group, differing, metrics) for group in groups]
 
     marks = ["status"] if any(row["status"] != "finished" for row in rows) else []
     counts = ["seeds", "runs"] if any(row["runs"] != row["seeds"] for row in rows) else ["seeds"]
     columns = {name: [_shown(name, row[name]) for row in rows] for name in (*differing, *marks, *counts)}
-    print_table(columns | {name: [_figure_cell(group, name) for group in groups] for name in figures})
+    print_table(columns | {name: [_metric_cell(group, name) for group in groups] for name in metrics})
     if "scored_on" in differing:
         print("rows that differ in scored_on were not scored on the same images, or did not record them")
 
@@ -97,19 +97,19 @@ def _setting(group: list[Member], name: str) -> Any:
     return f"{values[0][1]} and {len(values) - 1} more" if values[1:] else values[0][1]
 
 
-def _by_seed(group: list[Member], figure: str) -> list[float]:
+def _by_seed(group: list[Member], metric: str) -> list[float]:
     """A seed that was run twice counts once."""
     values = defaultdict(list)
     for member in group:
-        if (value := member.run.figures.get(figure)) is not None:
+        if (value := member.run.metrics.get(metric)) is not None:
             values[member.seed].append(value)
     return [statistics.fmean(repeats) for repeats in values.values()]
 
 
-def _row(group: list[Member], differing: list[str], figures: list[str]) -> Row:
+def _row(group: list[Member], differing: list[str], metrics: list[str]) -> Row:
     row = {name: _setting(group, name) for name in differing}
     row |= {"seeds": len({member.seed for member in group}), "runs": len(group), "status": group[0].run.status}
-    for name in figures:
+    for name in metrics:
         values = _by_seed(group, name)
         row[name] = statistics.fmean(values) if values else None
         row[f"{name}_std"] = statistics.stdev(values) if values[1:] else None
@@ -120,7 +120,7 @@ def _shown(name: str, value: object) -> str:
     return "-" if value is None else printable(str(value)[:12] if name == "scored_on" else str(value))
 
 
-def _figure_cell(group: list[Member], name: str) -> str:
+def _metric_cell(group: list[Member], name: str) -> str:
     if not (values := _by_seed(group, name)):
         return "-"
     mean, seeds = statistics.fmean(values), len({member.seed for member in group})

@@ -20,16 +20,16 @@ from util.errors import UsageError
 from util.storage import is_file, reading
 
 _WEIGHT_OPTIONS = ("finetune", "init", "checkpoint", "teacher")
-# A `runtime` option is about logging, saving or workers, and is ignored, unless it can move a figure as these can.
-_MOVE_FIGURES = {"eval", "lr_find", "on_nonfinite", "precision", "G_fp16", "D_fp16", "extractor_weights"}
-_MOVE_FIGURES |= {"device", "xla", "spmd", "tensor_parallel", "nproc", "fsdp", "compile", "device_augment"}
+# A `runtime` option is about logging, saving or workers, and is ignored, unless it can move a metric as these can.
+_MOVE_METRICS = {"eval", "lr_find", "on_nonfinite", "precision", "G_fp16", "D_fp16", "extractor_weights"}
+_MOVE_METRICS |= {"device", "xla", "spmd", "tensor_parallel", "nproc", "fsdp", "compile", "device_augment"}
 _MAX_ANCESTORS = 8
 
 
 @dataclass(frozen=True)
 class Member:
     run: RunRecord
-    settings: dict[str, Any]  # what decides the figures, as it is shown
+    settings: dict[str, Any]  # what decides the metrics, as it is shown
     identity: dict[str, str]  # the same, but equal for each seed's own pretraining
     seed: str
 
@@ -68,7 +68,7 @@ def _file_of(weights: object) -> str:
 def _settings(run: RunRecord) -> dict[str, Any]:
     declared = declared_options(run.recipe)
     runtime = {name for name, spec in declared.items() if spec.declared.runtime}
-    ignored = {"seed"} | (runtime - _MOVE_FIGURES - {run.results.get("stopped_by")})
+    ignored = {"seed"} | (runtime - _MOVE_METRICS - {run.results.get("stopped_by")})
     if not run.options.get("patience"):  # these then choose only what is logged and saved
         ignored |= {"eval_interval", "best_metric"}
     if run.options.get("eval"):  # a default such as its `epochs` says nothing of the weights that it scored

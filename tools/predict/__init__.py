@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from data_pipeline.loaders import EvalLoader
+from data_pipeline.loading.loaders import EvalLoader
 from evaluation.inference import centre_view, collect, normalised_for
 from models.segmenter import SegmenterConfig
 from tools.inputs import InferenceOptions

@@ -11,12 +11,12 @@ from PIL import ExifTags, Image, PngImagePlugin
 from torch import Tensor
 from upath import UPath
 
+from data_pipeline.decoding.images import SUFFIXES, upright
 from data_pipeline.image_set import ImageSet
-from data_pipeline.images import upright
-from data_pipeline.loaders import EvalLoader
+from data_pipeline.loading.loaders import EvalLoader
+from data_pipeline.readers.inventory import has_suffix
 from data_pipeline.segmentation.stored import stored_layout
 from data_pipeline.segmentation.views import WholeView
-from data_pipeline.sources.listed_files import is_image
 from evaluation.inference import left_out_by
 from evaluation.overlays import class_colours, overlay
 from evaluation.windows import segmented
@@ -39,7 +39,7 @@ def predict_masks(model: Any, images: ImageSet, options: InferenceOptions, overl
         raise UsageError("--overlays are files, and need an --output")
     if options.output:
         wanted = files + [f"{_OVERLAYS}/{file}" for file in files if overlays]
-        misc.on_master(lambda: _refuse_losses(folder, wanted, options.input))
+        misc.on_master(lambda: _refuse_losses(folder, wanted, str(options.input)))
     loader = EvalLoader(images, WholeView(model.config.input_size), options, batch_size=1)
     colours = class_colours(model.config.nb_classes, model.card.fitted.get("colours", ()))
 
@@ -54,7 +54,8 @@ def predict_masks(model: Any, images: ImageSet, options: InferenceOptions, overl
         results[index] = str(folder / files[index]) if files else numbers
         if files:
             name = images.name(index)
-            turn = stored_layout(name, options.ignore_exif)[1] if is_image(name) and os.path.isfile(name) else 1  # noqa: PTH113
+            is_file = has_suffix(name, SUFFIXES) and Path(name).is_file()
+            turn = stored_layout(name, options.ignore_exif)[1] if is_file else 1
             _save(Image.fromarray(upright(numbers, _UNDOING.get(turn, turn))[0].numpy()), folder / files[index], turn)
         if overlays:
             _save(overlay(image, classes, colours), folder / _OVERLAYS / files[index])
@@ -67,7 +68,10 @@ def predict_masks(model: Any, images: ImageSet, options: InferenceOptions, overl
 
 def _file_names(images: ImageSet) -> list[str]:
     """The images' stems. Where two have the same, all keep the folders that tell them apart."""
-    keys = [PurePosixPath(key if is_image(key) else f"{index}.png") for index, key in enumerate(images.all_keys())]
+    keys = [
+        PurePosixPath(key if has_suffix(key, SUFFIXES) else f"{index}.png")
+        for index, key in enumerate(images.lasting_names())
+    ]
     names = [f"{key.stem}.png" for key in keys]
     if len(set(map(str.casefold, names))) < len(names):
         folders = [[part for part in key.parent.parts if part not in ("/", "..")] for key in keys]

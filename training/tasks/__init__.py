@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from data_pipeline.raw_labels import RawLabels
+from data_pipeline.labels.raw import RawLabels
 from models.card import ModelCard
 from models.registry import Registry
 from training.tasks.multilabel import Multilabel

@@ -6,38 +6,37 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_pipeline.raw_labels import RawLabels, is_number
-from data_pipeline.sources.label_kinds import MIN_IMAGES_TO_JUDGE
-from data_pipeline.sources.labels import class_name, number_classes, some
+from data_pipeline.labels.classes import MIN_IMAGES_TO_JUDGE
+from data_pipeline.labels.raw import RawLabels
+from data_pipeline.labels.values import class_name, in_order, is_number
+from data_pipeline.names import some
 from evaluation.metric import Metric
 from evaluation.plots import plot_by_class
 from evaluation.ranking import auroc, average_precision, mean_of_defined
-from training.phase import Loss
+from models.protocols import Losses
 from training.tasks.task import Columns, Pictures, Task
 from util import misc
 from util.errors import UsageError, did_you_mean
 
-_FLAGS = {"1": 1, "1,0": 1, "true": 1, "yes": 1, "y": 1, "0": 0, "0,0": 0, "false": 0, "no": 0, "n": 0}
-_NO_VALUE = {"NA", "N/A", "<NA>", "NaN", "nan", "NULL", "null", "#N/A"}
-
 
 class Multilabel(Task):
+    label_kind = "sets"
     metrics = (Metric("map", True), Metric("auroc", True), Metric("f1", True), Metric("loss", False))
 
     def fit(self, labels: RawLabels) -> None:
-        if (columns := _flag_columns(labels)) is not None:
+        if (columns := labels.flag_columns()) is not None:
             self.names = columns.headings or tuple(map(str, range(columns.cells.shape[1])))
-            if len(self.names) > 1 and (_flags(columns).sum(axis=1) == 1).all():  # no refusal: a table has no other way
-                misc.warn(f"{labels.source} give each image one class. --task single takes a column of their names")
+            if len(self.names) > 1 and (columns.flags().sum(axis=1) == 1).all():
+                misc.warn(f"{labels.source} give each image one class. --task single may suit them")
             return
         lists = labels.lists()
-        self.names = number_classes([name for names in lists for name in names])[1]
+        self.names = in_order(map(class_name, {name for names in lists for name in names}))
         if not self.names:
             raise UsageError(f"no training image has a label in {labels.source}")
         if all(map(is_number, labels.texts())) and not all(name.isdigit() for name in self.names):
             labels.doubt("are numbers. That looks like regression: give --task regression")
         elif all(len(names) == 1 for names in lists):
-            labels.doubt("are one for each image. That looks like classes: give --task single")
+            misc.warn(f"the labels in {labels.source} are one for each image. --task single may suit them")
         elif any(is_number(name) and "." in name for name in self.names):
             labels.doubt("are lists of numbers. That looks like regression: give --task regression")
         elif len(lists) >= MIN_IMAGES_TO_JUDGE and len(self.names) > len(lists):
@@ -46,16 +45,13 @@ class Multilabel(Task):
             misc.warn(f"some names in {labels.source} differ only in case, and count as different classes")
 
     def targets(self, labels: RawLabels) -> np.ndarray:
-        if (columns := _flag_columns(labels)) is not None:
-            flags = _flags(columns := columns.in_order(self.names))
-            way_out = "Correct it or, if these are measurements, give --task regression."
+        if (columns := labels.flag_columns()) is not None:
+            flags = (columns := columns.in_order(self.names)).flags()
+            way_out = "Correct it, or leave it blank if it is not known. For measurements, give --task regression."
             columns.require(flags >= 0, "0 or 1", way_out)
             return flags == 1
-        if not labels.lenient:
-            is_sound = np.array([[text not in _NO_VALUE] for text in labels.texts()])
-            labels.require(is_sound, "a list of classes", "Leave it blank for an image of none, or remove the image.")
-        index = {name: place for place, name in enumerate(self.names)}
-        many_hot, unknown = np.zeros((len(labels), len(index)), bool), set[str]()
+        index = {class_name(name): place for place, name in enumerate(self.names)}
+        many_hot, unknown = np.zeros((len(labels), len(self.names)), bool), set[str]()
         for row, items in enumerate(labels.lists()):
             names = set(map(class_name, items))
             many_hot[row, [index[name] for name in names if name in index]] = True
@@ -68,7 +64,7 @@ class Multilabel(Task):
     def soften(self, targets: Tensor, smoothing: float) -> Tensor:
         return targets.float() * (1 - smoothing) + smoothing / max(len(self.names), 2)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+    def loss(self, outputs: Tensor, targets: Tensor) -> Losses:
         return F.binary_cross_entropy_with_logits(outputs, targets)
 
     def figures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
@@ -82,10 +78,10 @@ class Multilabel(Task):
                 "auroc": auroc(scores, is_positive),
                 "f1": 200 * int((is_positive & (scores > 0)).sum()) / (images + claimed) if images + claimed else None,
             }
-        figures: dict[str, Any] = {}
-        for figure in ("map", "auroc", "f1"):
-            figures |= mean_of_defined(figure, (entry[figure] for entry in per_class.values()))
-        return figures | {"loss": self.loss(outputs, targets.float()), "per_class": per_class}
+        metrics: dict[str, Any] = {}
+        for metric in ("map", "auroc", "f1"):
+            metrics |= mean_of_defined(metric, (entry[metric] for entry in per_class.values()))
+        return metrics | {"loss": self.loss(outputs, targets.float()), "per_class": per_class}
 
     def pictures(self, outputs: Tensor, targets: Tensor) -> Pictures:
         each = list(map(average_precision, outputs.T, targets.T))
@@ -112,33 +108,9 @@ class Multilabel(Task):
         classes = [*targets.T, ~targets.any(axis=1)]
         return np.asarray(sum(members / members.sum() for members in classes if members.any()))
 
-    def warn_if_guessing(self, figures: dict[str, Any], targets: Tensor) -> None:
-        if figures.get("auroc", 100) <= 50:
-            misc.warn(f"auroc {figures['auroc']:.4g} is no better than guessing (50)")
+    def warn_if_guessing(self, metrics: dict[str, Any], targets: Tensor) -> None:
+        if metrics.get("auroc", 100) <= 50:
+            misc.warn(f"auroc {metrics['auroc']:.4g} is no better than guessing (50)")
 
     def _joined(self, many_hot: Tensor) -> list[str]:
         return ["|".join(self.names[place] for place in np.flatnonzero(row)) for row in many_hot.numpy()]
-
-
-def _flag_columns(labels: RawLabels) -> RawLabels | None:
-    """The labels with a column for each class, unless they are lists of names."""
-    whole = labels.whole or labels
-    if labels.cells.shape[1] > 1 or (labels.headings and (_flags(whole) >= 0).all()):
-        return labels
-    lists = whole.lists()
-    is_many_hot = len({len(items) for items in lists}) == 1 and len(lists[0]) > 1
-    if is_many_hot and all(_flag(item) >= 0 for item in {item for items in lists for item in items}):
-        return RawLabels((), np.array(labels.lists(), object), labels.places, labels.source)
-    return None
-
-
-def _flags(labels: RawLabels) -> np.ndarray:
-    """1, 0, or -1 for a cell that is neither."""
-    if labels.cells.dtype != object:
-        return (labels.cells == 1).astype(np.int8) - ((labels.cells != 0) & (labels.cells != 1))
-    known = {text: _flag(text) for text in set(labels.cells.flat)}
-    return np.fromiter(map(known.get, labels.cells.flat), np.int8).reshape(labels.cells.shape)
-
-
-def _flag(text: str) -> int:
-    return _FLAGS.get(class_name(text).casefold(), -1)

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_pipeline.raw_labels import RawLabels, is_number
+from data_pipeline.labels.raw import RawLabels
+from data_pipeline.labels.values import is_number
 from evaluation.metric import Metric
 from evaluation.plots import plot_scatter
 from evaluation.ranking import mean_of_defined
-from training.phase import Loss
+from models.protocols import Losses
 from training.tasks.task import Columns, Pictures, Task
 from util import misc
 from util.errors import UsageError
@@ -37,9 +38,8 @@ class Regression(Task):
         if constant := [name for name, column in zip(self.names, values.T, strict=True) if np.ptp(column) == 0]:
             raise UsageError(f'"{constant[0]}" is the same for every training image, in {labels.source}: leave it out')
         if np.isin(values, (0, 1)).all():
-            labels.doubt(
-                f"are all 0 or 1. That looks like classes: give --task {'multilabel' if width > 1 else 'single'}"
-            )
+            task = "multilabel" if width > 1 else "single"
+            misc.warn(f"the labels in {labels.source} are all 0 or 1. If they are classes, give --task {task}")
         self.fitted = {"mean": values.mean(axis=0).tolist(), "std": values.std(axis=0).tolist()}
 
     @property
@@ -54,11 +54,11 @@ class Regression(Task):
         mean, std = self._scale
         return (labels.spread().in_order(self.names).numbers() - mean.numpy()) / std.numpy()
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+    def loss(self, outputs: Tensor, targets: Tensor) -> Losses:
         return F.mse_loss(outputs, targets)
 
     def figures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
-        """Of several numbers, the mean of each one's figure."""
+        """Of several numbers, the mean of each one's metric."""
         per_target = {}
         for name, errors, truth, std in zip(self.names, (outputs - targets).T, targets.T, self._scale[1], strict=True):
             squared = errors.square().mean()
@@ -67,10 +67,10 @@ class Regression(Task):
                 "rmse": (squared.sqrt() * std).item(),
                 "r2": 1 - (squared / truth.var(correction=0)).item() if truth.max() > truth.min() else None,
             }
-        figures: dict[str, Any] = {}
-        for figure in ("mae", "rmse", "r2"):
-            figures |= mean_of_defined(figure, (entry[figure] for entry in per_target.values()))
-        return figures | {"loss": self.loss(outputs.double(), targets), "per_target": per_target}
+        metrics: dict[str, Any] = {}
+        for metric in ("mae", "rmse", "r2"):
+            metrics |= mean_of_defined(metric, (entry[metric] for entry in per_target.values()))
+        return metrics | {"loss": self.loss(outputs.double(), targets), "per_target": per_target}
 
     def pictures(self, outputs: Tensor, targets: Tensor) -> Pictures:
         return {"scatter": lambda: plot_scatter(self._in_units(targets), self._in_units(outputs), self.names)}
@@ -89,9 +89,9 @@ class Regression(Task):
         truth, predicted = (self._in_units(values)[worst] for values in (target, output))
         return [self.names[worst], f"truth: {truth:.6g}", f"predicted: {predicted:.6g}"]
 
-    def warn_if_guessing(self, figures: dict[str, Any], targets: Tensor) -> None:
-        if figures.get("r2", 1) <= 0:
-            misc.warn(f"r2 {figures['r2']:.4g} is no better than always guessing the mean (0)")
+    def warn_if_guessing(self, metrics: dict[str, Any], targets: Tensor) -> None:
+        if metrics.get("r2", 1) <= 0:
+            misc.warn(f"r2 {metrics['r2']:.4g} is no better than always guessing the mean (0)")
 
     def _in_units(self, standardised: Tensor) -> Tensor:
         mean, std = self._scale

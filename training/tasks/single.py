@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.mixing import smoothed_one_hot
+from data_pipeline.augmentation.mixing import smoothed_one_hot
 from evaluation.classification import METRICS, confusion_to_draw, judge, largest_class_share, summarise
 from evaluation.metric import Metric
 from evaluation.plots import plot_confusion
 from evaluation.ranking import auroc, mean_of_defined
-from training.phase import Loss
+from models.protocols import Losses
 from training.tasks.task import Columns, Pictures, Task
 from util import misc
 
@@ -21,19 +21,19 @@ _CLASS, _PROBABILITY, _JUDGED, _LOGITS = 0, 1, slice(2, 5), slice(5, None)  # th
 
 
 class Single(Task):
-    reads_classes = True
+    label_kind = "classes"
 
     def __init__(self, names: Sequence[str] = (), fitted: dict[str, Any] | None = None) -> None:
         super().__init__(names, fitted)
         self._is_ranked = len(self.names) <= _MAX_RANKED_CLASSES
-        figures = [*METRICS, "balanced_accuracy", *(["auroc"] if self._is_ranked else [])]
+        metrics = [*METRICS, "balanced_accuracy", *(["auroc"] if self._is_ranked else [])]
         if not hasattr(self, "metrics"):  # a subclass may declare its own
-            self.metrics = [Metric(name, higher_is_better=name != "loss") for name in figures]
+            self.metrics = [Metric(name, higher_is_better=name != "loss") for name in metrics]
 
     def soften(self, targets: Tensor, smoothing: float) -> Tensor:
         return smoothed_one_hot(targets, len(self.names), smoothing)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+    def loss(self, outputs: Tensor, targets: Tensor) -> Losses:
         return -(targets * outputs.log_softmax(dim=1)).sum(dim=1).mean()
 
     def condense(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
@@ -43,12 +43,12 @@ class Single(Task):
         return torch.cat(kept, dim=1)
 
     def figures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
-        figures, _ = summarise(outputs[:, _JUDGED], targets, self.names)
+        metrics, _ = summarise(outputs[:, _JUDGED], targets, self.names)
         if self._is_ranked:
             scores = outputs[:, _LOGITS].double().log_softmax(dim=1)
             each = [auroc(column, targets == label) for label, column in enumerate(scores.T)]
-            figures |= mean_of_defined("auroc", each)
-        return figures
+            metrics |= mean_of_defined("auroc", each)
+        return metrics
 
     def pictures(self, outputs: Tensor, targets: Tensor) -> Pictures:
         confusion = confusion_to_draw(targets, outputs[:, _CLASS], len(self.names))
@@ -69,7 +69,7 @@ class Single(Task):
     def shares(self, targets: np.ndarray) -> np.ndarray:
         return 1 / np.bincount(targets)[targets]
 
-    def warn_if_guessing(self, figures: dict[str, Any], targets: Tensor) -> None:
-        accuracy, guessing = figures.get("acc1", 100), largest_class_share(targets)
+    def warn_if_guessing(self, metrics: dict[str, Any], targets: Tensor) -> None:
+        accuracy, guessing = metrics.get("acc1", 100), largest_class_share(targets)
         if accuracy <= guessing + 1e-9 < 100:
             misc.warn(f"acc1 {accuracy:.4g} is no better than always guessing the largest class ({guessing:.4g})")

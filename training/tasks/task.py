@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from data_pipeline.raw_labels import RawLabels
+from data_pipeline.labels.raw import RawLabels
+from data_pipeline.purpose import LabelKind
 from evaluation.metric import Metric
-from training.phase import Loss
+from models.protocols import Losses
 from util.errors import UsageError
 
 Columns = dict[str, list[Any]]  # of a CSV file, by heading
@@ -21,8 +22,8 @@ _CAPTION_LINES = 6
 class Task(ABC):
     """`outputs` are the head's, as float32 [images, len(names)]. `targets` are rows of what `targets` returned."""
 
-    metrics: Sequence[Metric]  # the figures that may pick the best checkpoint, the default first
-    reads_classes = False  # whether the data's own class numbers are the targets, with no `fit` or `targets`
+    metrics: Sequence[Metric]  # the metrics that may pick the best checkpoint, the default first
+    label_kind: LabelKind = "values"  # with "classes", their numbers are the targets, with no `fit` or `targets`
 
     def __init__(self, names: Sequence[str] = (), fitted: dict[str, Any] | None = None) -> None:
         """A checkpoint keeps both, so `fitted` holds only numbers, text, lists and dicts."""
@@ -41,7 +42,7 @@ class Task(ABC):
         return targets.float()
 
     @abstractmethod
-    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+    def loss(self, outputs: Tensor, targets: Tensor) -> Losses:
         """The batch's mean, alone or as "loss" among named scalars."""
 
     def condense(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
@@ -76,5 +77,5 @@ class Task(ABC):
         """For `--balance`: how often to draw each training image, on any scale."""
         raise UsageError("--balance evens out classes, and this --task has none: leave it out")
 
-    def warn_if_guessing(self, figures: dict[str, Any], targets: Tensor) -> None:  # noqa: B027  (it is optional)
-        """Called once, with the run's last figures."""
+    def warn_if_guessing(self, metrics: dict[str, Any], targets: Tensor) -> None:  # noqa: B027  (it is optional)
+        """Called once, with the run's last metrics."""

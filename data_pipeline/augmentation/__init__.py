@@ -1,0 +1,1 @@
+"""What training does to an image beside cropping it, which `views` does."""

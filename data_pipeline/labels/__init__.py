@@ -1,0 +1,1 @@
+"""From the columns of a listing to the labels of a task."""

@@ -1,0 +1,64 @@
+"""What a caller opens data for, and the account that it gets of how the data was read."""
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from models.card import ModelCard
+from util.errors import UsageError
+
+# "sets" are any number of classes for an image, and "values" whatever else a task makes its targets of.
+# "optional" is classes if the data has sound ones. With "none", labels and splits are not looked for.
+LabelKind = Literal["classes", "sets", "values", "masks", "optional", "none"]
+
+
+@dataclass(frozen=True)
+class Purpose:
+    labels: LabelKind = "optional"
+    channels: int | None = None  # unset: the data's own
+    full_precision: bool | None = False  # float32 in place of uint8; with None, if the data has more than 8 bits
+    scoring: bool = False  # both splits are then the held-out images or, if the data has no splits, all of it
+    is_task_named: bool = False  # by the user, who is then trusted
+    card: ModelCard | None = None  # of the model that is resumed or scored, whose classes stand
+    card_source: str = ""
+    is_resumed: bool = False  # its options and its data passed the checks when it began
+    keeps_made_split: bool = False  # so the data's own splits are pooled
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.labels not in ("optional", "none")
+
+
+class DoubtfulLabels(UsageError):
+    """Nothing is wrong with the data, but it is not clear that it holds classes, or where."""
+
+
+class NoMasks(UsageError):
+    """The data is of another kind."""
+
+
+@dataclass
+class Account:
+    flags: dict[str, str] = field(default_factory=dict)  # the options that would read the data the same way
+    used_options: set[str] = field(default_factory=set)  # beside those
+    unused: Counter[str] = field(default_factory=Counter)  # files and images, by the reason
+    unlabelled: int = 0
+    notes: list[str] = field(default_factory=list)  # what was assumed, and what looks like a slip
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def leave_out(self, reason: str, count: int) -> None:
+        if count:
+            self.unused[reason] += int(count)
+
+    def lines(self) -> list[str]:
+        read = [f"read as: {as_flags(**self.flags)}"] if self.flags else []
+        return read + [f"not used: {count:,} ({reason})" for reason, count in self.unused.items()]
+
+
+def as_flags(**values: object) -> str:
+    """As a shell takes them."""
+    return " ".join(f"--{name} {shlex.quote(str(value))}" for name, value in values.items() if value)

@@ -1,0 +1,1 @@
+"""Readers list what is at a path. See docs/data.md."""

@@ -1,0 +1,49 @@
+"""What is learnt by reading a large file through is kept, for as long as the file stays as it is."""
+
+import hashlib
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from util.errors import UsageError
+from util.files import write_arrays
+
+Arrays = dict[str, np.ndarray]
+
+
+def entry_for(file: Path, settings: object, cache: Path) -> Path:
+    """Where to keep what comes of reading `file` under `settings`, without a suffix."""
+    return (
+        cache / "indexes" / hashlib.blake2b(repr((str(file.resolve()), settings)).encode(), digest_size=16).hexdigest()
+    )
+
+
+def version_of(file: Path) -> list[int]:
+    """Changes with the file: the time of the last change moves even where a copy restores the modification time."""
+    try:
+        status = file.stat()
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from error
+    # Two writes within one tick of the file system's clock get the same time, so the tick must pass before we read.
+    tick = 0.02 if status.st_ctime_ns % 10**9 else 2.0
+    time.sleep(min(max(status.st_ctime + tick - time.time(), 0), tick))
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def remembered(file: Path, entry: Path, read: Callable[[], Arrays], note: Callable[[str], None]) -> Arrays:
+    """What `read` gives, from `entry` if that was made from this version of `file`."""
+    version, stored = version_of(file), entry.with_suffix(".npz")
+    unusable = (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile)
+    with suppress(*unusable), stored.open("rb") as stream, np.load(stream) as arrays:
+        if arrays["version"].tolist() == version:
+            return dict(arrays)
+    arrays = read()
+    try:
+        write_arrays(stored, {**arrays, "version": np.array(version)})
+    except OSError as error:
+        note(f"cannot keep an index in {entry.parent} ({error.strerror}), so every start is slow. Set --cache_dir")
+    return arrays

@@ -1,0 +1,1 @@
+"""A store gives the bytes or the array of a row."""

@@ -1,0 +1,148 @@
+"""What all stores do, and those that are made of a tensor or of other stores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.decoding.images import UnreadableImage
+
+Conversion = Callable[[Tensor], Tensor]  # of one image or of a batch alike
+Note = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Reading:
+    channels: int | None = None  # unset: the data's own
+    ignore_exif: bool = False
+    full_precision: bool | None = False  # float32 in place of uint8; with None, if the data has more than 8 bits
+
+
+class Store(ABC):
+    """Images by row. Picklable, and cheap to hand to loader workers. Only a `prepared` one can be read."""
+
+    channels: int
+    is_high_bit_depth = False  # whether `read` gives floats
+    depth = ""  # that most of its files have, such as "8 bits"
+    is_encoded = False  # whether `read` decodes a file each time
+    is_random = False  # whether `read` gives other pixels once the store is `drawn` anew
+
+    def prepared(self, reading: Reading, rows: np.ndarray, note: Note) -> "Store":
+        """With its channels and its depth settled, by what these rows hold."""
+        return self
+
+    def name(self, row: int) -> str:
+        """The file's path, or whatever else lets a person find the image."""
+        return f"image {row}"
+
+    @abstractmethod
+    def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        """[channels, height, width] in any memory layout. Raises `UnreadableImage`.
+
+        `at_least` (height, width) allows decoding at a reduced size that is no smaller.
+        """
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.is_high_bit_depth else torch.uint8
+
+    @property
+    def mapped_size(self) -> tuple[int, int] | None:
+        """The height and width that all images have, if they lie decoded in memory or in a file."""
+        return None
+
+    def batch(self, rows: np.ndarray) -> Tensor:
+        """[images, channels, height, width], of images that have one size."""
+        return torch.stack([self.read(row) for row in rows.tolist()])
+
+    def encoded(self, row: int) -> bytes | None:
+        """The content of the image's file, if it has one that can be read."""
+        return None
+
+    def mask(self, row: int) -> Any:
+        """Pillow's image or an array, where masks are not files."""
+        return None
+
+    def stamps(self, rows: np.ndarray) -> Iterable[bytes]:
+        """They change whenever any of these images does."""
+        for row in rows.tolist():
+            try:
+                pixels = self.read(row)
+                yield repr(pixels.shape).encode() + pixels.numpy().tobytes()
+            except UnreadableImage:
+                yield b"unreadable"
+
+    def drawn(self, seed: int) -> "Store":
+        """The same images, under other draws of the random transforms that a user's Dataset may have."""
+        return self
+
+
+class TensorStore(Store):
+    def __init__(self, pixels: Tensor, source: str = "", masks: np.ndarray | None = None) -> None:
+        self.pixels, self.source, self.masks = pixels, source, masks  # [images, channels, height, width]
+        self.channels, self.is_high_bit_depth = pixels.shape[1], pixels.is_floating_point()
+
+    def name(self, row: int) -> str:
+        return f"{self.source}[{row}]"
+
+    def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        return self.pixels[row]
+
+    @property
+    def mapped_size(self) -> tuple[int, int]:
+        return self.pixels.shape[-2], self.pixels.shape[-1]
+
+    def batch(self, rows: np.ndarray) -> Tensor:
+        return self.pixels.index_select(0, torch.from_numpy(rows))
+
+    def mask(self, row: int) -> np.ndarray | None:
+        return None if self.masks is None else self.masks[row]
+
+
+class ConvertedStore(Store):
+    """Its images pass through a function as they are read. Its stamps do not cover that function."""
+
+    def __init__(self, source: Store, conversion: Conversion, channels: int) -> None:
+        self.source, self.conversion, self.channels = source, conversion, channels
+        self.is_high_bit_depth = source.is_high_bit_depth
+        self.is_encoded, self.is_random = source.is_encoded, source.is_random
+
+    def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        return self.conversion(self.source.read(row, at_least))
+
+    @property
+    def mapped_size(self) -> tuple[int, int] | None:
+        return self.source.mapped_size
+
+    def batch(self, rows: np.ndarray) -> Tensor:
+        return self.conversion(self.source.batch(rows))
+
+    def stamps(self, rows: np.ndarray) -> Iterable[bytes]:
+        return self.source.stamps(rows)
+
+    def drawn(self, seed: int) -> "ConvertedStore":
+        return ConvertedStore(self.source.drawn(seed), self.conversion, self.channels)
+
+
+class MixedStore(Store):
+    """Each of its rows is a row of one of several stores, which have the same channels and depth."""
+
+    def __init__(self, stores: Sequence[Store], which: np.ndarray, rows: np.ndarray) -> None:
+        self.stores, self.which, self.rows = stores, which, rows
+        self.channels, self.is_high_bit_depth = stores[0].channels, stores[0].is_high_bit_depth
+        self.is_encoded = any(store.is_encoded for store in stores)
+
+    def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        return self.stores[self.which[row]].read(int(self.rows[row]), at_least)
+
+    def encoded(self, row: int) -> bytes | None:
+        return self.stores[self.which[row]].encoded(int(self.rows[row]))
+
+    def stamps(self, rows: np.ndarray) -> Iterable[bytes]:
+        yield self.which[rows].tobytes()
+        for number, store in enumerate(self.stores):
+            yield from store.stamps(self.rows[rows[self.which[rows] == number]])

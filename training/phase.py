@@ -1,3 +1,0 @@
-from models.protocols import Losses
-
-Loss = Losses  # TRANSITIONAL
