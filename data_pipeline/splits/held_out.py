@@ -158,7 +158,7 @@ def _as_listed(lines: list[str], listed: list[str]) -> list[str]:
                 first.removesuffix(line) * (len(first) > len(line)),
             )
             renamed = [added + each.removeprefix(removed) for each in lines]
-            return renamed if 2 * len(wanted.intersection(renamed)) > len(wanted) else lines
+            return renamed if 4 * len(wanted.intersection(renamed)) > len(wanted) else lines
     return lines
 
 
