@@ -29,11 +29,6 @@ def judge(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack([losses, logits.argmax(dim=1), (top == labels[:, None]).any(dim=1)], dim=1)
 
 
-def confusion_matrix(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
-    """Rows are true classes."""
-    return _sparse_confusion(labels, predicted, classes).to_dense()
-
-
 def confusion_to_draw(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
     confusion = _sparse_confusion(labels, predicted, classes)
     return confusion.to_dense() if classes <= _MAX_DENSE_CLASSES else confusion

@@ -13,7 +13,7 @@ from data_pipeline.purpose import DoubtfulLabels, NoMasks, Purpose
 from data_pipeline.readers.exported import write_manifest
 from evaluation.pictures import legible
 from training.labels import with_targets
-from training.opening import labels_line
+from training.summary import labels_line
 from training.tasks import TASKS
 from util import misc
 from util.config import parse_options

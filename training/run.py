@@ -22,12 +22,12 @@ from training.attempt import Attempt
 from training.batching import Batches
 from training.checkpoints import BEST
 from training.memory import explain_lack_of_memory
-from training.opening import opening_lines, warn_of_unlabelled_classes
 from training.options import RunOptions
 from training.report import optional_picture, provenance
 from training.resuming import Progress, resume
 from training.scoring import Best, Evaluations, Metrics
 from training.state import TrainingState
+from training.summary import opening_lines, warn_of_unlabelled_classes
 from training.timing import Clock, Stopwatch
 from util import misc
 from util.errors import Diverged, Interrupted, NotFinite, RunError

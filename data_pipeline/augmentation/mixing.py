@@ -53,10 +53,6 @@ class Mixer:
         """As a loader's `collate`."""
         return images, labels, self.draw(draws)
 
-    @property
-    def is_active(self) -> bool:
-        return bool(self.options.reprob or self.options.mixup or self.options.cutmix or self.options.cutmix_minmax)
-
     def draw(self, draws: Draws) -> dict[str, Tensor]:
         """Boxes are (top, bottom, left, right); an empty one does nothing."""
         options, plan = self.options, {}
