@@ -31,10 +31,11 @@ def path_at(array: pa.Array, index: int) -> str:
 def path_list(array: pa.Array) -> list[str]:
     """A null becomes an empty path."""
     encoding, errors = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # `os.fsdecode`, but faster
-    return [name.decode(encoding, errors) for part in _parts(array) for name in to_numpy(part, b"")]
+    return [name.decode(encoding, errors) for part in in_parts(array) for name in to_numpy(part, b"")]
 
 
-def _parts(array: pa.Array) -> Iterator[pa.Array]:
+def in_parts(array: pa.Array) -> Iterator[pa.Array]:
+    """So that what is made on the way stays small."""
     return (array[start : start + 2**16] for start in range(0, len(array), 2**16))
 
 
@@ -51,7 +52,9 @@ def without_prefix(array: pa.Array, prefix: str) -> pa.Array:
 
 def around_last(mark: str, array: pa.Array, side: int) -> pa.Array:
     """What goes before the last such mark, or with 1, what follows it."""
-    parts = (pc.list_element(pc.split_pattern(part, mark, max_splits=1, reverse=True), side) for part in _parts(array))
+    parts = (
+        pc.list_element(pc.split_pattern(part, mark, max_splits=1, reverse=True), side) for part in in_parts(array)
+    )
     return pa.concat_arrays([array[:0], *parts])
 
 

@@ -162,6 +162,7 @@ def _list_table_files(
     finder = listed.finder(only_those=True) if listed else finder_in(home)
     tables = [Table(sheet, finder, options) for sheet in sheets]
     listings = list_tables(tables, listed, options, purpose.labels == "masks", account)
+    pa.default_memory_pool().release_unused()  # what the join took
     named = [table.files["path"].chunk(0) for table in tables]
     masks = [listing.manifest.column("mask").drop_null() for listing in listings]
     others = finder.images_beside(pa.concat_arrays(named + masks))

@@ -111,7 +111,8 @@ class Finder:
                 self._listings[folder] = arrow.joined(folder, files)
             except (OSError, ValueError):
                 self._listings[folder] = arrow.paths([])
-        return Candidates(pa.concat_arrays([self._listings[folder] for folder in sorted(folders)]))
+        listings = [self._listings[folder] for folder in sorted(folders)]
+        return Candidates(listings[0] if len(listings) == 1 else pa.concat_arrays(listings))
 
     def images_beside(self, paths: pa.Array) -> int:
         """How many more images lie in the folders of these."""
@@ -231,10 +232,12 @@ def endings(entries: pa.Array, files: Candidates) -> tuple[np.ndarray, np.ndarra
 
 def _cut(paths: pa.Array, depth: int) -> tuple[pa.Array, pa.Array]:
     """What goes before the last name and `depth` folders above it, and those."""
-    parts = pc.split_pattern(paths if depth else arrow.joined("/", paths), "/", max_splits=depth + 1, reverse=True)
-    tails = pc.binary_join(pc.list_slice(parts, 1), pa.scalar(b"/", arrow.PATH)) if depth else pc.list_element(parts, 1)
-    bases = pc.list_element(parts, 0)
-    return bases if depth else arrow.without_prefix(bases, "/"), tails
+    bases, tails = [paths[:0]], [paths[:0]]
+    for part in arrow.in_parts(paths):
+        names = pc.split_pattern(arrow.joined("/", part), "/", max_splits=depth + 1, reverse=True)
+        bases.append(arrow.without_prefix(pc.list_element(names, 0), "/"))
+        tails.append(pc.binary_join(pc.list_slice(names, 1), pa.scalar(b"/", arrow.PATH)))
+    return pa.concat_arrays(bases), pa.concat_arrays(tails)
 
 
 def _stems(paths: pa.Array) -> pa.Array:
