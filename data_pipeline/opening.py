@@ -69,7 +69,7 @@ def open_images(path: Data, options: ReadingOptions, purpose: Purpose) -> tuple[
     source, purpose, account = replace(source, data_path=path), replace(purpose, labels="none"), Account()
     manifest = Manifest.concat([listing.manifest for listing in _list(source, purpose, account)])
     _refuse_unused(source, account, str(path))
-    reading = Reading(purpose.channels, options.ignore_exif, purpose.full_precision)
+    reading = _reading(options, purpose)
     return ImageSet.of(manifest, np.arange(len(manifest)), reading, account.note), account
 
 
@@ -232,6 +232,10 @@ def _refuse_unused(options: SourceOptions, account: Account, where: str) -> None
             raise UsageError(f"--{name} {needed_by}, and nothing in {where} used it: leave it out")
 
 
+def _reading(options: ReadingOptions, purpose: Purpose) -> Reading:
+    return Reading(purpose.channels, options.ignore_exif, purpose.full_precision, options.frame)
+
+
 def _splits(rows: _Rows, options: SourceOptions, purpose: Purpose, where: str, account: Account) -> Splits:
     manifest = rows.manifest
 
@@ -239,13 +243,15 @@ def _splits(rows: _Rows, options: SourceOptions, purpose: Purpose, where: str, a
         labels = None if rows.labels is None else rows.labels[entries]
         return replace(ImageSet.of(manifest, entries, reading, account.note), labels=labels)
 
-    train = images(rows.train, Reading(purpose.channels, options.ignore_exif, purpose.full_precision))
+    train = images(rows.train, _reading(options, purpose))
     if purpose.scoring:
         return Splits(train, train, where, account, rows.classes, rows.raw)
     groups = groups_of(manifest, rows.train)  # which refuses a missing one
     if not len(rows.val):
         return Splits(train, None, where, account, rows.classes, rows.raw)
-    val = images(rows.val, Reading(train.channels, options.ignore_exif, train.is_high_bit_depth))
+    val = images(
+        rows.val, replace(_reading(options, purpose), channels=train.channels, full_precision=train.is_high_bit_depth)
+    )
     if warning := divided_groups(groups, groups_of(manifest, rows.val)):
         account.note(warning)
     if val.is_high_bit_depth and all(depths := (train.store.depth, val.store.depth)) and depths[0] != depths[1]:

@@ -8,6 +8,7 @@ from upath import UPath
 
 from models.formats.exporting import export
 from models.formats.remote import as_path, is_url
+from models.record import RECORD_FILE
 from tools.inputs import CheckpointOptions
 from util.config import parse_options
 from util.errors import UsageError
@@ -15,7 +16,14 @@ from util.files import PARTIAL_PREFIX
 from util.options import option
 from util.storage import is_file, move, names_in, publish, writing
 
-EXPORTED_FILES = {"config.json", "preprocessor_config.json", "model.json", "model.safetensors", "model.onnx"}
+EXPORTED_FILES = {
+    "config.json",
+    "preprocessor_config.json",
+    "model.json",
+    "model.safetensors",
+    "model.onnx",
+    RECORD_FILE,
+}
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from util.text import printable
 
 _HOW_IT_IS_READ = (
     *("images", "masks", "table", "path_column", "label_column", "label_key", "group_column"),
-    *("blank", "lenient_data", "encoding", "ignore_exif"),
+    *("blank", "lenient_data", "encoding", "ignore_exif", "frame"),
 )
 
 

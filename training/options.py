@@ -23,6 +23,7 @@ class StepOptions:
 @dataclass(frozen=True)
 class RunningOptions:
     output_dir: str | None = option(None, "the run's folder or URL; unset: a fresh one under output_dir/", runtime=True)
+    overwrite: bool = option(False, "replace files in --output_dir that no run wrote", runtime=True)
     resume: str | None = option(None, "a checkpoint's path or URL, or auto for the newest", bare="auto", runtime=True)
     start_epoch: int | None = option(None, "begin the schedule here; a resumed run knows its own", low=0, runtime=True)
     eval: bool = option(False, "score the weights, write results.json, and train nothing", runtime=True)

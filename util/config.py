@@ -27,7 +27,18 @@ CLEARS = {"blr": "lr", "batch_size": "effective_batch_size", "effective_batch_si
 CLEARS |= {"data_path": "val_data"}  # and other data has other held-out images
 # What a bare `--resume` never takes from the run: its limits, its job, its folders, its code and its devices.
 _FOR_ONE_START = {
-    *("max_steps", "max_hours", "eval", "lr_find", "resume", "start_epoch", "output_dir", "log_dir", "plugin"),
+    *(
+        "max_steps",
+        "max_hours",
+        "eval",
+        "lr_find",
+        "resume",
+        "start_epoch",
+        "output_dir",
+        "log_dir",
+        "plugin",
+        "overwrite",
+    ),
     *("device", "nproc", "xla", "spmd", "xla_debug", "dist_url", "dist_on_itp", "world_size", "local_rank"),
 }
 

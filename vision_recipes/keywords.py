@@ -15,6 +15,7 @@ class _Config(TypedDict, total=False):
     batch_size: int | None
     effective_batch_size: int | None
     accum_iter: int
+    overwrite: bool
     resume: Text | bool | None
     start_epoch: int | None
     eval: bool
@@ -62,6 +63,7 @@ class _Device(TypedDict, total=False):
 
 class _Images(TypedDict, total=False):
     images: Text | None
+    frame: int | None
     path_column: Text | None
     encoding: Text | None
     num_workers: int | None

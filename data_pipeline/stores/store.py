@@ -20,6 +20,7 @@ class Reading:
     channels: int | None = None  # unset: the data's own
     ignore_exif: bool = False
     full_precision: bool | None = False  # float32 in place of uint8; with None, if the data has more than 8 bits
+    frame: int | None = None  # of a volume
 
 
 class Store(ABC):

@@ -18,6 +18,7 @@ from ..dinov2 import Dinov2Config
 from ..errors import ModelError
 from ..named_nets import OWN_NAMES, head_name, timm_recipe
 from ..probe import probe_kind
+from ..record import RECORD_FILE
 from ..segmenter import SegmenterConfig
 from .onnx_export import write_onnx
 from .transformers_dinov2 import dinov2_to_transformers
@@ -72,6 +73,9 @@ def export(model: Any, format: str, folder: Path) -> list[str]:
         others = ", ".join(name for name, reason in reasons.items() if reason is None)
         raise ModelError(f"{format} cannot express this model: {reasons[format]}. These formats can: {others}")
     notes = _WRITERS[format](model, folder)
+    if record := getattr(model, "record", None):
+        record.write(folder)
+        notes.append(f"{RECORD_FILE} keeps later runs from scoring on training images. Delete it before publishing")
     if model.card.full_precision:
         notes.append("the model takes 16-bit values divided by 65,535, or floats as stored, and then mean and std")
     return notes
