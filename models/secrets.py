@@ -8,7 +8,7 @@ import re
 # A web server's token is often given as the user's name. Elsewhere that name is part of the address.
 _WEB_LOGIN = re.compile(r"(https?://)[^\s/?]*@", re.IGNORECASE)
 # A password may hold a slash, as a bucket's key does, unless what follows the colon is a port.
-_PASSWORD = re.compile(r"(://[^\s/:\[]*):(?!:)(?:[^\s/]*|(?!\d*[/?])\S*?)@")
+_PASSWORD = re.compile(r"(://[^\s/:?\[]*):(?!:|\d+[/?])(?:[^\s/]*|\S*?)@")
 # HTTP clients report a failure as "url: /path?query". A closing quote or a sentence's punctuation stays.
 _QUERY = re.compile(r"""((?:\w://|url: /)[^\s?"]*)\?\S*?(?=["<>#]|[')\]},.:;]*\s|[')\]]*$)""")
 
