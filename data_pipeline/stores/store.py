@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,6 +21,13 @@ class Reading:
     ignore_exif: bool = False
     full_precision: bool | None = False  # float32 in place of uint8; with None, if the data has more than 8 bits
     frame: int | None = None  # of a volume
+    # Who set `full_precision`. A user's choice converts every depth, and a model's takes only its own.
+    chosen_by: Literal["recipe", "model", "user"] = "recipe"
+    depth: str = ""  # of the images that these are to join
+
+    def like(self, store: "Store") -> "Reading":
+        """For images that join those of a prepared store, or are held out from them."""
+        return replace(self, channels=store.channels, full_precision=store.is_high_bit_depth, depth=store.depth)
 
 
 class Store(ABC):
