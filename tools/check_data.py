@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from data_pipeline.options import MaskOptions, SourceOptions
 from data_pipeline.purpose import DoubtfulLabels, NoMasks, Purpose
 from data_pipeline.readers.exported import write_manifest
 from evaluation.pictures import legible
+from models.formats.remote import as_path
+from tools.inputs import files_of
 from training.labels import with_targets
 from training.summary import labels_line
 from training.tasks import TASKS
@@ -20,11 +22,12 @@ from util.config import parse_options
 from util.errors import UsageError
 from util.files import write_picture
 from util.options import option
+from util.outputs import OutputFiles, OutputOptions, is_inside
 from util.plugins import PluginOptions
 
 
 @dataclass(frozen=True)
-class CheckDataOptions(MaskOptions, SourceOptions, PluginOptions):
+class CheckDataOptions(OutputOptions, MaskOptions, SourceOptions, PluginOptions):
     """Read every image, and report classes, counts, sizes, channel statistics and problems."""
 
     output: str = option("contact_sheet.png", "where the contact sheet goes")
@@ -37,14 +40,13 @@ class CheckDataOptions(MaskOptions, SourceOptions, PluginOptions):
             raise UsageError(f"--output must end in .png or .jpg, and is {self.output}")
         if self.manifest and not self.manifest.lower().endswith(".csv"):
             raise UsageError(f"--manifest must end in .csv, and is {self.manifest}")
-        if self.manifest and Path(self.manifest).exists() and self.is_in_the_data(self.manifest):
+        if self.manifest and self.is_in_the_data(self.manifest) and as_path(self.manifest).exists():
             raise UsageError(f"--manifest would replace {self.manifest}, which is part of the data: choose another")
         if self.task and self.ignore_index is not None:
             raise UsageError(f"--ignore_index is for masks, and --task {self.task} has none: leave out one of them")
 
     def is_in_the_data(self, file: str) -> bool:
-        paths = (Path(str(path)).expanduser().resolve() for path in (self.data_path, self.val_data) if path)
-        return any(map(Path(file).resolve().is_relative_to, paths))
+        return any(is_inside(as_path(file), path) for path in (self.data_path, self.val_data) if path)
 
 
 def _open(options: CheckDataOptions) -> Splits:
@@ -70,15 +72,20 @@ def _open(options: CheckDataOptions) -> Splits:
 
 def run(options: CheckDataOptions) -> dict[str, Any]:
     splits = _open(options)
+    manifest, sheet = splits.train.manifest, as_path(options.output)
+    outputs = OutputFiles("check-data", options.overwrite, (options.data_path, options.val_data))
+    if not options.is_in_the_data(options.output):
+        outputs.check([sheet], files_of(manifest))
     if options.manifest:
+        outputs.check([table := as_path(options.manifest)], flag="--manifest")
         entries = np.concatenate([images.entries for images in (splits.train, splits.val) if images])
-        write_manifest(Path(options.manifest), splits.train.manifest, entries, len(splits.train))
+        outputs.write(table, lambda file: write_manifest(file, manifest, entries, len(splits.train)))
     findings = audit(splits)
     misc.say(findings.report())
     if options.is_in_the_data(options.output):
         misc.say("no contact sheet, since it would become part of the data: give an --output elsewhere")
     else:
-        write_picture(Path(options.output), contact_sheet(splits, lettering=legible))
+        outputs.write(sheet, partial(write_picture, picture=contact_sheet(splits, lettering=legible)))
         misc.say(f"contact sheet: {options.output}")
     if problems := findings.mask_problems:
         raise UsageError(f"no run takes {splits.description}, for {len(problems):,} mask(s): {problems[0]}")

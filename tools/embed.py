@@ -4,25 +4,29 @@ from dataclasses import dataclass
 import numpy as np
 
 from evaluation.inference import features_of
-from tools.inputs import InferenceOptions
+from tools.inputs import EveryImageOptions
 from util.config import parse_options
 from util.files import write_arrays
 from util.launch import launch
 
 
 @dataclass(frozen=True)
-class EmbedOptions(InferenceOptions):
+class EmbedOptions(EveryImageOptions):
     """Write each image's features, with nothing masked, into an .npz file with `paths` and `features`."""
 
-    suffix = ".npz"
+    command, suffix = "embed", ".npz"
 
 
 def embed(options: EmbedOptions) -> dict[str, np.ndarray]:
     model, images = options.open()
     outputs = features_of(model, images, options, options.batch_size, options.resolved_precision())
-    paths = np.array([images.name(index) for index in outputs.indices.tolist()])
-    arrays = {"paths": paths, "features": outputs.values.numpy()}
-    options.write(lambda file: write_arrays(file, arrays), f"{len(paths):,} × {outputs.values.shape[1]} features")
+    options.check_unreadable(outputs.left_out, len(images), options.input)
+    paths, features = np.array(list(map(images.name, range(len(images))))), outputs.values.numpy()
+    if outputs.left_out:  # each keeps its row, or the later rows would pass for their neighbours'
+        features = np.full((len(images), *features.shape[1:]), np.nan, features.dtype)
+        features[outputs.indices.numpy()] = outputs.values.numpy()
+    arrays = {"paths": paths, "features": features}
+    options.write(lambda file: write_arrays(file, arrays), f"{len(paths):,} × {features.shape[1]} features")
     return arrays
 
 

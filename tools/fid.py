@@ -7,6 +7,7 @@ from data_pipeline.opening import open_images
 from data_pipeline.options import ReadingOptions
 from data_pipeline.purpose import Purpose
 from evaluation.scores import Scorer
+from tools.inputs import UnreadableFilesOptions
 from util import misc
 from util.config import parse_options
 from util.files import to_json
@@ -16,7 +17,7 @@ from util.options import option
 
 
 @dataclass(frozen=True)
-class FidOptions(DeviceOptions):
+class FidOptions(UnreadableFilesOptions, DeviceOptions):
     """Score generated images against real ones, and print the record as JSON."""
 
     real: Data = option("", "a folder, CSV file, array or tar shards; every image under it counts", required=True)
@@ -64,6 +65,9 @@ def score(options: FidOptions) -> dict[str, Any]:
             on_all_ranks=True,
         )
     record = scorer.record(len(fake), fake.subset)
+    real_missing = len(scorer.real) - record["real_samples"]
+    options.check_unreadable(record["left_out"][:real_missing], len(scorer.real), options.real)
+    options.check_unreadable(record["left_out"][real_missing:], len(fake), options.fake)
     record["warnings"] += real_cautions + fake_cautions
     for caution in record["warnings"]:
         misc.warn(caution)

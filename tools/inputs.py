@@ -1,16 +1,24 @@
 """What the tools that run a checkpoint have in common."""
 
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from upath import UPath
+
 import models
+from data_pipeline import arrow
 from data_pipeline.image_set import ImageSet
+from data_pipeline.manifest import Manifest
 from data_pipeline.normalisation import normalised_if_float, warn_of_misfit
 from data_pipeline.opening import open_images
-from data_pipeline.options import ReadingOptions
+from data_pipeline.options import DataOptions, ReadingOptions
 from data_pipeline.purpose import Purpose
+from data_pipeline.stores.arrays import ArrayStore
+from data_pipeline.stores.encoded import BandStore, FileStore, RangeStore
 from models import ImageConfig, ModelCard
 from models.formats.remote import as_path
 from models.limits import MAX_HEADS, MAX_SIDE
@@ -21,12 +29,39 @@ from util.errors import UsageError
 from util.given_data import Data
 from util.launch import DeviceOptions
 from util.options import option, redefault
+from util.outputs import OutputFiles, OutputOptions, is_inside
 from util.plugins import PluginOptions
-from util.storage import write_to
+
+
+def files_of(manifest: Manifest) -> Iterator[str]:
+    """Every file that holds one of its images or masks."""
+    for store in manifest.stores:
+        store = store.files if isinstance(store, BandStore) else store
+        if isinstance(store, FileStore):
+            yield from map(store.name, range(len(store.names)))
+        elif isinstance(store, RangeStore):
+            yield from (str(container.file) for container in store.containers)
+        elif isinstance(store, ArrayStore):
+            yield str(store.stored.file)
+    yield from arrow.path_list(manifest.column("mask").drop_null())
 
 
 @dataclass(frozen=True)
-class CheckpointOptions(PluginOptions):
+class UnreadableFilesOptions:
+    max_unreadable: float = redefault(DataOptions, "max_unreadable", DataOptions.max_unreadable)
+
+    def check_unreadable(self, unreadable: list[str], total: int, where: object) -> None:
+        if len(unreadable) > math.ceil(self.max_unreadable * total):
+            raise UsageError(
+                f"{len(unreadable)} of the {total} images in {where} cannot be read, which is more than "
+                f"--max_unreadable {self.max_unreadable}. One of them: {unreadable[0]}. `check-data` lists them all"
+            )
+
+
+@dataclass(frozen=True)
+class CheckpointOptions(OutputOptions, PluginOptions):
+    command: ClassVar[str]
+
     checkpoint: str = option("", "a file, a run's folder, a URL or a Hub name", required=True)
     output: str = option("", "where the result goes", required=True)
     weights: str | None = option(None, "another entry of the checkpoint: model_ema, or G in place of G_ema")
@@ -34,6 +69,10 @@ class CheckpointOptions(PluginOptions):
     decoder_num_heads: int | None = option(None, "likewise", low=1, high=MAX_HEADS)
     mean: tuple[float, ...] = option((), "for normalising, with weights that do not store it")
     std: tuple[float, ...] = option((), "goes with --mean", above=0)
+
+    def output_files(self, *inputs: object) -> OutputFiles:
+        without_entry = re.sub(r"#[\w.]+$", "", self.checkpoint)
+        return OutputFiles(self.command, self.overwrite, (self.checkpoint, without_entry, *inputs))
 
     def load_model(self, **overrides: Any) -> Any:
         overrides |= {
@@ -60,29 +99,22 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.output:  # a call from Python needs none
-            return
         if not self._writes_masks:
             self._check_suffix()
-        if self.output.lower().startswith(("http://", "https://")):
-            raise UsageError(
-                f"--output {self.output} cannot be written: give a file, or a URL such as gs://bucket/name"
-            )
-        if as_path(self.output).resolve() == as_path(str(self.input)).resolve():
-            raise UsageError(f"--output would replace the input, {self.input}")
 
     def _check_suffix(self) -> None:
-        if self.output and Path(self.output).suffix.lower() != self.suffix:
+        if self.output and Path(self.output).suffix.lower() != self.suffix:  # a call from Python needs none
             raise UsageError(f"--output must end in {self.suffix}, and is {self.output}")
 
     def open(self) -> tuple[Any, ImageSet]:
-        """The model on its device, and the images."""
+        """The model on its device, and the images. Refuses an output that must not be written."""
         model = self.load_model(input_size=self.input_size)
         if not isinstance(model.config, ImageConfig):
             raise UsageError(f"{self.checkpoint} is a BigGAN, which takes no images: use `sample`")
-        if not isinstance(model.config, SegmenterConfig):
-            self._check_suffix()
         images = misc.on_master(lambda: self._images(model.config.in_chans, model.card))
+        if self.output and not (self._writes_masks and isinstance(model.config, SegmenterConfig)):
+            self._check_suffix()
+            misc.on_master(lambda: self.check_outputs([as_path(self.output)], images))
         return model.to(misc.backend().device), normalised_if_float(images, model.card.mean, model.card.std)
 
     def _images(self, channels: int, card: ModelCard) -> ImageSet:
@@ -93,8 +125,18 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
             warn_of_misfit(images, card.mean, card.std, self.checkpoint)
         return images
 
+    def check_outputs(self, files: list[UPath], images: ImageSet) -> None:
+        self.output_files(self.input).check(files, files_of(images.manifest))
+        if files[0].suffix.lower() not in (".csv", ".npz") and is_inside(files[0], self.input):
+            raise UsageError(f"--output {self.output} is inside the input, and would be taken for data: choose another")
+
     def write(self, writer: Callable[[Path], None], what: str = "") -> None:
         """Has the master make the output with `writer`, which takes a local path."""
         if self.output:
-            misc.on_master(lambda: write_to(as_path(self.output), writer))
+            misc.on_master(lambda: self.output_files().write(as_path(self.output), writer))
             misc.say(f"wrote {what and f'{what} to '}{self.output}")
+
+
+@dataclass(frozen=True)
+class EveryImageOptions(UnreadableFilesOptions, InferenceOptions):
+    """Of the tools that give a row for each image."""

@@ -1,17 +1,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from upath import UPath
 
 from evaluation.generation import generate_on_all_ranks, noise
 from evaluation.pictures import LEAST_SIDE, sheet
 from models.biggan import BigGANConfig, Generator, interpolate, standing_statistics
+from models.formats.remote import as_path
 from recipes.gan.flags import Z_VAR_NOTE
 from tools.inputs import CheckpointOptions
 from util import misc
@@ -20,6 +22,8 @@ from util.errors import UsageError, did_you_mean
 from util.files import write_arrays, write_picture
 from util.launch import DeviceOptions, launch
 from util.options import option, redefault
+from util.outputs import OutputFiles
+from util.storage import is_file, names_in, writing
 
 _MOST_BYTES, _MOST_SHEET_PIXELS = 2**34, 2**28  # 50,000 images of 256×256 are 2**33.2 bytes
 
@@ -27,6 +31,8 @@ _MOST_BYTES, _MOST_SHEET_PIXELS = 2**34, 2**28  # 50,000 images of 256×256 are 
 @dataclass(frozen=True)
 class SampleOptions(CheckpointOptions, DeviceOptions):
     """Draw images from a BigGAN, into an .npz file, one .png sheet, or a folder with a .png for each."""
+
+    command = "sample"
 
     num: int = option(100, "images in all", low=1, high=1_000_000)
     classes: tuple[str, ...] = option((), "names or numbers; unset: every class in turn")
@@ -76,18 +82,21 @@ def plan(G: Any, options: SampleOptions) -> tuple[Tensor, Tensor, int]:
     return z.flatten(0, 1)[:num], labels[:num], columns
 
 
-def write(output: Path, images: Tensor, arrays: dict[str, np.ndarray], columns: int, row_names: list[str]) -> None:
-    if output.suffix.lower() == ".npz":
-        write_arrays(output, arrays)
-    elif output.suffix.lower() == ".png":
-        write_picture(output, sheet(images, columns, row_names))
-    else:
-        for index, (image, label) in enumerate(zip(arrays["images"], arrays["labels"], strict=True)):
-            pixels = image[..., 0] if image.shape[2] == 1 else image
-            write_picture(output / f"{index:06}-class{label}.png", Image.fromarray(pixels))
+def _checked_files(output: UPath, labels: Tensor, channels: int, outputs: OutputFiles) -> list[UPath]:
+    if output.suffix.lower() in (".npz", ".png"):
+        outputs.check([output])
+        return [output]
+    if channels not in (1, 3, 4):
+        raise UsageError(f"a PNG file cannot hold {channels} channels: write an .npz file")
+    names = [f"{index:06}-class{label}.png" for index, label in enumerate(labels.tolist())]
+    outputs.check(files := [output / name for name in names])
+    with writing(output):
+        if is_file(output) or set(names_in(output)) - set(names):  # other images would be scored with these
+            raise UsageError(f"{output} is not an empty folder, and does not end in .npz or .png")
+    return files
 
 
-def _check_size(config: BigGANConfig, num: int, output: Path) -> None:
+def _check_size(config: BigGANConfig, num: int, output: UPath) -> None:
     most = _MOST_BYTES // (config.channels * config.resolution**2)
     if num > most:
         raise UsageError(
@@ -99,15 +108,14 @@ def _check_size(config: BigGANConfig, num: int, output: Path) -> None:
 
 
 def sample(options: SampleOptions) -> dict[str, np.ndarray]:
-    G, output = options.load_model(), Path(options.output)
+    G, output = options.load_model(), as_path(options.output)
     if not isinstance(G, Generator):
         raise UsageError(f"{options.checkpoint} holds no BigGAN generator")
-    if options.output and output.suffix.lower() not in (".npz", ".png"):
-        if output.is_file() or any(output.glob("*")):  # images of an earlier call would be scored with these
-            raise UsageError(f"{output} is not an empty folder, and does not end in .npz or .png")
-        if G.config.channels not in (1, 3, 4):
-            raise UsageError(f"a PNG file cannot hold {G.config.channels} channels: write an .npz file")
     _check_size(G.config, options.num, output)
+    z, labels, columns = plan(G, options)
+    outputs, files = options.output_files(), list[UPath]()
+    if options.output:  # a call from Python needs none
+        misc.on_master(lambda: files.extend(_checked_files(output, labels, G.config.channels, outputs)))
     card: Any = G.card
     if options.z_var not in (None, 1):
         misc.warn(Z_VAR_NOTE)
@@ -115,13 +123,23 @@ def sample(options: SampleOptions) -> dict[str, np.ndarray]:
     G.to(misc.backend().device)
     if options.standing_stats:
         standing_statistics(G, options.standing_stats, 64, torch.Generator().manual_seed(0), deviation)
-    z, labels, columns = plan(G, options)
     images = generate_on_all_ranks(G, z * deviation, labels, options.batch_size, options.resolved_precision())
     arrays = {"images": images.permute(0, 2, 3, 1).numpy(), "labels": labels.numpy()}
     named = card.class_names and options.layout != "mixed"
     row_names = [card.class_names[label][:20] for label in labels[::columns]] if named else []
-    if options.output:  # a call from Python needs none
-        misc.on_master(lambda: write(output, images, arrays, columns, row_names))
+
+    def write() -> None:
+        if output.suffix.lower() == ".npz":
+            outputs.write(output, partial(write_arrays, arrays=arrays))
+        elif output.suffix.lower() == ".png":
+            outputs.write(output, partial(write_picture, picture=sheet(images, columns, row_names)))
+        else:
+            for file, image in zip(files, arrays["images"], strict=True):
+                pixels = image[..., 0] if image.shape[2] == 1 else image
+                outputs.write(file, partial(write_picture, picture=Image.fromarray(pixels)))
+
+    if options.output:
+        misc.on_master(write)
         misc.say(f"wrote {len(images):,} images to {output}")
     return arrays
 

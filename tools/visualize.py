@@ -25,7 +25,7 @@ from util.options import option
 class VisualizeOptions(InferenceOptions):
     """Draw images, their masked versions and an autoencoder's reconstructions."""
 
-    suffix = ".png"
+    command, suffix = "visualize", ".png"
 
     num: int = option(8, "images to show", low=1, high=1024)
     mask_ratio: float | None = option(None, "the hidden share; unset: the checkpoint's", above=0, below=1)

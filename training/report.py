@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -14,6 +15,7 @@ from upath import UPath
 
 from evaluation.plots import plot_curves
 from models.migration import FORMAT_VERSION
+from models.secrets import without_secrets
 from training.folder import FAILURE, RESULTS
 from training.options import RunOptions
 from util import misc
@@ -59,10 +61,13 @@ class Report:
         known = read_text(id_file) if is_file(id_file) else None
         name, project = self._place.name, self.options.wandb_project
         records = None if self._place.protocol else self.folder  # a bucket's local folder does not last
+        typed, sys.argv = sys.argv, list(map(without_secrets, sys.argv))  # wandb records the command line
         try:
             self._wandb = wandb.init(project=project, name=name, dir=records, config=config, id=known, resume="allow")
         except wandb.Error as error:
             raise UsageError(f"--wandb could not start: {error}. WANDB_MODE=offline logs without an account") from None
+        finally:
+            sys.argv = typed
         self._wandb.define_metric("*", step_metric="epoch_1000x")
         write_text(self.folder / id_file.name, self._wandb.id)
 

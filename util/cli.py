@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, NoReturn
 
+from models.secrets import without_secrets
+from util.errors import explained_if_disk_full
+
 _EXIT_SECONDS = 15
 
 
@@ -19,17 +22,15 @@ def exit_with(main: Callable[[], object]) -> NoReturn:
     with ignoring_closed_output():
         try:
             main()
+            sys.stdout.flush()
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)
             sys.exit(130)
         except Exception as error:
-            status = _exit_status(error)
-            if status is None and not hasattr(error, "reported"):
-                raise
             report(error)
             if int(os.environ.get("WORLD_SIZE", 1)) > 1 and hasattr(signal, "alarm"):
                 signal.alarm(_EXIT_SECONDS)  # ends the process, should NCCL's clean-up wait for the other ranks
-            sys.exit(status or 1)
+            sys.exit(_exit_status(error) or 1)
     sys.exit(0)
 
 
@@ -38,13 +39,16 @@ def report(error: Exception) -> None:
     if hasattr(error, "reported"):
         return
     vars(error)["reported"] = True
+    error = explained_if_disk_full(error)
     status = _exit_status(error)
     if status is None:
-        traceback.print_exception(error)
+        print(without_secrets("".join(traceback.format_exception(error))), end="", file=sys.stderr, flush=True)
         return
     rank = f" (rank {os.environ['RANK']})" if os.environ.get("RANK", "0") != "0" else ""
     message = "out of memory: use fewer or smaller inputs, or a larger machine" if _lacks_memory(error) else error
-    print(f"{'error' if status <= 2 else 'stopped'}{rank}: {message}", file=sys.stderr, flush=True)
+    print(
+        f"{'error' if status <= 2 else 'stopped'}{rank}: {without_secrets(str(message))}", file=sys.stderr, flush=True
+    )
 
 
 def _exit_status(error: Exception) -> int | None:
@@ -59,7 +63,10 @@ def _lacks_memory(error: Exception) -> bool:
 
 @contextmanager
 def ignoring_closed_output() -> Iterator[None]:
-    """The work goes on when nobody reads its output any more, as after `| head` or a terminal's hang-up."""
+    """The work goes on when nobody reads its output any more, as after `| head` or a terminal's hang-up.
+
+    What any code prints meanwhile loses its URLs' secrets.
+    """
     output, errors = _Stream(sys.stdout), _Stream(sys.stderr)
     with redirect_stdout(output), redirect_stderr(errors):
         try:
@@ -77,7 +84,7 @@ class _Stream:
 
     def write(self, text: str) -> int:
         with self._discarding_if_unread():
-            self._stream.write(text)
+            self._stream.write(without_secrets(text))
         return len(text)
 
     def flush(self) -> None:
@@ -89,6 +96,9 @@ class _Stream:
         try:
             yield
         except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):
+            failure = explained_if_disk_full(error, "the command's output")
+            if failure is error and error.errno not in (errno.EPIPE, errno.EIO):
                 raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())  # also for what is still buffered
+            if failure is not error:
+                raise failure from None

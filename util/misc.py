@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from models.secrets import without_secrets
 from util.backends.eager import EagerBackend
 from util.errors import RunError
 
@@ -54,12 +55,12 @@ def is_main_process() -> bool:
 def say(message: str) -> None:
     """Prints once for the whole job."""
     if is_main_process():
-        print(message, flush=True)
+        print(without_secrets(message), flush=True)
 
 
 def warn(message: str) -> None:
     if is_main_process():
-        print(f"warning: {message}", file=sys.stderr, flush=True)
+        print(f"warning: {without_secrets(message)}", file=sys.stderr, flush=True)
 
 
 def add_step_closure(closure: Callable[[], None]) -> None:

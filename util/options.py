@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from models.registry import Registry
+from models.secrets import without_secrets
 from util.errors import UsageError, did_you_mean
 from util.given_data import GivenData
 
@@ -35,8 +36,9 @@ class PythonCall:
 
 @dataclass(frozen=True, kw_only=True)
 class CommandOptions:
-    # It has no declaration, so it is no flag and is never stored.
+    # These have no declaration, so they are no flags and are never stored.
     python_call: PythonCall | None = dataclasses.field(default=None, compare=False, repr=False)
+    config_files: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)  # --config and its bases
 
 
 @dataclass(frozen=True)
@@ -181,7 +183,7 @@ def specs(options_class: type) -> dict[str, Spec]:
         hints |= {name: kind for name, kind in inspect.get_annotations(owner).items() if kind is not Any}
     found = {}
     for field in dataclasses.fields(options_class):
-        if field.name != "python_call":
+        if "declaration" in field.metadata:
             kind = hints[field.name]
             kinds = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
             optional = type(None) in kinds
@@ -217,7 +219,7 @@ def read_option(options_class: type, key: str, given: object, *, file: str | Non
 
 
 def plain_values(options: Any, *, runtime: bool = True) -> dict[str, Any]:
-    """Options as YAML and checkpoints hold them. `runtime=False` keeps only those that define the run."""
+    """Options as they are stored, without URLs' secrets. `runtime=False` keeps those that define a run."""
     options_class: type = type(options)
     values = {
         name: getattr(options, name)
@@ -228,4 +230,6 @@ def plain_values(options: Any, *, runtime: bool = True) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value.name if isinstance(value, GivenData) else value
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return without_secrets(str(value)) if isinstance(value, str | GivenData) else value

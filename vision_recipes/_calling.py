@@ -11,7 +11,10 @@ import torch
 from torch.utils.data import Dataset
 
 from data_pipeline.readers.datasets import given_data
-from util.errors import UsageError
+from models.secrets import without_secrets
+from util.cli import ignoring_closed_output
+from util.errors import UsageError, causes
+from util.files import needing_room
 from util.given_data import GivenData
 from util.options import OnEpoch, PythonCall, Spec, specs
 from util.process_state import process_state_restored
@@ -56,10 +59,16 @@ def calling(keywords: Mapping[str, Any], on_epoch: OnEpoch | None = None, **name
         process_state_restored(is_nested=bool(_RUNNING)),
         torch.inference_mode(False),
         torch.enable_grad(),
+        ignoring_closed_output(),
+        needing_room(),
     ):
         _RUNNING.append(call)
         try:
             yield _with_given_data({**keywords, **named}) | {"python_call": call}
+        except Exception as error:
+            for cause in causes(error):  # a traceback shows them all
+                cause.args = tuple(without_secrets(part) if isinstance(part, str) else part for part in cause.args)
+            raise
         finally:
             _RUNNING.pop()
 

@@ -15,7 +15,6 @@ class _Config(TypedDict, total=False):
     batch_size: int | None
     effective_batch_size: int | None
     accum_iter: int
-    overwrite: bool
     resume: Text | bool | None
     start_epoch: int | None
     eval: bool
@@ -94,11 +93,14 @@ class _ValShare(TypedDict, total=False):
     val_share: float
     hold_out: bool
     split_seed: int
-    max_unreadable: float
     cache: bool
     cache_side: int
     cache_dir: Text | None
     device_augment: bool
+
+
+class _MaxUnreadable(TypedDict, total=False):
+    max_unreadable: float
 
 
 class _Seed(TypedDict, total=False):
@@ -107,6 +109,10 @@ class _Seed(TypedDict, total=False):
 
 class _OutputDir(TypedDict, total=False):
     output_dir: Text | None
+
+
+class _Overwrite(TypedDict, total=False):
+    overwrite: bool
 
 
 class _Lr(TypedDict, total=False):
@@ -237,7 +243,7 @@ class _Num(TypedDict, total=False):
     num: int
 
 
-class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _ProbeInterval, _MinCrop, _Flip, total=False):
+class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _ProbeInterval, _MinCrop, _Flip, total=False):
     decoder_embed_dim: int | None
     decoder_depth: int | None
     decoder_downsampling: int | None
@@ -255,18 +261,18 @@ class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks
     use_byol_crop: bool
 
 
-class Finetune(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LayerDecay, total=False):
+class Finetune(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LayerDecay, total=False):
     min_epoch_images: int
     min_augmented_images: int
 
 
-class Linprobe(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _GlobalPool, _DropPath, _Task, _CacheFeatures, total=False):
+class Linprobe(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _GlobalPool, _DropPath, _Task, _CacheFeatures, total=False):
     probe: Literal["linear", "attentive", "knn"] | None
     knn_neighbours: int
     knn_temperature: float
 
 
-class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Init, _ProbeInterval, _MinCrop, _Flip, _DropPath, _CacheFeatures, total=False):
+class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _Init, _ProbeInterval, _MinCrop, _Flip, _DropPath, _CacheFeatures, total=False):
     teacher: Text | None
     teacher_input_size: int | Sequence[int] | None
     teacher_min_side: int | None
@@ -274,7 +280,7 @@ class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks,
     teacher_num_heads: int | None
 
 
-class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Flip, _Finetune, _DropPath, _LayerDecay, _IgnoreIndex, total=False):
+class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _Flip, _Finetune, _DropPath, _LayerDecay, _IgnoreIndex, total=False):
     freeze_backbone: bool
     backbone_lr_scale: float
     backbone_muon: bool
@@ -286,7 +292,7 @@ class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks,
     color_jitter: float
 
 
-class Cifar(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _Seed, _OutputDir, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, total=False):
+class Cifar(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, total=False):
     widths: int | Sequence[int] | None
     shift: int
     padding: Literal["zeros", "reflect"]
@@ -297,7 +303,7 @@ class Cifar(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _
     head_lr: float
 
 
-class Biggan(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Masks, _ValShare, _Seed, _OutputDir, _Init, _ExtractorWeights, total=False):
+class Biggan(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Init, _ExtractorWeights, total=False):
     dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10", "C10", "C100", "I32", "I64", "I128", "I256", "I32_hdf5", "I64_hdf5", "I128_hdf5", "I256_hdf5"]
     experiment_name: Text | None
     name_suffix: Text | None
@@ -386,19 +392,19 @@ class Biggan(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Masks, _ValShare,
     no_fid: bool
 
 
-class Embed(_Plugin, _Device, _Images, _IgnoreExif, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
+class Embed(_Plugin, _Device, _Images, _IgnoreExif, _MaxUnreadable, _Overwrite, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
     pass
 
 
-class Predict(_Plugin, _Device, _Images, _IgnoreExif, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
+class Predict(_Plugin, _Device, _Images, _IgnoreExif, _MaxUnreadable, _Overwrite, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
     overlays: bool
 
 
-class Visualize(_Plugin, _Device, _Images, _IgnoreExif, _Seed, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Output, _Weights, _BatchSize, _Num, total=False):
+class Visualize(_Plugin, _Device, _Images, _IgnoreExif, _Seed, _Overwrite, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Output, _Weights, _BatchSize, _Num, total=False):
     pass
 
 
-class Sample(_Plugin, _Device, _Seed, _Mean, _DecoderNumHeads, _Output, _Weights, _BatchSize, _Num, total=False):
+class Sample(_Plugin, _Device, _Seed, _Overwrite, _Mean, _DecoderNumHeads, _Output, _Weights, _BatchSize, _Num, total=False):
     classes: Text | Sequence[Text] | None
     layout: Literal["mixed", "sheet", "interpolation"]
     columns: int | None
@@ -407,17 +413,17 @@ class Sample(_Plugin, _Device, _Seed, _Mean, _DecoderNumHeads, _Output, _Weights
     standing_stats: int | bool
 
 
-class Export(_Plugin, _Mean, _DecoderNumHeads, _Weights, total=False):
+class Export(_Plugin, _Overwrite, _Mean, _DecoderNumHeads, _Weights, total=False):
     format: Literal["timm", "transformers", "safetensors", "onnx"]
 
 
-class Fid(_Plugin, _Device, _IgnoreExif, _Seed, _ExtractorWeights, _BatchSize, total=False):
+class Fid(_Plugin, _Device, _IgnoreExif, _MaxUnreadable, _Seed, _ExtractorWeights, _BatchSize, total=False):
     extractor: Literal["inception", "dinov2"]
     max_real: int | None
     size: int | None
 
 
-class CheckData(_Plugin, _Images, _IgnoreExif, _Dataset, _Masks, _Task, _IgnoreIndex, _Output, total=False):
+class CheckData(_Plugin, _Images, _IgnoreExif, _Dataset, _Masks, _Overwrite, _Task, _IgnoreIndex, _Output, total=False):
     manifest: Text | None
     strict: bool
 
@@ -430,7 +436,7 @@ class Compare(_Output, total=False):
     pass
 
 
-class Baselines(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _OutputDir, total=False):
+class Baselines(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _OutputDir, total=False):
     train_images: int | Sequence[int] | None
     checkpoint: Text | Sequence[Text] | None
     seeds: int | Sequence[int] | None
