@@ -12,10 +12,10 @@ from data_pipeline.image_set import ImageSet
 from data_pipeline.loading.loaders import EvalLoader
 from data_pipeline.segmentation.coding import UNLABELLED
 from data_pipeline.segmentation.masks import Masks
-from data_pipeline.segmentation.views import WholeView, images_and_masks, with_mask_plane
+from data_pipeline.segmentation.views import WholeView, image_and_mask, with_mask_plane
 from evaluation.inference import left_out_by, normalised_for
 from evaluation.metric import Metric
-from evaluation.overlays import class_colours, overlay_row, overlay_sheet
+from evaluation.overlays import class_colours, overlay_row, overlay_sheet, thinned
 from evaluation.windows import segmented
 from training.plan import Plan
 from training.run import Run
@@ -24,6 +24,7 @@ from util.errors import UsageError
 from util.phase import Phase
 
 _DRAWN = 6  # held-out images
+_PIXELS_AT_ONCE = 1 << 20  # counting takes some 20 bytes for each
 
 
 def segmentation_phase(model: Any, optimizer: torch.optim.Optimizer, pixels: np.ndarray, plan: Plan[Any]) -> Phase:
@@ -54,28 +55,36 @@ class Evaluation:
             raise UsageError("the held-out masks have no labelled pixel, so nothing can be scored")
         self._model, self._run, self._batch_size = model, run, plan.batches.per_rank
         view, both = WholeView(model.config.input_size), with_mask_plane(images, masks)
-        self._loader = EvalLoader(both, view, plan.options, batch_size=1, collate=images_and_masks)
+        self._loader = EvalLoader(both, view, plan.options, batch_size=1)
         self._drawn = set(np.linspace(0, len(images) - 1, _DRAWN).round().astype(int).tolist())
 
     def __call__(self) -> dict[str, Any]:
         names, images = self._model.card.class_names, self._loader.images
         colours = class_colours(len(names), self._model.card.fitted["colours"])
         counts, rows = np.zeros((3, len(names)), np.int64), {}
-        for predicted, (index, image, truth) in segmented(self._model, self._images(), self._batch_size, "fp32"):
-            true, said = truth[truth != UNLABELLED].numpy(), predicted[truth != UNLABELLED].numpy()
-            counts += [np.bincount(each, minlength=len(names)) for each in (true[true == said], true, said)]
+        for predicted, (index, planes) in segmented(self._model, self._images(), self._batch_size, "fp32"):
+            band = max(1, _PIXELS_AT_ONCE // predicted.shape[1])
+            for said, part in zip(predicted.split(band), planes.split(band, dim=1), strict=True):
+                counts += _counts(image_and_mask(part)[1].numpy(), said.numpy(), len(names))
             if index in self._drawn:
-                rows[index] = images.name(index), overlay_row(image, (truth, predicted), colours)
+                image, truth = image_and_mask(thinned(planes))
+                rows[index] = images.name(index), overlay_row(image, (truth, thinned(predicted)), colours)
         gathered, left_out = misc.all_gather((counts, rows)), left_out_by(self._loader)
         shown = [row for _, row in sorted(item for _, found in gathered for item in found.items())]
         self._run.picture("overlays", lambda: overlay_sheet(shown, ("image", "truth", "prediction"), names, colours))
         metrics = _metrics(np.sum([found for found, _ in gathered], axis=0), names)
         return {"n": len(images) - len(left_out), **metrics, "left_out": left_out}
 
-    def _images(self) -> Iterator[tuple[str, Tensor, tuple[int, Tensor, Tensor]]]:
-        for ([image], [truth]), [index] in self._loader:
+    def _images(self) -> Iterator[tuple[str, Tensor, tuple[int, Tensor]]]:
+        for ([planes], _), [index] in self._loader:
             if index >= 0:
-                yield self._loader.images.name(int(index)), image, (int(index), image, truth)
+                yield self._loader.images.name(int(index)), planes[: self._model.config.in_chans], (int(index), planes)
+
+
+def _counts(true: np.ndarray, said: np.ndarray, classes: int) -> list[np.ndarray]:
+    """Each class's labelled pixels: those that are right, those that it has, and those that it is said to have."""
+    true, said = true[true != UNLABELLED], said[true != UNLABELLED]
+    return [np.bincount(each, minlength=classes) for each in (true[true == said], true, said)]
 
 
 def _metrics(counts: np.ndarray, names: tuple[str, ...]) -> dict[str, Any]:

@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_pipeline.options import MaskOptions
-from data_pipeline.segmentation.views import ScaledCropView, images_and_masks, with_mask_plane
+from data_pipeline.segmentation.views import ScaledCropView, images_and_masks
 from engine_segment import Evaluation, segmentation_phase
-from recipes.segmenter import SegmenterOptions, build_segmenter, segmenter_optimizer, starts_pretrained
+from recipes.segmenter import (
+    SegmenterOptions,
+    build_segmenter,
+    crops_of_an_epoch,
+    segmenter_optimizer,
+    starts_pretrained,
+)
 from training.architecture import starting_weights
 from training.data import open_data
 from training.placement import place
@@ -47,15 +53,16 @@ def segment(options: SegmentOptions) -> dict[str, Any]:
         weights = starting_weights(run, options, options.finetune)
         splits = open_data(run, weights, labelled=True)
         assert splits.masks is not None
-        plan = make_plan(options, len(splits.train))
         is_pretrained = starts_pretrained(run, options)
         model = place(build_segmenter(options, splits, weights, bool(run.resumed), is_pretrained), options)
         del weights
+        crops = crops_of_an_epoch(run, splits.train, splits.masks, model.config.input_size)
+        plan = make_plan(options, len(crops))
         optimizer = segmenter_optimizer(model, options, plan.lr, is_pretrained)
 
         scales = options.min_scale, options.max_scale
         view = ScaledCropView(model.config.input_size, *scales, options.flip, options.color_jitter)
-        loader = plan.loader(with_mask_plane(splits.train, splits.masks), view, images_and_masks)
+        loader = plan.loader(crops, view, images_and_masks)
         evaluation = Evaluation(model, splits.held_out, splits.masks, run, plan)
         run.track(evaluation.metrics, model=model, optimizer=optimizer)
         run.announce(splits, model, plan.batches, f"{plan.lr:.3g}")

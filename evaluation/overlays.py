@@ -34,6 +34,12 @@ def overlay(image: Tensor, classes: Tensor | None, colours: np.ndarray) -> Image
     return Image.composite(Image.fromarray(colours[numbers]), bare, opacity)
 
 
+def thinned(pixels: Tensor) -> Tensor:
+    """Of a large image or mask, just enough rows and columns for a sheet's cell."""
+    step = max(1, max(pixels.shape[-2:]) // (2 * _CELL))
+    return pixels[..., ::step, ::step]
+
+
 def overlay_row(image: Tensor, masks: Sequence[Tensor], colours: np.ndarray) -> list[Image.Image]:
     """The image bare and under each mask, at the size of a sheet's cell."""
     scale = _CELL / max(image.shape[1:])

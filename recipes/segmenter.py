@@ -9,7 +9,10 @@ import torch
 from torch.optim import Optimizer
 
 import models
-from data_pipeline.image_set import Splits
+from data_pipeline.image_set import ImageSet, Splits
+from data_pipeline.segmentation.crops import crop_counts, repeated
+from data_pipeline.segmentation.masks import Masks
+from data_pipeline.segmentation.views import with_mask_plane
 from models import ModelCard
 from models.architectures import EncoderConfig, Size, named_sizes
 from models.build import kind_of
@@ -53,6 +56,18 @@ def starts_pretrained(run: Run, options: SegmenterOptions) -> bool:
     from_options = bool(options.finetune) and not options.random_weights
     run.entries["pretrained"] = (run.resumed or {}).get("pretrained", from_options)
     return run.entries["pretrained"]
+
+
+def crops_of_an_epoch(run: Run, images: ImageSet, masks: Masks, window: Size) -> ImageSet:
+    """Images with their masks, in proportion to area. A run that began with one crop of each keeps its schedule."""
+    run.entries["crops_by_area"] = run.resumed is None or run.resumed.get("crops_by_area", False)
+    both = with_mask_plane(images, masks)
+    if run.options.eval or not run.entries["crops_by_area"]:
+        return both
+    counts = crop_counts(masks.sizes[images.entries], window)
+    if counts.max() > 1:
+        misc.say(f"crops: an epoch takes {counts.sum():,} of {window[0]}×{window[1]} from the {len(images):,} images")
+    return repeated(both, counts)
 
 
 def build_segmenter(

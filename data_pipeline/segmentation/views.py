@@ -16,35 +16,43 @@ from data_pipeline.stores.store import Store
 from data_pipeline.views import View
 from util.errors import UsageError
 
+_MASK_PLANES = 2  # the bytes of an int16, so that an image of bytes need not be widened
+
 
 class _WithMaskPlane(Store):
     def __init__(self, images: ImageSet, masks: Masks) -> None:
         self._images, self._masks = images, masks
-        self.channels, self.is_random = images.channels + 1, images.store.is_random
-        self.is_high_bit_depth = images.is_high_bit_depth
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.float32 if self.is_high_bit_depth else torch.int16
+        self.is_high_bit_depth, self.is_random = images.is_high_bit_depth, images.store.is_random
+        self.channels = images.channels + _MASK_PLANES
 
     def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
         image, mask = self._images.read(row), self._masks.read(int(self._images.entries[row]))
         if image.shape[1:] != mask.shape:
             raise UsageError(f"{self._images.name(row)} and its mask no longer have one size")
-        return torch.cat([image.to(self.dtype), (mask[None] - UNLABELLED).to(self.dtype)])
+        planes = image.new_empty(self.channels, *mask.shape)
+        planes[:-_MASK_PLANES] = image
+        planes[-_MASK_PLANES:] = (mask - UNLABELLED)[..., None].view(torch.uint8).permute(2, 0, 1)
+        return planes
 
     def drawn(self, seed: int) -> "_WithMaskPlane":
         return _WithMaskPlane(self._images.drawn(seed), self._masks.drawn(seed))
 
 
 def with_mask_plane(images: ImageSet, masks: Masks) -> ImageSet:
-    """Each image with its mask as a last plane, in which 0 is unlabelled, as padding is. Bytes widen to int16."""
+    """Each image with its mask as its last planes, in which 0 is unlabelled, as padding is."""
     return images.read_from(_WithMaskPlane(images, masks))
 
 
+def image_and_mask(planes: Tensor) -> tuple[Tensor, Tensor]:
+    """Of one image or of a batch. The mask is int16."""
+    image, mask = planes.split([planes.shape[-3] - _MASK_PLANES, _MASK_PLANES], dim=-3)
+    mask = mask.movedim(-3, -1).to(torch.uint8, copy=True, memory_format=torch.contiguous_format)
+    return image, mask.view(torch.int16)[..., 0].add_(UNLABELLED)
+
+
 def images_and_masks(planes: Tensor, labels: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-    images = planes[:, :-1] if planes.is_floating_point() else planes[:, :-1].byte()
-    return images.contiguous(), planes[:, -1].long() + UNLABELLED
+    images, masks = image_and_mask(planes)
+    return images.contiguous(), masks.long()
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,10 @@ class WholeView(View):
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
         return images
+
+    def each(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
+        [image] = images
+        return image[None]
 
 
 @dataclass(frozen=True)
@@ -79,12 +91,13 @@ class ScaledCropView(View):
             rows, to_rows = _stretch(planes.shape[1], self.size[0], scale, down)
             columns, to_columns = _stretch(planes.shape[2], self.size[1], scale, across)
             crop, target = planes[None, :, rows, columns].float(), window[:, to_rows, to_columns]
-            image = F.interpolate(crop[:, :-1], target.shape[1:], mode="bilinear", antialias=True)
+            image = F.interpolate(crop[:, :-_MASK_PLANES], target.shape[1:], mode="bilinear", antialias=True)
             if self.jitter:
                 shift = self.jitter * (2 * brightness - 1) * image.std(correction=0)
                 image = image + shift + self.jitter * (2 * contrast - 1) * (image - image.mean())
             image = image if planes.is_floating_point() else image.round_().clamp_(0, 255)
-            both = torch.cat([image, F.interpolate(crop[:, -1:], target.shape[1:], mode="nearest-exact")], dim=1)[0]
+            mask = F.interpolate(crop[:, -_MASK_PLANES:], target.shape[1:], mode="nearest-exact")
+            both = torch.cat([image, mask], dim=1)[0]
             target.copy_(both.flip(2) if self.flip and mirror < 0.5 else both)
         return windows
 
