@@ -43,26 +43,35 @@ class View(ABC):
 
 @dataclass(frozen=True)
 class CentreView(View):
-    """Resizes until the image covers `size / crop_pct`, and crops the centre: the pixels that torchvision gives."""
+    """Resizes until the image covers `size / crop_pct`, and crops the centre."""
 
     crop_pct: float = 1.0
     interpolation: str = "bicubic"
     squash: bool = False  # resizes each side by itself, whatever that does to the aspect
+    rounding: str = "torchvision"  # or "timm" or "transformers": the library whose pixels it gives
 
     def __call__(self, images: Tensor, draws: Draws | None = None) -> Tensor:
-        height, width = images.shape[2:]
-        least_height, least_width = (int(side / self.crop_pct) for side in self.size)
-        if self.squash:
-            resized = least_height, least_width
-        elif least_height * width >= least_width * height:
-            resized = least_height, int(least_height * width / height)
-        else:
-            resized = int(least_width * height / width), least_width
-        if resized != (height, width):
+        resized = self._resized_size(*images.shape[2:])
+        if resized != images.shape[2:]:
             stays = not images.is_cpu and self.interpolation in ("bicubic", "bilinear")
             images = (_resized_by_torch if stays else _resized_by_pillow)(images, resized, self.interpolation)
-        top, left = (round((have - want) / 2) for have, want in zip(resized, self.size, strict=True))
+        if self.crop_pct > 1:  # all three libraries then pad with black
+            down, across = (max(0, want - have) for have, want in zip(resized, self.size, strict=True))
+            images = F.pad(images, (across // 2, across - across // 2, down // 2, down - down // 2))
+        whole = math.floor if self.rounding == "transformers" else round
+        top, left = (whole((have - want) / 2) for have, want in zip(images.shape[2:], self.size, strict=True))
         return images[:, :, top : top + self.size[0], left : left + self.size[1]]
+
+    def _resized_size(self, height: int, width: int) -> Size:
+        least_height, least_width = (int(side / self.crop_pct) for side in self.size)
+        if self.squash:
+            return least_height, least_width
+        if self.rounding == "timm" and least_height != least_width:  # it leaves squares to torchvision
+            ratio = min(height / least_height, width / least_width)
+            return round(height / ratio), round(width / ratio)
+        if least_height * width >= least_width * height:
+            return least_height, int(least_height * width / height)
+        return int(least_width * height / width), least_width
 
 
 def _resized_by_pillow(images: Tensor, size: Size, interpolation: str) -> Tensor:

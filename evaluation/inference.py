@@ -39,8 +39,8 @@ def evaluating(model: nn.Module, precision: str = "fp32") -> Iterator[None]:
 
 
 def centre_view(model: Any) -> CentreView:
-    card = model.card
-    return CentreView(model.config.input_size, card.crop_pct, card.interpolation, card.crop_mode == "squash")
+    card, size = model.card, model.config.input_size
+    return CentreView(size, card.crop_pct, card.interpolation, card.crop_mode == "squash", card.rounding)
 
 
 def normalised_for(model: Any, images: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ class ModelCard:
     full_precision: bool = False  # it takes 16-bit values over 65,535, or floats as stored, and then mean and std
     task: str = "single"  # the kind of label that the head predicts; `class_names` name its outputs
     fitted: dict[str, Any] = field(default_factory=dict, hash=False)  # by the task, such as a regression's scale
+    rounding: str = "torchvision"  # or "timm" or "transformers": each rounds sizes and the crop's place in its own way
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "class_names"):  # files hold lists

@@ -76,10 +76,10 @@ def build_classifier(
         model: Any = models.build(config)
 
     card = normalisation(options, splits, weights)
-    was_classifier = weights is not None and _head_size(weights) > 0
-    is_small = max(config.input_size) <= 64  # such images have no margin to spare
-    usual = 1.0 if is_small else classic_crop_pct(config.input_size)
-    crop_pct = options.crop_pct or (card.crop_pct if was_classifier else usual)
+    if not (weights and _has_own_crop(weights)):
+        is_small = max(config.input_size) <= 64  # such images have no margin to spare
+        card = replace(card, crop_mode="center", crop_pct=1.0 if is_small else classic_crop_pct(config.input_size))
+    crop_pct = options.crop_pct or card.crop_pct
     model.card = replace(
         card, crop_pct=crop_pct, class_names=splits.class_names, task=splits.task, fitted=splits.fitted
     )
@@ -106,6 +106,12 @@ def fit_whitening(model: FastNet, images: ImageSet, options: ReadingOptions) -> 
 
 def _head_size(weights: Weights) -> int:
     return getattr(weights.config, "nb_classes", 0)
+
+
+def _has_own_crop(weights: Weights) -> bool:
+    """An autoencoder is fine-tuned on the central crop that its paper has, whatever its processor does."""
+    is_squeezed = weights.card.crop_mode == "squash" and isinstance(weights.config, HeadConfig)
+    return is_squeezed or _head_size(weights) > 0
 
 
 def _require_matching_head(weights: Weights, splits: Splits) -> None:

@@ -1,14 +1,14 @@
 """Writing a model in other libraries' layouts, which then load with none of our code."""
 
 import json
-import math
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors.torch import save
+from torch import Tensor, nn
 
 from ..architectures import ConvMAEConfig, EncoderConfig, MAEConfig, NamedNetConfig, ViTConfig
 from ..biggan import BigGANConfig, Generator
@@ -18,15 +18,15 @@ from ..dinov2 import Dinov2Config
 from ..errors import ModelError
 from ..named_nets import OWN_NAMES, head_name, timm_recipe
 from ..probe import probe_kind
+from ..protocols import features
 from ..record import RECORD_FILE
 from ..segmenter import SegmenterConfig
-from .onnx_export import write_onnx
+from .onnx_export import TOLERANCE, write_onnx
 from .transformers_dinov2 import dinov2_to_transformers
 from .transformers_vit import to_transformers
 
-TIMM_EPS = 1e-6
+TIMM_EPS = 1e-6  # of its ViTs' LayerNorm, which its files cannot set
 _PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}  # as transformers names them
-_WRITES_TO_RESIDUAL = ("cls_token", "reg_token", "pos_embed", "patch_embed.", ".attn.proj.", ".mlp.fc2.")
 
 
 def why_unsupported(model: Any) -> dict[str, str | None]:
@@ -43,7 +43,7 @@ def why_unsupported(model: Any) -> dict[str, str | None]:
         return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
     if isinstance(config, Dinov2Config):
         joint = "its ViT has no head on both the class token and the patches" if config.joint_pool else None
-        return {"timm": joint, "transformers": None, "safetensors": None, "onnx": None}
+        return {"timm": joint or _why_eps_matters(model), "transformers": None, "safetensors": None, "onnx": None}
     foreign = isinstance(config, BigGANConfig | ConvMAEConfig) or getattr(config, "model", None) in OWN_NAMES
     transformers = None
     if not isinstance(config, EncoderConfig):
@@ -59,11 +59,28 @@ def why_unsupported(model: Any) -> dict[str, str | None]:
     elif isinstance(config, MAEConfig) and config.input_size[0] != config.input_size[1]:
         transformers = "its ViT-MAE takes only square images"
     return {
-        "timm": "it has no such architecture" if foreign else None,
+        "timm": "it has no such architecture" if foreign else _why_eps_matters(model),
         "transformers": transformers,
         "safetensors": None,
         "onnx": "only a BigGAN's generator is exported" if foreign and _entry(model) == "D" else None,
     }
+
+
+def _why_eps_matters(model: Any) -> str | None:
+    """Scaling the weights could make up for timm's eps exactly, but they would then train differently."""
+    if not isinstance(model.config, EncoderConfig) or model.config.norm_eps == TIMM_EPS:
+        return None
+    as_timms = deepcopy(model)
+    for module in as_timms.modules():
+        if isinstance(module, nn.LayerNorm):
+            module.eps = TIMM_EPS
+    images = torch.randn(2, model.config.in_chans, *model.config.input_size, generator=torch.Generator().manual_seed(0))
+    images[0] = 0  # where the activations are smallest
+    with torch.no_grad():
+        expected, found = features(model, images), features(as_timms, images)
+    if (change := (found - expected).abs().max() / expected.abs().max()) <= TOLERANCE:
+        return None
+    return f"its LayerNorm has eps {TIMM_EPS:g}, not {model.config.norm_eps:g}, which changes features by {change:.1%}"
 
 
 def export(model: Any, format: str, folder: Path) -> list[str]:
@@ -98,26 +115,17 @@ def _write_timm(model: Any, folder: Path) -> list[str]:
         if isinstance(config, Dinov2Config):
             state = _as_timms_dinov2(model, state, theirs)
         else:
-            theirs["vision_recipes"] = {"num_heads": config.num_heads, "input_size": config.input_size}
+            theirs["vision_recipes"] = {name: getattr(config, name) for name in ("num_heads", "input_size", "norm_eps")}
         if is_mae:
             state = {key: value for key, value in state.items() if not key.startswith(("decoder", "mask_token"))}
             notes.append("timm has no decoder, so this is the encoder. It returns the features that `embed` does")
-        if config.norm_eps != TIMM_EPS:
-            # timm's files cannot set eps. LayerNorm(x, eps) is LayerNorm(s·x, s²·eps), so scaling the residual does.
-            scale = math.sqrt(TIMM_EPS / config.norm_eps)
-            scaled = [key for key in state if any(part in key for part in _WRITES_TO_RESIDUAL)]
-            state |= {key: state[key] * scale for key in scaled}
-            notes.append(
-                f"timm fixes LayerNorm's eps at {TIMM_EPS:g}, and this model has {config.norm_eps:g}. To give the same "
-                f"outputs, the residual stream is scaled by {scale:g}: run the export in fp32 or bf16, not fp16, "
-                "and fine-tune from the checkpoint, not from the export"
-            )
     if card.class_names:
         theirs["label_names"] = card.class_names
     theirs |= _task(card)
     theirs["pretrained_cfg"] = _preprocessing(model) | {"num_classes": theirs["num_classes"]}
-    if theirs["pretrained_cfg"].pop("full_precision", False):  # timm refuses a key there that it does not know
-        theirs["full_precision"] = True
+    for name in ("full_precision", "rounding"):  # timm refuses a key there that it does not know
+        if name in theirs["pretrained_cfg"]:
+            theirs[name] = theirs["pretrained_cfg"].pop(name)
     _write_files(folder, state, {"config.json": theirs})
     return notes
 
@@ -170,9 +178,10 @@ def _entry(model: Any) -> str:
 
 
 def _preprocessing(model: Any) -> dict[str, Any]:
-    card = {name: getattr(model.card, name) for name in ("mean", "std", "crop_pct", "crop_mode", "interpolation")}
-    if isinstance(model.config, SegmenterConfig):  # it neither resizes nor crops
-        card = {name: card[name] for name in ("mean", "std")}
+    names = ["mean", "std"]
+    if not isinstance(model.config, SegmenterConfig):  # which neither resizes nor crops
+        names += ["crop_pct", "crop_mode", "interpolation", "rounding"]
+    card = {name: getattr(model.card, name) for name in names}
     card |= {"full_precision": True} if model.card.full_precision else {}
     return card | {"input_size": (model.config.in_chans, *model.config.input_size)}
 
@@ -212,6 +221,7 @@ def _plain_state(model: Any) -> dict[str, Tensor]:
 
 def _write_files(folder: Path, tensors: dict[str, Tensor], documents: dict[str, Any], **metadata: str) -> None:
     dense = {key: value.contiguous() for key, value in tensors.items()}
-    save_file(dense, folder / "model.safetensors", metadata={"format": "pt", **metadata})
+    # `save_file` would report a full disk as a SafetensorError.
+    (folder / "model.safetensors").write_bytes(save(dense, metadata={"format": "pt", **metadata}))
     for name, content in documents.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")

@@ -1,12 +1,13 @@
 """Finding and opening weight files. No file can run code: see `unpickling`."""
 
-import hashlib
 import json
 import re
 import zipfile
 from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,8 +16,9 @@ from upath import UPath
 from ..errors import ModelError
 from ..migration import migrate_checkpoint
 from .folders import WEIGHT_SUFFIXES, tensor_files
-from .remote import as_path, download, from_hub, is_hub_name, is_url
+from .remote import as_path, download, from_hub, is_hub_name, is_url, locked_cache
 from .unpickling import unpickle
+from .web import update_copy
 
 _WRAPPING = re.compile(r"_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 
@@ -48,17 +50,13 @@ def _from_web(url: str) -> Path:
 
 
 def _download_file(url: str) -> Path:
-    digest = hashlib.sha256(url.encode()).hexdigest()[:12]
-    target = Path(torch.hub.get_dir()) / "checkpoints" / f"{digest}-{url.partition('?')[0].rsplit('/', 1)[-1]}"
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.hub.download_url_to_file(url, str(target), progress=False)
-            verify(target)
-        except (OSError, ModelError) as error:
-            target.unlink(missing_ok=True)
-            raise ModelError(f"cannot download {url}: {error}") from None
-    return target
+    try:
+        with locked_cache(url) as folder:
+            copy = folder / (urlsplit(url).path.rpartition("/")[2] or "weights")
+            update_copy(url, copy, verify)
+    except (OSError, HTTPException, ValueError) as error:
+        raise ModelError(f"cannot download {url}: {error}") from None
+    return copy
 
 
 def verify(path: Path) -> None:

@@ -9,7 +9,8 @@ from ..errors import ModelError
 from ..record import RECORD_FILE
 
 WEIGHT_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".pth.tar")
-SETTINGS_FILES = ("config.json", "preprocessor_config.json", RECORD_FILE)
+PROCESSOR_FILE = "preprocessor_config.json"
+SETTINGS_FILES = ("config.json", PROCESSOR_FILE, RECORD_FILE)
 # In the order in which transformers and timm look for them.
 HUB_FILES = (
     "model.safetensors",

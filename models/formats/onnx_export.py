@@ -12,7 +12,7 @@ from ..biggan import Generator
 from ..errors import ModelError
 from ..protocols import features
 
-_TOLERANCE = 1e-3  # of the largest output
+TOLERANCE = 1e-3  # of the largest output
 
 
 class _Features(nn.Module):
@@ -39,7 +39,7 @@ def write_onnx(
     """`units` are the mean and deviation that a regression's outputs are to be given back."""
     try:
         import onnxruntime
-        import onnxscript  # noqa: F401
+        from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
     except ImportError:
         raise ModelError("--format onnx needs the `onnx` extra: pip install onnx onnxscript onnxruntime") from None
     module, output = _with_its_output(model, units)
@@ -54,6 +54,7 @@ def write_onnx(
             dynamo=True,
             verbose=False,
         )
+    ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with this machine's paths
     program.model.metadata_props.update({name: json.dumps(value) for name, value in description.items()})
     program.save(folder / "model.onnx")
     (folder / "model.json").write_text(json.dumps(description, indent=2) + "\n")
@@ -67,7 +68,7 @@ def write_onnx(
     except Exception as error:  # its errors share no class
         raise ModelError(f"onnxruntime cannot run the export, so nothing is written: {error}") from None
     difference = (found - expected).abs().max().item() if found.shape == expected.shape else torch.inf
-    if not difference <= _TOLERANCE * expected.abs().max().item() + 1e-6:
+    if not difference <= TOLERANCE * expected.abs().max().item() + 1e-6:
         raise ModelError(
             f"in onnxruntime, the export differs from the checkpoint by {difference:.3g}, so nothing is written. "
             "Use another --format, or other versions of torch and onnxscript"

@@ -6,8 +6,8 @@
 import hashlib
 import re
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from filelock import FileLock
 from upath import UPath
 
 from ..errors import ModelError
-from .folders import HUB_FILES, SETTINGS_FILES, WEIGHT_SUFFIXES, main_file, shards_in, tensor_files
+from .folders import HUB_FILES, PROCESSOR_FILE, SETTINGS_FILES, WEIGHT_SUFFIXES, main_file, shards_in, tensor_files
+from .web import update_copy
 
 _URL = re.compile(r"(?P<protocol>(\w+::)*[A-Za-z][\w+.-]+)://(?P<host>[^/]*)")
 _DRIVERS = {"gs": ("gcsfs", "gs"), "gcs": ("gcsfs", "gs"), "s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3")}
@@ -98,17 +99,27 @@ def _model_files(folder: UPath) -> list[str]:
 def _cached(files: Sequence[UPath]) -> Path:
     """A folder with an up-to-date copy of each file, and of no other."""
     key: list[object] = [str(file) for file in files]
-    if is_url(str(files[0])) or "::" in str(files[0]):  # fsspec takes web servers and archives to never change
+    if "::" in str(files[0]):  # fsspec takes archives to never change
         key += [file.fs.info(file.path) for file in files]
-    folder = Path(torch.hub.get_dir()) / "checkpoints" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):  # the cache writes its files in place
+    with locked_cache(key) as folder:
         for file in files:
-            _update_copy(file, folder)
+            if is_url(str(file)):
+                update_copy(str(file), folder / file.name)
+            else:
+                _update_bucket_copy(file, folder)
     return folder
 
 
-def _update_copy(file: UPath, folder: Path) -> None:
+@contextmanager
+def locked_cache(key: object) -> Iterator[Path]:
+    """A folder for downloads. Its name gives nothing of `key` away."""
+    folder = Path(torch.hub.get_dir()) / "checkpoints" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        yield folder
+
+
+def _update_bucket_copy(file: UPath, folder: Path) -> None:
     settings = {"check_files": True, "same_names": True, "expiry_time": False, "skip_instance_cache": True}
     files = fsspec.filesystem("filecache", fs=file.fs, cache_storage=str(folder), **settings)
     for _ in range(_ATTEMPTS):
@@ -151,4 +162,24 @@ def from_hub(source: str) -> Path:
             if weights.endswith(".json"):
                 fetch(*shards_in((folder / weights).read_bytes(), f"{source}/{weights}"))
             break
+    config = folder / "config.json"
+    needs_processor = config.exists() and b'"architecture"' not in config.read_bytes()  # timm's holds its own settings
+    if needs_processor and not ((folder / PROCESSOR_FILE).exists() or _lacks(name, revision or None, PROCESSOR_FILE)):
+        raise ModelError(
+            f"the cached copy of {source} has no {PROCESSOR_FILE}, which says how to prepare its images, and the Hub "
+            f"cannot be asked for it: run this once with a network, or put that file into {folder}"
+        )
     return folder
+
+
+def _lacks(name: str, revision: str | None, file: str) -> bool:
+    """Whether the Hub has said so, now or earlier. Offline, a snapshot has only what someone once asked for."""
+    import huggingface_hub as hub
+
+    if hub.try_to_load_from_cache(name, file, revision=revision) is hub._CACHED_NO_EXIST:
+        return True
+    with suppress(Exception):  # older clients keep no listing
+        return all(entry.path != file for entry in hub.get_cached_repo_tree(name, revision=revision))
+    with suppress(Exception):
+        return file not in hub.list_repo_files(name, revision=revision)
+    return False

@@ -64,7 +64,7 @@ def timm_card(
     usual: dict[str, Any] | None = None,
 ) -> ModelCard:
     """From a `pretrained_cfg`, or the training script's flags and the `usual` settings of its model."""
-    merged = dataclasses.asdict(ModelCard(crop_pct=0.875))  # timm's defaults
+    merged = dataclasses.asdict(ModelCard(crop_pct=0.875, rounding="timm"))  # timm's defaults
     merged |= {key: value for known in (usual or {}, settings) for key, value in known.items() if value}
     for name, known in (("crop_mode", ("center", "squash")), ("interpolation", INTERPOLATIONS)):
         if merged[name] not in known:
@@ -75,7 +75,7 @@ def timm_card(
     mean, std = statistics(stored, hints, config.in_chans, (merged["mean"], merged["std"]))
     classes = getattr(config, "nb_classes", 0)
     names = _class_names(settings.get("label_names") or settings.get("labels") or (), classes, source)
-    extras = {name: merged[name] for name in ("crop_mode", "full_precision")}
+    extras = {name: merged[name] for name in ("crop_mode", "full_precision", "rounding")}
     return ModelCard(mean, std, merged["crop_pct"], merged["interpolation"], names, **extras)
 
 

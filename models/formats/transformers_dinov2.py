@@ -11,7 +11,9 @@ from ..card import ModelCard
 from ..dinov2 import Dinov2Config
 from ..errors import ModelError
 from .files import read_folder_state, read_json
-from .transformers_vit import FIELDS, joined_state, labels_of, preprocessor_of, read_card, split_state
+from .folders import PROCESSOR_FILE
+from .image_processors import output_size, preprocessor_of, processor_card, processor_settings
+from .transformers_vit import FIELDS, joined_state, labels_of, split_state
 from .weights import Weights
 
 MODEL_TYPES = {"dinov2": "Dinov2", "dinov2_with_registers": "Dinov2WithRegisters"}
@@ -35,7 +37,7 @@ _MASK_TOKEN = "embeddings.mask_token"  # only DINOv2's own pretraining uses it
 
 
 def read_dinov2(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
-    theirs, preprocessor = read_json(folder / "config.json"), folder / "preprocessor_config.json"
+    theirs = read_json(folder / "config.json")
     swiglu, model_type = theirs.get("use_swiglu_ffn", False), theirs["model_type"]
     if not (swiglu or theirs.get("hidden_act", "gelu") == "gelu") or not theirs.get("qkv_bias", True):
         raise ModelError(f"{source} must use hidden_act gelu and qkv_bias, as DINOv2 does")
@@ -49,8 +51,9 @@ def read_dinov2(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
     height, width = as_size(theirs["image_size"])
     if height != width:
         raise ModelError(f"{source} has positions for {height}×{width} pixels, and DINOv2's are for a square")
-    if crop := preprocessor.exists() and read_json(preprocessor).get("crop_size"):  # 224, where image_size is 518
-        fields["input_size"] = (crop["height"], crop["width"]) if isinstance(crop, dict) else crop
+    settings = processor_settings(folder, model_type, source)
+    if (folder / PROCESSOR_FILE).exists():
+        fields["input_size"] = output_size(settings) or fields["input_size"]  # 224, where image_size is 518
     classes = len(state.get("head.weight", ()))
     config = Dinov2Config(
         **fields,
@@ -63,7 +66,8 @@ def read_dinov2(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
         joint_pool=classes > 0,
     )
     labels = theirs.get("id2label", {}) if classes else {}
-    card = read_card(preprocessor, config.in_chans, tuple(labels[index] for index in sorted(labels, key=int)), hints)
+    names = tuple(labels[index] for index in sorted(labels, key=int))
+    card = processor_card(settings, config.in_chans, names, hints, source)
     size, notes = as_size(hints.get("input_size") or config.input_size), []
     if any(side % config.patch_size for side in size):
         seen = "×".join(str(side - side % config.patch_size) for side in size)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..architectures import ImageConfig, MAEConfig, ViTConfig
-from ..card import INTERPOLATIONS, ModelCard
+from ..architectures import MAEConfig, ViTConfig
+from ..card import ModelCard
 from ..errors import ModelError
 from .files import read_folder_state, read_json
-from .statistics import statistics
+from .image_processors import preprocessor_of, processor_card, processor_settings
 from .weights import Weights
 
 FIELDS = {
@@ -108,24 +108,8 @@ def read_transformers(folder: Path, source: str, hints: dict[str, Any] | None = 
         config = ViTConfig(**fields, global_pool=False, nb_classes=len(state.get("head.weight", ())))
     labels = theirs.get("id2label", {}) if "head.weight" in state else {}
     names = tuple(labels[index] for index in sorted(labels, key=int))
-    return Weights(
-        config, state, read_card(folder / "preprocessor_config.json", config.in_chans, names, hints or {}), source
-    )
-
-
-def read_card(file: Path, channels: int, class_names: tuple[str, ...], hints: dict[str, Any]) -> ModelCard:
-    theirs = read_json(file) if file.exists() else {}
-    default = ModelCard() if channels == 3 else ModelCard((0.5,) * channels, (0.5,) * channels)
-    stored = {"mean": theirs.get("image_mean"), "std": theirs.get("image_std")}
-    stored = {"mean": 0.0, "std": 1.0} if theirs.get("do_normalize") is False else stored
-    size, crop = theirs.get("size"), theirs.get("crop_size") if theirs.get("do_center_crop") else None
-    return ModelCard(
-        *statistics(stored, hints, channels, (default.mean, default.std)),
-        crop_pct=min(crop.values()) / min(size.values()) if isinstance(size, dict) and crop else 1.0,
-        interpolation=INTERPOLATIONS[theirs.get("resample", 3)],
-        class_names=class_names,
-        full_precision=theirs.get("full_precision", False),
-    )
+    settings = processor_settings(folder, theirs["model_type"], source)
+    return Weights(config, state, processor_card(settings, config.in_chans, names, hints or {}, source), source)
 
 
 def to_transformers(
@@ -153,22 +137,3 @@ def to_transformers(
 def labels_of(card: ModelCard, classes: int) -> dict[str, Any]:
     names = card.class_names or [str(index) for index in range(classes)]
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
-
-
-def preprocessor_of(config: ImageConfig, card: ModelCard) -> dict[str, Any]:
-    height, width = config.input_size
-    resized = {"height": int(height / card.crop_pct), "width": int(width / card.crop_pct)}
-    preprocessor = {
-        # ViT's own processor squeezes an image to size. This one resizes and crops the centre, as evaluation does.
-        "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": resized["height"]} if height == width and card.crop_mode == "center" else resized,
-        "crop_size": {"height": height, "width": width},
-        "do_center_crop": True,
-        "do_convert_rgb": config.in_chans == 3,
-        "resample": INTERPOLATIONS.index(card.interpolation),
-        "image_mean": list(card.mean),
-        "image_std": list(card.std),
-    }
-    if card.full_precision:
-        preprocessor |= {"full_precision": True, "do_rescale": False}
-    return preprocessor

@@ -50,7 +50,7 @@ def close(found, expected):
         (VIT, {}),
         (VIT, {"global_pool": False, "probe_head": True}),
         (VIT, {"no_k_bias_in_vit": True, "input_size": (8, 24), "in_chans": 5}),
-        (VIT, {"norm_eps": 1e-2, "in_chans": 1}),
+        (VIT, {"in_chans": 1}),
         (VIT, {"norm_eps": 1e-12}),
         (RESNET, {"probe_head": True}),
     ],
@@ -119,7 +119,7 @@ def test_onnxruntime_gives_the_same_outputs_at_any_batch_size(config):
 
 
 def test_safetensors_holds_any_model_whole():
-    model, _ = saved(MAE, decoder_downsampling=2, norm_eps=1e-3)
+    model, _ = saved(MAE, decoder_downsampling=2, norm_eps=1e-7)
     again = models.load(export("safetensors"))
     assert (again.config, again.card) == (model.config, model.card)
     close(again.state_dict(), model.state_dict())
