@@ -15,6 +15,7 @@ from data_pipeline.labels.values import NO_CLASS
 from data_pipeline.names import some
 from data_pipeline.normalisation import stretched
 from data_pipeline.purpose import Account
+from data_pipeline.stores.store import UnlikeImage
 from util.text import printable
 
 REPORTED_LINES = 50  # of classes and of problems; `as_dict` has them all
@@ -25,7 +26,9 @@ class SplitSummary:
     images: int
     per_class: dict[str, int]
     sizes: dict[str, int]  # by "height×width", the commonest first
-    mean: list[float]  # of each channel, over all pixels: from 0 to 1, or in a floating-point image's own units
+    mean: list[
+        float
+    ]  # of each channel, over all pixels with data: from 0 to 1, or in a floating-point image's own units
     std: list[float]
 
 
@@ -108,23 +111,22 @@ def audit(splits: Splits) -> Audit:
     copies: dict[bytes, list[tuple[str, int]]] = {}
     for split, images in sets.items():
         sizes: Counter[str] = Counter()
-        sums, count = np.zeros((2, images.channels)), 0  # of the values and of their squares
+        sums = np.zeros((3, images.channels))  # of the pixels with data, their values and their squares
         for index in range(len(images)):
             try:
                 pixels = images.read(index).numpy()
-            except UnreadableImage as error:
+            except (UnreadableImage, UnlikeImage) as error:
                 result.unreadable.append(str(error))
                 continue
             size = f"{pixels.shape[1]}×{pixels.shape[2]}"
             sizes[size] += 1
             for channel, values in enumerate(pixels.reshape(len(pixels), -1)):
-                values = values / 255 if pixels.dtype == np.uint8 else values
-                sums[:, channel] += values.sum(dtype=np.float64), np.square(values, dtype=np.float64).sum()
-            count += pixels[0].size
+                values = values / 255 if pixels.dtype == np.uint8 else values[~np.isnan(values)]
+                sums[:, channel] += len(values), values.sum(dtype=np.float64), np.square(values, dtype=np.float64).sum()
             digest = hashlib.blake2b(size.encode() + pixels.tobytes(), digest_size=16).digest()
             if (first := first_copy.setdefault(digest, (split, index))) != (split, index):
                 copies.setdefault(digest, [first]).append((split, index))
-        result.splits[split] = _summary(images, splits.class_names, sizes, sums / max(count, 1))
+        result.splits[split] = _summary(images, splits.class_names, sizes, sums[1:] / sums[0].clip(min=1))
 
     for places in copies.values():
         labels = [_label(sets[split], index, splits.class_names) for split, index in places]
@@ -225,7 +227,7 @@ def _spread(values: np.ndarray, count: int) -> np.ndarray:
 def thumbnail(images: ImageSet, index: int, side: int) -> Image.Image:
     try:
         pixels = stretched(images.read(index, at_least=(side, side))).numpy()
-    except UnreadableImage:
+    except (UnreadableImage, UnlikeImage):
         return Image.new("RGB", (side, side), "red")
     picture = Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels.mean(0).astype(np.uint8))
     scale = side / max(picture.size)

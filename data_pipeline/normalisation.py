@@ -1,6 +1,7 @@
 """8-bit batches travel as uint8, a quarter of the bytes, and are normalised on the device.
 
-Deeper images are normalised as they are read. So wherever a batch holds floats, they are normalised.
+Deeper images are normalised as they are read, and their pixels without data become the mean. So wherever a batch
+holds floats, they are normalised.
 """
 
 from functools import lru_cache, partial
@@ -11,11 +12,10 @@ from torch import Tensor
 
 from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet
-from util import misc
 from util.errors import UsageError
 
 Statistics = tuple[float, ...]
-_GROSS_MISFIT = 20
+GROSS_MISFIT = 20
 MID_GREY, LEVELS_PER_DEVIATION = 127.5, 51.0  # shows 2.5 deviations on each side of the mean, about as photographs do
 
 
@@ -46,7 +46,7 @@ def normalised_if_float(images: ImageSet, mean: Statistics, std: Statistics) -> 
 
 
 def _standardised(values: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
-    return (values - centre).div_(spread)
+    return (values - centre).div_(spread).nan_to_num_()
 
 
 def viewable(images: Tensor) -> Tensor:
@@ -61,11 +61,12 @@ def stretched(image: Tensor) -> Tensor:
     if not image.is_floating_point():
         return image
     values = image.double()
-    return viewable(((values - values.mean()) / values.std(correction=0)).nan_to_num())
+    known = values[~values.isnan()]
+    return viewable(((values - known.mean()) / (known - known.mean()).square().mean().sqrt()).nan_to_num())
 
 
-def measure_statistics(images: ImageSet, limit: int = 2000) -> tuple[Statistics, Statistics]:
-    """Each channel's mean and deviation, over evenly spaced images, which all count the same."""
+def _moments(images: ImageSet, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each channel's mean and deviation over evenly spaced images, which count by their share of pixels with data."""
     moments, errors = [], []
     for index in np.linspace(0, len(images) - 1, min(limit, len(images))).astype(int):
         try:
@@ -74,11 +75,20 @@ def measure_statistics(images: ImageSet, limit: int = 2000) -> tuple[Statistics,
             errors.append(error)
             continue
         pixels = pixels.astype(float) if images.is_high_bit_depth else pixels / 255
-        moments.append((pixels.mean(axis=1), pixels.var(axis=1)))
+        shares = 1 - np.isnan(pixels).mean(axis=1)
+        pixels[shares == 0] = 0
+        moments.append((shares, np.nanmean(pixels, axis=1), np.nanvar(pixels, axis=1)))
     if not moments:
         raise UsageError(f"none of {len(errors)} images tried can be read. The first: {errors[0]}")
-    means, variances = np.array(moments).swapaxes(0, 1)
-    mean, deviation = means.mean(axis=0), np.sqrt(variances.mean(axis=0) + means.var(axis=0))
+    shares, means, variances = np.array(moments).swapaxes(0, 1)
+    shares[:, ~shares.any(axis=0)] = 1  # a band with no data at all counts as zeros
+    mean = np.average(means, 0, shares)
+    return mean, np.sqrt(np.average(variances + (means - mean) ** 2, 0, shares))
+
+
+def measure_statistics(images: ImageSet, limit: int = 2000) -> tuple[Statistics, Statistics]:
+    """Each channel's mean and deviation."""
+    mean, deviation = _moments(images, limit)
     # A constant channel must not divide by zero.
     if not images.is_high_bit_depth:
         return tuple(mean.round(4).tolist()), tuple(deviation.clip(min=1e-3).round(4).tolist())
@@ -93,11 +103,17 @@ def misfit(measured: tuple[Statistics, Statistics], mean: Statistics, std: Stati
     return float(np.median(np.max([1 + np.abs(own_mean - mean) / std, ratios, 1 / ratios], axis=0)))
 
 
-def warn_of_misfit(images: ImageSet, mean: Statistics, std: Statistics, source: str) -> None:
-    measured = measure_statistics(images, limit=64)
-    if misfit(measured, mean, std) > _GROSS_MISFIT:
-        found, expected = (f"{np.mean(m):.3g} ± {np.mean(s):.3g}" for m, s in (measured, (mean, std)))
-        misc.warn(
-            f"the images' values are about {found}, but the statistics of {source} are for {expected}: they seem to be"
-            " on another scale. Bytes count as 255ths, wider integers as 65,535ths, and floats as they are stored"
+def check_scale(images: ImageSet, mean: Statistics, std: Statistics, source: str, limit: float = 100) -> None:
+    """Refuses values in another unit. Their size is compared, since a calm or dark image has little deviation."""
+    own_mean, own_std = _moments(images, limit=64)
+    ratio = np.median(np.hypot(own_mean, own_std) / np.hypot(mean, std))
+    if ratio and not 1 / limit < ratio < limit:
+        found, expected = (f"{np.mean(m):.3g} ± {np.mean(s):.3g}" for m, s in ((own_mean, own_std), (mean, std)))
+        raise UsageError(
+            f"images such as {images.name(0)} have values of about {found}, on another scale than the {expected} of"
+            f" {source}. Save them on that scale: bytes count as 255ths, wider integers as 65,535ths,"
+            " and floats as they are stored"
         )
+
+
+warn_of_misfit = check_scale

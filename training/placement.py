@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from models.first_layer import keep_input_precision
 from models.transformer import Recomputable
 from training.options import RunOptions
 from util import misc
@@ -28,6 +29,7 @@ def seeded(seed: int) -> Iterator[None]:
 def place(model: Module, options: RunOptions) -> Module:
     """Call it before making the optimizer, since sharding replaces the parameters."""
     backend = misc.backend()
+    keep_input_precision(model)
     model.to(backend.device)
     misc.broadcast_weights(model)
     blocks = [module for module in model.modules() if isinstance(module, Recomputable)]

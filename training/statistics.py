@@ -2,8 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+from data_pipeline.decoding.rasters import BYTES
 from data_pipeline.image_set import ImageSet, Splits
-from data_pipeline.normalisation import Statistics, measure_statistics, misfit, normalised_if_float, warn_of_misfit
+from data_pipeline.normalisation import (
+    GROSS_MISFIT,
+    Statistics,
+    check_scale,
+    measure_statistics,
+    misfit,
+    normalised_if_float,
+)
 from models.card import IMAGENET_MEAN, IMAGENET_STD, ModelCard
 from models.formats.weights import Weights
 from training.options import RunOptions
@@ -12,6 +20,7 @@ from util.errors import UsageError
 from util.options import option
 
 GOOD_FIT = 2  # as `misfit` counts
+_VAL_DATA_SCALE = 10  # as `check_scale` counts; 12 bits beside 16 differ by 16
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ def precision_to_read(options: RunOptions, weights: Weights | None, is_fixed: bo
     """`is_fixed` where the weights are resumed or scored, and so must see images as they always have."""
     if not isinstance(options, StatisticsOptions):
         return False
-    if weights and is_fixed and (options.full_precision is None or not options.eval):
+    if weights and is_fixed and (options.full_precision is None or (weights.card.full_precision and not options.eval)):
         return weights.card.full_precision
     return options.full_precision
 
@@ -41,16 +50,20 @@ def with_statistics(splits: Splits, options: RunOptions, weights: Weights | None
     if weights and (needed := weights.config.in_chans) != splits.train.channels:
         raise UsageError(f"the options contradict {weights.source}: in_chans is {needed} there, not {options.in_chans}")
     card = choose_card(options, splits.train, weights, is_fixed)
+    if card.full_precision and (held := splits.val) and held is not splits.train and not is_fixed:
+        limit = _VAL_DATA_SCALE if options.val_data else 100
+        misc.on_master(lambda: check_scale(held, *measure_statistics(splits.train, 64), "the training images", limit))
     train = normalised_if_float(splits.train, card.mean, card.std)
     val = None if splits.val is None else normalised_if_float(splits.val, card.mean, card.std)
     return replace(splits, train=train, val=val, card=card, stored_val=splits.val)
 
 
 def choose_card(options: StatisticsOptions, images: ImageSet, weights: Weights | None, is_fixed: bool) -> ModelCard:
-    given, is_high_bit_depth = _given(options, images.channels), images.is_high_bit_depth
+    given = _given(options, images.channels)
+    is_high_bit_depth = images.is_high_bit_depth and images.store.depth != BYTES  # bytes may be read as floats too
     if weights is None:
         if given is None:
-            is_photographs = images.channels == 3 and not is_high_bit_depth
+            is_photographs = images.channels == 3 and not (is_high_bit_depth or options.full_precision)
             return ModelCard(
                 *((IMAGENET_MEAN, IMAGENET_STD) if is_photographs else _measured(images)),
                 full_precision=is_high_bit_depth,
@@ -58,21 +71,22 @@ def choose_card(options: StatisticsOptions, images: ImageSet, weights: Weights |
         card, source = ModelCard(*given, full_precision=is_high_bit_depth), "--mean and --std"
     else:
         card, source = weights.card, weights.source
-        may_change = not is_fixed and (
-            is_high_bit_depth or card.full_precision
-        )  # bytes have one scale, and floats have any
+        # Bytes have one scale, and floats have any.
+        may_change = not is_fixed and (images.is_high_bit_depth or card.full_precision)
         if given and given != (card.mean, card.std) and not may_change:
             raise UsageError(f"--mean and --std contradict {weights.source}, which has {card.mean} and {card.std}")
         if given:
             card, source = replace(card, mean=given[0], std=given[1]), "--mean and --std"
-        elif may_change and is_high_bit_depth != card.full_precision:
+        elif may_change and (is_high_bit_depth or card.full_precision):
             mean, std = measured = _measured(images)
-            if misfit(measured, card.mean, card.std) > GOOD_FIT:
+            if misfit(measured, card.mean, card.std) > (
+                GROSS_MISFIT if is_high_bit_depth == card.full_precision else GOOD_FIT
+            ):
                 misc.say(f"statistics: measured anew, since those of {source} are for values on another scale")
                 card = replace(card, mean=mean, std=std)
         card = replace(card, full_precision=card.full_precision if is_fixed else is_high_bit_depth)
     if is_high_bit_depth or card.full_precision:
-        misc.on_master(lambda: warn_of_misfit(images, card.mean, card.std, source))
+        misc.on_master(lambda: check_scale(images, card.mean, card.std, source))
     return card
 
 

@@ -13,9 +13,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from data_pipeline.decoding import photographs, rasters
-from data_pipeline.decoding.rasters import Raster
-from data_pipeline.decoding.scientific import read_raster
+from data_pipeline.decoding import photographs, rasters, tiff
+from data_pipeline.decoding.dicom import read_dicom
+from data_pipeline.decoding.rasters import Raster, WrongFrame
 from util.errors import UsageError
 
 MAX_PIXELS = rasters.MAX_PIXELS
@@ -27,7 +27,7 @@ SUFFIXES = (
 )
 
 PathOrStream = str | os.PathLike[str] | IO[bytes]
-Seen = Callable[[Raster], None]  # is shown what a file stores, unless it goes straight to Pillow's 8 bits
+Seen = Callable[[Raster | None], None]  # is shown what a file stores, or None for Pillow's 8 bits
 
 
 class UnreadableImage(OSError):
@@ -37,54 +37,81 @@ class UnreadableImage(OSError):
 
 
 def read_image(
-    file: PathOrStream, channels: int = 3, *, at_least: tuple[int, int] | None = None, ignore_exif: bool = False
+    file: PathOrStream,
+    channels: int = 3,
+    *,
+    at_least: tuple[int, int] | None = None,
+    ignore_exif: bool = False,
+    frame: int = 0,
 ) -> Tensor:
-    """The first frame, upright, as uint8 [channels, height, width].
+    """One frame, upright, as uint8 [channels, height, width].
 
     Transparency is laid over white, unless `channels` is 4. A TIFF may have any number.
     With `at_least` (height, width), a JPEG may be decoded at a half, a quarter or an eighth of its size, as long
     as it stays that large.
     """
-    return decode_image(file, channels, at_least, ignore_exif).contiguous()
+    return decode_image(file, channels, at_least, ignore_exif, frame).contiguous()
 
 
 def decode_image(
-    file: PathOrStream, channels: int, at_least: tuple[int, int] | None, ignore_exif: bool, seen: Seen | None = None
+    file: PathOrStream,
+    channels: int,
+    at_least: tuple[int, int] | None,
+    ignore_exif: bool,
+    frame: int | None = None,
+    seen: Seen = lambda raster: None,
 ) -> Tensor:
     """As `read_image`, but laid out with its channels last, which spares a copy and resizes faster."""
     if channels < 1:
         raise ValueError(f"an image has at least one channel, not {channels}")
     with reading_stream(file) as stream:
-        if not (raster := read_raster(stream, channels, as_shown=True)):
-            image, orientation = photographs.load(stream, at_least, ignore_exif)
-            if not photographs.is_high_bit_depth_grey(image):
+        if not (raster := read_raster(stream, channels, frame, as_shown=True)):
+            image, orientation = photographs.load(stream, at_least, ignore_exif, frame)
+            if not (raster := photographs.high_bit_depth_raster(image, stream)):
+                seen(None)
                 return upright(pixels_of(image, channels), orientation)
-            raster = replace(photographs.grey_raster(image), orientation=orientation)
-        if seen:
-            seen(raster)
+            raster = replace(raster, orientation=orientation)
+        seen(raster)
         return upright(_shown(raster, channels), raster.orientation)
 
 
 def decode_values(
-    file: PathOrStream, channels: int, at_least: tuple[int, int] | None, ignore_exif: bool, seen: Seen | None = None
+    file: PathOrStream,
+    channels: int,
+    at_least: tuple[int, int] | None,
+    ignore_exif: bool,
+    frame: int | None = None,
+    seen: Seen = lambda raster: None,
 ) -> Tensor:
-    """As `decode_image`, but float32: floats as stored, bytes divided by 255, and wider integers by 65,535."""
+    """As `decode_image`, but float32: floats as stored, bytes divided by 255, and wider integers by 65,535.
+
+    NaN stands where there is no data.
+    """
     with reading_stream(file) as stream:
-        raster = _stored(stream, channels, at_least, ignore_exif)
-        if seen:
-            seen(raster)
+        raster = _stored(stream, channels, at_least, ignore_exif, frame)
+        seen(raster)
         return upright(raster.floats(channels), raster.orientation)
 
 
-def stored_raster(file: PathOrStream, channels: int | None = None) -> Raster | None:
+def read_raster(stream: IO[bytes], channels: int | None, frame: int | None, as_shown: bool = False) -> Raster | None:
+    """None for what Pillow decodes. `as_shown` asks for what a viewer shows, where that is not the stored values."""
+    stream.seek(0)
+    start = stream.read(132)
+    stream.seek(0)
+    if start[128:] == b"DICM":
+        return read_dicom(stream, as_shown, frame)
+    return tiff.read_tiff(stream, channels, frame) if start[:4] in tiff.SIGNATURES else None
+
+
+def stored_raster(file: PathOrStream, channels: int | None, frame: int | None) -> Raster | None:
     """What a TIFF, a DICOM file or a deep image holds. None for other images, which are not decoded."""
     with reading_stream(file) as stream:
-        if raster := read_raster(stream, channels, as_shown=False):
+        if raster := read_raster(stream, channels, frame):
             return raster
         is_high_bit_depth = photographs.is_high_bit_depth_png(stream) or photographs.is_high_bit_depth_grey(
             photographs.open_header(stream)
         )
-        return _stored(stream, channels or 3, None, ignore_exif=True) if is_high_bit_depth else None
+        return _stored(stream, channels or 3, None, True, frame) if is_high_bit_depth else None
 
 
 def is_plain_jpeg(content: bytes, channels: int) -> bool:
@@ -102,7 +129,7 @@ def is_plain_jpeg(content: bytes, channels: int) -> bool:
 def is_grey(file: PathOrStream) -> bool:
     """Whether it stores a single band."""
     with reading_stream(file) as stream:
-        raster = read_raster(stream, None, as_shown=False)
+        raster = read_raster(stream, None, frame=0)
         return raster.values.shape[2] == 1 if raster else len(photographs.open_header(stream).getbands()) == 1
 
 
@@ -113,28 +140,28 @@ def binary_stream(file: PathOrStream) -> AbstractContextManager[IO[bytes]]:
 @contextmanager
 def reading_stream(file: PathOrStream) -> Iterator[IO[bytes]]:
     """Whatever fails inside it becomes an `UnreadableImage`."""
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", "the image")
     try:
         with binary_stream(file) as stream:
             if not stream.seekable():
                 stream = io.BytesIO(stream.read())
             stream.seek(0)
             yield stream
+    except WrongFrame as error:
+        raise UsageError(f"{name} {error}") from None
     except (MemoryError, UsageError):
         raise
     except Exception as error:  # decoders raise many kinds on damaged files
-        name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", "the image")
         raise UnreadableImage(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _stored(stream: IO[bytes], channels: int, at_least: tuple[int, int] | None, ignore_exif: bool) -> Raster:
-    if raster := read_raster(stream, channels, as_shown=False):
+def _stored(
+    stream: IO[bytes], channels: int, at_least: tuple[int, int] | None, ignore_exif: bool, frame: int | None
+) -> Raster:
+    if raster := read_raster(stream, channels, frame):
         return raster
-    image, orientation = photographs.load(stream, at_least, ignore_exif)
-    if photographs.is_high_bit_depth_grey(image):
-        raster = photographs.grey_raster(image)
-    elif photographs.is_high_bit_depth_png(stream):
-        raster = photographs.png_raster(stream)
-    else:
+    image, orientation = photographs.load(stream, at_least, ignore_exif, frame)
+    if not (raster := photographs.high_bit_depth_raster(image, stream)):
         values = np.atleast_3d(pixels_of(image, channels))
         raster = Raster(values, 255, colours=min(values.shape[2], 3), has_alpha=channels == 4)
     return replace(raster, orientation=orientation)

@@ -41,10 +41,18 @@ def open_header(stream: IO[bytes]) -> ImageFile.ImageFile:
     raise OSError("it is truncated, or in no supported image format" if start else "the file is empty")
 
 
-def load(stream: IO[bytes], at_least: tuple[int, int] | None, ignore_exif: bool) -> tuple[Image.Image, int]:
-    """The first frame as it is stored, and the orientation that is still to be applied."""
+def load(
+    stream: IO[bytes], at_least: tuple[int, int] | None, ignore_exif: bool, frame: int | None = None
+) -> tuple[Image.Image, int]:
+    """The picture as it is stored, and the orientation that is still to be applied.
+
+    Only a TIFF has frames to choose from. An animation and a camera's MPO file are their first picture.
+    """
     try:
         image = open_header(stream)
+        if frame and image.format == "TIFF" and frame < getattr(image, "n_frames", 1):
+            image.seek(frame)
+            check_size(image.height, image.width)
         if at_least and image.format in ("JPEG", "MPO"):
             height, width = max(at_least[0], 1), max(at_least[1], 1)
             if min(image.size) >= 2 * min(height, width):
@@ -69,7 +77,13 @@ def is_high_bit_depth_grey(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def grey_raster(image: Image.Image) -> Raster:
+def high_bit_depth_raster(image: Image.Image, stream: IO[bytes]) -> Raster | None:
+    if is_high_bit_depth_grey(image):
+        return _grey_raster(image)
+    return _png_raster(stream) if image.format == "PNG" and is_high_bit_depth_png(stream) else None
+
+
+def _grey_raster(image: Image.Image) -> Raster:
     """Pillow's own conversion of these modes clips at 255."""
     values, white = np.asarray(image)[..., None], 1 if image.mode == "F" else 65535
     if "transparency" not in image.info:
@@ -83,7 +97,7 @@ def is_high_bit_depth_png(stream: IO[bytes]) -> bool:
     return start.startswith(b"\x89PNG") and start[24:] == bytes([16])
 
 
-def png_raster(stream: IO[bytes]) -> Raster:
+def _png_raster(stream: IO[bytes]) -> Raster:
     """Of 16-bit colour, Pillow keeps only the high bytes."""
     stream.seek(0)
     values = imagecodecs.png_decode(stream.read())

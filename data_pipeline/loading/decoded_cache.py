@@ -12,19 +12,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from filelock import FileLock
 from torch import Tensor
 
 from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet
-from data_pipeline.stores.store import Store
+from data_pipeline.stores.store import Store, resized
 from util import misc
 from util.cluster import usable_cores
 from util.errors import UsageError
 from util.files import PARTIAL_PREFIX, replacing
 
-_READER_VERSION = 2  # goes up whenever some file comes to be decoded to other pixels
+_READER_VERSION = 3  # goes up whenever some file comes to be decoded to other pixels
 _ROW_BYTES = 3 * 8
 _DECODED_AT_ONCE = 256
 
@@ -33,6 +32,7 @@ class _CacheStore(Store):
     def __init__(self, source: ImageSet, file: Path, side: int) -> None:
         self.source, self.file, self.side = source, file, side
         self.channels, self.is_high_bit_depth = source.channels, source.is_high_bit_depth
+        self.depth = source.store.depth
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_mapped"}  # a copy would be of it all
@@ -132,4 +132,4 @@ def _reduced(images: ImageSet, side: int, index: int) -> Tensor:
     if shorter <= side:
         return image
     size = [round(length * side / shorter) for length in image.shape[1:]]
-    return F.interpolate(image[None], size, mode="bicubic", antialias=True)[0]
+    return resized(image, size, "bicubic")

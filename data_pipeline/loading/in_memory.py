@@ -45,7 +45,7 @@ def in_memory(images: ImageSet, num_workers: int | None = None) -> tuple[ImageSe
             pixels[count : count + len(chunk)] = torch.from_numpy(chunk)
             unreadable, count = unreadable | errors, count + len(chunk)
     kept = images.subset(np.delete(np.arange(len(images)), list(unreadable)))
-    return kept.read_from(TensorStore(pixels[:count])), list(unreadable.values())
+    return kept.read_from(TensorStore(pixels[:count], depth=images.store.depth)), list(unreadable.values())
 
 
 def _first_shape(images: ImageSet) -> torch.Size:

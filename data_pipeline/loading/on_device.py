@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from data_pipeline.decoding.images import is_plain_jpeg
+from data_pipeline.decoding.rasters import BYTES
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loading.batches import BatchMaker, Unreadable
@@ -38,7 +39,12 @@ class PackedFiles(Dataset):
 
     def _read(self, images: ImageSet, index: int, at_least: Size | None) -> Tensor:
         content = images.encoded(index)
-        if content and is_plain_jpeg(content, images.channels):
+        if (
+            content
+            and images.store.depth == BYTES
+            and not images.is_high_bit_depth
+            and is_plain_jpeg(content, images.channels)
+        ):
             return torch.frombuffer(bytearray(content), dtype=torch.uint8)
         return images.read(index, at_least)
 

@@ -4,12 +4,14 @@ import signal
 import sys
 import threading
 from collections.abc import Generator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from util import cluster, misc
+from util.errors import UsageError
 from util.process_state import GLOBAL_GENERATORS
 from util.signals import STOP_SIGNALS
 
@@ -27,7 +29,7 @@ def useful_workers() -> int:
 def in_order(items: Dataset, keys: Sequence[Any], workers: int, pin_memory: bool = False) -> Generator[Any, None, None]:
     """`items[key]` for each key, computed ahead by `workers` processes, or else here."""
     loader = DataLoader(
-        items,
+        _Refusing(items),
         batch_size=None,
         sampler=keys,
         collate_fn=_unchanged,
@@ -41,9 +43,25 @@ def in_order(items: Dataset, keys: Sequence[Any], workers: int, pin_memory: bool
     with _FORKING, GLOBAL_GENERATORS:  # nor a lock that another thread holds
         iterator = iter(loader)
     try:
-        yield from iterator
+        for item in iterator:
+            if isinstance(item, UsageError):
+                raise item
+            yield item
     finally:
         getattr(iterator, "_shutdown_workers", lambda: None)()  # they ignore the signal that would end them at exit
+
+
+@dataclass(frozen=True)
+class _Refusing(Dataset):
+    """Returns a refusal, whose message PyTorch would replace with a worker's traceback."""
+
+    items: Dataset
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self.items[key]
+        except UsageError as error:
+            return error
 
 
 def _unchanged(batch: Any) -> Any:

@@ -7,10 +7,9 @@ from typing import Any
 
 from data_pipeline.names import some
 from data_pipeline.segmentation.legend import Legend
-from data_pipeline.segmentation.stored import MAX_CLASSES, WHITE, Colour, Shade
+from data_pipeline.segmentation.stored import MAX_CLASSES, UNLABELLED, WHITE, Colour, Shade
 from util.errors import UsageError
 
-UNLABELLED = -1
 _USUAL_IGNORE_INDEX = 255
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +46,7 @@ class Legend:
     names: tuple[str, ...]
     colours: tuple[Colour | None, ...] = ()
     source: str = ""
+    is_numbered_by_order: bool = False  # of plain lines, the first of which may be a title
 
 
 class _Entry(NamedTuple):
@@ -111,7 +112,8 @@ def _read(file: Path, ignore_index: int | None) -> Legend:
             )
     else:
         entries = [entry._replace(number=number) for number, entry in enumerate(entries)]
-    return _by_number(entries, file, ignore_index)
+    is_plain = not (numbered or entries[0].colour)
+    return replace(_by_number(entries, file, ignore_index), is_numbered_by_order=is_plain)
 
 
 def _entry(place: str, line: str) -> _Entry:

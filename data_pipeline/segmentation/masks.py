@@ -1,6 +1,6 @@
 """A set's masks, by their rows in the manifest."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from PIL import Image
@@ -14,6 +14,7 @@ from data_pipeline.segmentation.coding import Coding
 from data_pipeline.segmentation.stored import Shade, StoredMask, mask_from, read_mask
 from data_pipeline.stores.dataset_items import as_array
 from data_pipeline.stores.encoded import BandStore, EncodedStore
+from data_pipeline.stores.store import Store
 from util.errors import UsageError
 
 TASK = "segmentation"
@@ -23,6 +24,7 @@ TASK = "segmentation"
 class MaskReader:
     manifest: Manifest
     ignore_exif: bool
+    frame: int | None = None
 
     def is_file(self, entry: int) -> bool:
         return isinstance(self.manifest.location(entry)[0], EncodedStore | BandStore)
@@ -35,7 +37,7 @@ class MaskReader:
     def stored(self, entry: int) -> StoredMask:
         """Raises `OSError`."""
         if self.is_file(entry):
-            return read_mask(self.name(entry), self.ignore_exif)
+            return read_mask(self.name(entry), self.ignore_exif, self.frame)
         store, row = self.manifest.location(entry)
         if isinstance(mask := store.mask(row), Image.Image):
             return mask_from(mask)
@@ -49,6 +51,12 @@ class MaskReader:
         return f"{self.name(entry)} is no usable mask: {error.__cause__ or error}"
 
 
+def without_gaps(mask: StoredMask, turn: int, image: Tensor) -> StoredMask:
+    """Without the pixels at which no band of the upright `image` has data."""
+    gaps = upright(image.isnan().all(dim=0).numpy(), {6: 8, 8: 6}.get(turn, turn))[0].numpy()  # as the mask is stored
+    return mask.without(gaps)
+
+
 @dataclass(frozen=True)
 class Masks:
     reader: MaskReader
@@ -57,6 +65,9 @@ class Masks:
     sizes: np.ndarray  # [rows, 2], upright
     tallies: np.ndarray  # [tallies, 3]: a row, a class or `UNLABELLED`, and its pixels there
     problems: list[str]  # each names a file. A run refuses data that has any
+    # Where to read the images that have pixels without data, which are unlabelled.
+    with_gaps: dict[int, tuple[Store, int]] = field(default_factory=dict)
+    seed: int | None = None  # of a Dataset's random transforms
 
     def read(self, entry: int) -> Tensor:
         """int16 [height, width] of class numbers and `UNLABELLED`, upright."""
@@ -67,14 +78,18 @@ class Masks:
             return number
 
         try:
-            return upright(self.reader.stored(entry).translated(class_of), int(self.turns[entry]))[0]
+            mask, turn = self.reader.stored(entry), int(self.turns[entry])
+            if entry in self.with_gaps:
+                store, row = self.with_gaps[entry]
+                mask = without_gaps(mask, turn, (store if self.seed is None else store.drawn(self.seed)).read(row))
+            return upright(mask.translated(class_of), turn)[0]
         except OSError as error:
             raise UsageError(self.reader.unusable(entry, error)) from error
 
     def drawn(self, seed: int) -> "Masks":
         manifest = self.reader.manifest
         manifest = replace(manifest, stores=tuple(store.drawn(seed) for store in manifest.stores))
-        return replace(self, reader=replace(self.reader, manifest=manifest))
+        return replace(self, reader=replace(self.reader, manifest=manifest), seed=seed)
 
     def pixels(self, images: ImageSet) -> np.ndarray:
         """How many each class has in these images' masks and, last, how many are unlabelled."""

@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from data_pipeline.decoding import photographs
-from data_pipeline.decoding.images import reading_stream
-from data_pipeline.decoding.scientific import read_raster
+from data_pipeline.decoding.images import read_raster, reading_stream
+from data_pipeline.decoding.tiff import NO_DATA_TAG, no_data_value
 
 MAX_CLASSES = 4096
+UNLABELLED = -1
 Colour = tuple[int, int, int]
 WHITE = (255, 255, 255)
 _NOISE = 48  # how far compression moves a level
@@ -39,12 +40,18 @@ class StoredMask:
     kind: Literal["grey", "bit", "palette", "colour"] = "grey"
     palette: list[int] = field(default_factory=list)
     orientation: int = 1  # as in EXIF
+    missing: np.ndarray | None = None  # [height, width]: where it or its image has no data, and so no value
+
+    def without(self, missing: np.ndarray) -> "StoredMask":
+        if not missing.any():
+            return self
+        return replace(self, missing=missing if self.missing is None else missing | self.missing)
 
     @cached_property
     def _runs(self) -> tuple[list[Shade], np.ndarray, np.ndarray]:
         """The shades, and each run's shade and length. A mask has far fewer runs than pixels."""
-        flat = self.values.ravel()
-        starts = np.flatnonzero(np.r_[True, flat[1:] != flat[:-1]])
+        flat = self.values.ravel() if self.missing is None else self.values[~self.missing]
+        starts = np.flatnonzero(np.r_[len(flat) > 0, flat[1:] != flat[:-1]])
         distinct, which = np.unique(flat[starts], return_inverse=True)
         if len(distinct) > MAX_CLASSES + 1:
             raise OSError(f"it has {len(distinct):,} different values, and the limit is {MAX_CLASSES:,} classes")
@@ -67,19 +74,32 @@ class StoredMask:
 
     def translated(self, number_of: Callable[[Shade], int]) -> np.ndarray:
         shades, which, lengths = self._runs
-        return np.array(list(map(number_of, shades)), np.int16)[which].repeat(lengths).reshape(self.values.shape)
+        known = np.array(list(map(number_of, shades)), np.int16)[which].repeat(lengths)
+        if self.missing is None:
+            return known.reshape(self.values.shape)
+        numbers = np.full(self.values.shape, UNLABELLED, np.int16)
+        numbers[~self.missing] = known
+        return numbers
 
 
-def read_mask(file: str, ignore_exif: bool) -> StoredMask:
+def read_mask(file: str, ignore_exif: bool, frame: int | None = None) -> StoredMask:
     with reading_stream(file) as stream:
-        if not (raster := read_raster(stream, None, as_shown=False)):
-            image, orientation = photographs.load(stream, None, ignore_exif)
+        if not (raster := read_raster(stream, None, frame)):
+            image, orientation = photographs.load(stream, None, ignore_exif, frame)
             if _is_lossy(image, file):
                 return StoredMask(_black_and_white(image), "bit", orientation=orientation)
-            if not photographs.is_high_bit_depth_png(stream) or photographs.is_high_bit_depth_grey(image):
-                return replace(mask_from(image), orientation=orientation)
-            raster = replace(photographs.png_raster(stream), orientation=orientation)
-        return replace(mask_from(raster.values), orientation=raster.orientation)
+            if photographs.is_high_bit_depth_grey(image) or not (
+                raster := photographs.high_bit_depth_raster(image, stream)
+            ):
+                mask = replace(mask_from(image), orientation=orientation)
+                no_data = no_data_value(getattr(image, "tag_v2", {}).get(NO_DATA_TAG))  # of a TIFF with a palette
+                return mask if no_data is None else mask.without(mask.values == no_data)
+            raster = replace(raster, orientation=orientation)
+        if raster.missing is None:
+            return replace(mask_from(raster.values), orientation=raster.orientation)
+        missing = raster.missing.all(axis=2)
+        mask = mask_from(np.where(missing[..., None], 0, raster.values))
+        return replace(mask, orientation=raster.orientation).without(missing)
 
 
 def _is_lossy(image: Image.Image, file: str) -> bool:
@@ -98,7 +118,7 @@ def _black_and_white(image: Image.Image) -> np.ndarray:
 
 def looks_like_a_mask(file: Path) -> bool:
     try:
-        return 1 < len(read_mask(str(file), ignore_exif=True).counts()) <= _FEW_VALUES
+        return 1 < len(read_mask(str(file), ignore_exif=True, frame=0).counts()) <= _FEW_VALUES
     except OSError:
         return False
 
@@ -111,6 +131,8 @@ def mask_from(mask: Image.Image | np.ndarray) -> StoredMask:
     values = np.atleast_3d(np.asarray(mask))
     if values.dtype == bool and values.shape[2] == 1:
         return StoredMask((values[..., 0] != 0).astype(np.uint8), "bit")
+    if values.dtype.kind == "f" and (missing := np.isnan(values).any(axis=2)).any():
+        return mask_from(np.where(missing[..., None], 0, values)).without(missing)
     if values.dtype.kind == "f" and not ((np.abs(values) < 2**31) & (values == np.rint(values))).all():
         raise OSError("its values are not whole numbers: a mask is never scaled or interpolated")
     if values.shape[2] > 4:
@@ -134,7 +156,7 @@ def _opaque_and_not(alpha: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def stored_layout(file: str, ignore_exif: bool) -> tuple[tuple[int, int], int]:
     """An image's height and width as it is stored, and the turn that reading gives it."""
     with reading_stream(file) as stream:
-        if raster := read_raster(stream, None, as_shown=False):
+        if raster := read_raster(stream, None, frame=0):
             return (raster.values.shape[0], raster.values.shape[1]), raster.orientation
         image: Image.Image = photographs.open_header(stream)
         if image.format in ("JPEG", "MPO"):  # the others may keep their metadata after their pixels

@@ -1,5 +1,6 @@
 """All masks are read once at the start, so that a faulty one is refused before any time is spent."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -16,11 +17,12 @@ from data_pipeline.manifest import Listing
 from data_pipeline.names import some
 from data_pipeline.options import SourceOptions
 from data_pipeline.purpose import Purpose
-from data_pipeline.segmentation.coding import UNLABELLED, choose_coding, stored_legend
+from data_pipeline.segmentation.coding import UNLABELLED, Coding, choose_coding, stored_legend
 from data_pipeline.segmentation.legend import Legend, find_legend
-from data_pipeline.segmentation.masks import TASK, MaskReader, Masks
+from data_pipeline.segmentation.masks import TASK, MaskReader, Masks, without_gaps
 from data_pipeline.segmentation.stored import Shade, stored_layout
 from data_pipeline.stores.encoded import EncodedStore
+from data_pipeline.stores.store import Store
 from models.architectures import Size
 from util.cluster import usable_cores
 from util.errors import UsageError
@@ -34,6 +36,7 @@ class _Found:
     size: Size = (0, 0)
     turn: int = 1
     problem: str = ""
+    has_gaps: bool = False  # in its image
 
 
 def with_masks(splits: Splits, listings: Sequence[Listing], options: SourceOptions, purpose: Purpose) -> Splits:
@@ -47,8 +50,8 @@ def with_masks(splits: Splits, listings: Sequence[Listing], options: SourceOptio
         legend = replace(legend, colours=legend.colours or stored.colours) if legend else stored
 
     manifest, sets = splits.train.manifest, dict.fromkeys(filter(None, (splits.train, splits.val)))
-    reader, has_mask = MaskReader(manifest, options.ignore_exif), manifest.has("mask")
-    found, problems = dict[int, _Found](), list[str]()
+    reader, has_mask = MaskReader(manifest, options.ignore_exif, options.frame), manifest.has("mask")
+    found, problems, with_gaps = dict[int, _Found](), list[str](), dict[int, tuple[Store, int]]()
     for images in sets:
         indices = np.flatnonzero(has_mask[images.entries])
         with ThreadPoolExecutor(usable_cores()) as pool:
@@ -56,6 +59,9 @@ def with_masks(splits: Splits, listings: Sequence[Listing], options: SourceOptio
             found |= zip(
                 images.entries[indices].tolist(), each(partial(_examined, reader, images), indices), strict=True
             )
+        for entry, row in zip(images.entries[indices].tolist(), images.rows[indices].tolist(), strict=True):
+            if found[entry].has_gaps:
+                with_gaps[entry] = images.store, row
         # A blank in a table says "no mask". A file that is not there may be a slip.
         is_lacking = ~has_mask[images.entries] & (manifest.numbers("line")[images.entries] == 0)
         for index in np.flatnonzero(is_lacking & (not options.lenient_data)).tolist():
@@ -68,11 +74,15 @@ def with_masks(splits: Splits, listings: Sequence[Listing], options: SourceOptio
         turns[entry], sizes[entry], pixels = one.turn, one.size, Counter[int]()
         for shade, count in one.counts.items():
             pixels[UNLABELLED if (number := coding.class_of(shade)) is None else number] += count
+        if (without_data := math.prod(one.size) - pixels.total()) > 0:
+            pixels[UNLABELLED] += without_data
         tallies += [(entry, *tally) for tally in pixels.items()]
         if strays := [shade for shade in one.counts if coding.class_of(shade) is None]:
             problems.append(f"{reader.name(entry)} has {coding.why_not(strays)}")
         problems += [one.problem] if one.problem else []
-    masks = Masks(reader, coding, turns, sizes, np.array(tallies, np.int64).reshape(-1, 3), problems)
+    masks = Masks(reader, coding, turns, sizes, np.array(tallies, np.int64).reshape(-1, 3), problems, with_gaps)
+    if not (problems or card):
+        _refuse_title(coding, frozenset().union(*combinations))
     splits.account.notes += [] if problems else _remarks(masks, splits, ignore_index, purpose.scoring)
     return replace(splits, class_names=coding.legend.names, task=TASK, fitted=coding.fitted(), masks=masks)
 
@@ -96,23 +106,47 @@ def _examined(reader: MaskReader, images: ImageSet, index: int) -> _Found:
         return _Found({}, problem=reader.unusable(entry, error))
     try:
         store, row = images.manifest.location(entry)
+        image = images.read(index) if images.is_high_bit_depth or not isinstance(store, EncodedStore) else None
         if isinstance(store, EncodedStore):
             image_size, image_turn = stored_layout(store.name(row), reader.ignore_exif)
         else:
-            image_size, image_turn = _turned(images.read(index).shape[1:], 1), 1
+            assert image is not None
+            image_size, image_turn = _turned(image.shape[1:], 1), 1
     except UnreadableImage:  # the loader reports it, and leaves it out
         return _Found(counts, _turned(size, mask.orientation), mask.orientation)
     # A mask has seldom a tag of its own. It takes its image's, unless its shape shows that it was drawn upright.
     turn = image_turn if mask.orientation == 1 and size == image_size else mask.orientation
     (height, width), expected = _turned(size, turn), _turned(image_size, image_turn)
     if (height, width) == expected:
-        return _Found(counts, expected, turn)
+        if image is None or not images.is_high_bit_depth or not (images.store.is_random or image.isnan().any()):
+            return _Found(counts, expected, turn)
+        return _Found(without_gaps(mask, turn, image).counts(), expected, turn, has_gaps=True)
     sizes = f"is {height} pixels high and {width} wide, and its image {expected[0]} and {expected[1]}"
     return _Found(counts, problem=f"{reader.name(entry)} {sizes}. A mask has the size of its image")
 
 
 def _turned(size: tuple[int, ...], orientation: int) -> Size:
     return (size[1], size[0]) if 5 <= orientation <= 8 else (size[0], size[1])
+
+
+def _refuse_title(coding: Coding, shades: frozenset[Shade]) -> None:
+    """Where only their order numbers the lines, one too many may be a title that shifts every class."""
+    legend = coding.legend
+    if not legend.is_numbered_by_order or coding.by_colour:
+        return
+    numbers = {shade.number for shade in shades} | {coding.class_of(shade) for shade in shades}
+    last = len(legend.names) - 1
+    if (
+        _VOID.fullmatch(legend.names[last])
+        and coding.ignore_index not in range(last + 1)
+        and coding.ignore_index in numbers
+    ):
+        last -= 1  # that line stands for a value such as 255
+    if last not in numbers:
+        raise UsageError(
+            f'no mask has class {last}, "{legend.names[last]}", so the first line of {legend.source} may be a title. '
+            f'If so, remove it. If it is a class, number the lines, as in "0 {legend.names[0]}"'
+        )
 
 
 def _remarks(masks: Masks, splits: Splits, ignore_index: int | None, scoring: bool) -> list[str]:
@@ -129,11 +163,10 @@ def _remarks(masks: Masks, splits: Splits, ignore_index: int | None, scoring: bo
     pixels, classes = masks.pixels(splits.train)[:-1], dict(enumerate(legend.names))
     if np.count_nonzero(pixels) < 2:
         hint = " Masks of 0 and 255 are two classes, if --ignore_index is not 255." if ignored == 255 else ""
+        hint += " A value that a TIFF's no-data tag names is unlabelled: if it is a class, remove the tag."
         raise UsageError(f"the training masks of {splits.description} show fewer than two classes.{hint}")
     if absent := [f'"{name}"' for number, name in classes.items() if not pixels[number] and number != ignored]:
         notes.append(f"no training mask has the class(es) {some(absent)}")
-    if not pixels[-1] and legend.source and not legend.colours and not _VOID.fullmatch(legend.names[-1]):
-        notes.append(f'"{legend.names[0]}" is class 0. If that line of {legend.source} is a title, remove it')
     if void := [number for number, name in classes.items() if _VOID.fullmatch(name) and number != ignored]:
         notes.append(f'"{classes[void[0]]}" is a class like any other. To leave it out, give --ignore_index {void[0]}')
     return notes

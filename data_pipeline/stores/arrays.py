@@ -5,17 +5,17 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.decoding.rasters import white_of
+from data_pipeline.decoding.rasters import BYTES, DEPTHS, WORDS, filled, white_of
 from data_pipeline.names import some
 from data_pipeline.stores.encoded import depth_warning
 from data_pipeline.stores.store import Note, Reading, Store, TensorStore
@@ -23,6 +23,22 @@ from util.errors import UsageError
 
 IN_MEMORY_BYTES = 2**28  # as images; larger arrays stay on disk
 _CHUNK_VALUES = 2**22
+
+
+class Extent(NamedTuple):
+    """Of the values that are not NaN, which means no data."""
+
+    low: float
+    high: float
+    has_nan: bool
+
+    @classmethod
+    def of(cls, chunks: Iterable[np.ndarray], where: str) -> "Extent":
+        ends = np.array([(np.fmin.reduce(c, None), np.fmax.reduce(c, None), c.min()) for c in chunks], float)
+        if (np.abs(ends) > np.finfo(np.float32).max).any():
+            raise UsageError(f"{where} holds infinity. Replace it with NaN, which means no data")
+        low, high = np.nan_to_num([np.fmin.reduce(ends[:, 0]), np.fmax.reduce(ends[:, 1])])
+        return cls(low, high, bool(np.isnan(ends).any()))
 
 
 @dataclass(frozen=True)
@@ -51,13 +67,8 @@ class StoredArray:
             raise UsageError(f"{self} is truncated or damaged ({error}). Save it again.") from error
 
     @cached_property
-    def extremes(self) -> tuple[float, float]:
-        if self.dtype == np.uint8:
-            return 0, 255
-        extremes = np.array([(chunk.min(), chunk.max()) for chunk in self._chunks()], float)
-        if not (np.abs(extremes) <= np.finfo(np.float32).max).all():
-            raise UsageError(f"{self} holds NaN or infinity. Replace them, for example with numpy.nan_to_num.")
-        return extremes.min(), extremes.max()
+    def extent(self) -> "Extent":
+        return Extent(0, 255, False) if self.dtype == np.uint8 else Extent.of(self._chunks(), str(self))
 
     def _chunks(self) -> Iterator[np.ndarray]:
         """All values, in any order. Each chunk has a map of its own, so that a pass leaves nothing resident."""
@@ -112,11 +123,14 @@ class ArrayStore(Store):
         wanted = reading.full_precision
         store.is_high_bit_depth = any(map(_is_wide, self.siblings)) if wanted is None else wanted
         alike = [array for array in self.siblings if array.dtype == dtype]
-        low, high = min(array.extremes[0] for array in alike), max(array.extremes[1] for array in alike)
+        low, high = min(array.extent.low for array in alike), max(array.extent.high for array in alike)
         if store.is_high_bit_depth:
-            store.range = 0, white_of(dtype)
+            store.range, store.depth = (0, white_of(dtype)), DEPTHS[white_of(dtype)]
         else:
             store.range = value_range(dtype, some(alike), low, high, note)
+            store.depth = WORDS if store.range[1] == 65535 else BYTES
+            store.is_high_bit_depth = self.stored.extent.has_nan and reading.allows_floats
+        reading.check_depth(str(self.stored), store.depth)
         return store._in_memory_if_small()
 
     def _in_memory_if_small(self) -> Store:
@@ -125,7 +139,7 @@ class ArrayStore(Store):
         pixels, step = torch.empty(self.shape, dtype=self.dtype), max(_CHUNK_VALUES // math.prod(self.shape[1:]), 1)
         for start in range(0, len(pixels), step):
             pixels[start : start + step] = self._pixels(self.array[start : start + step])
-        return TensorStore(pixels)
+        return TensorStore(pixels, depth=self.depth)
 
     @cached_property
     def array(self) -> np.ndarray:
@@ -148,17 +162,18 @@ class ArrayStore(Store):
         return self.shape[2], self.shape[3]
 
     def _pixels(self, values: np.ndarray) -> Tensor:
+        black, white = self.range
         if self.is_high_bit_depth:
-            return torch.from_numpy(np.array(values, np.float32, order="C")).div_(self.range[1])
+            return torch.from_numpy(np.array(values, np.float32, order="C")).sub_(black).div_(white - black)
         if values.dtype != np.uint8:
-            black, white = self.range
+            values = filled(values, np.isnan(values), axes=(-2, -1))
             values = np.rint((values.astype(np.float32) - black) * (255 / (white - black))).clip(0, 255)
         return torch.from_numpy(np.array(values, np.uint8, order="C"))
 
 
 def _is_wide(array: StoredArray) -> bool:
     """Wide integers that hold only bytes lose nothing as bytes."""
-    low, high = array.extremes
+    low, high, _ = array.extent
     return array.dtype.kind == "f" or array.dtype.name == "uint16" or low < 0 or high > 255
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from data_pipeline.decoding import photographs
 from data_pipeline.decoding.images import UnreadableImage, pixels_of
-from data_pipeline.decoding.rasters import Raster, white_of
-from data_pipeline.stores.arrays import has_channels_last, value_range
+from data_pipeline.decoding.rasters import BYTES, DEPTHS, WORDS, Raster, filled, white_of
+from data_pipeline.stores.arrays import Extent, has_channels_last, value_range
 from data_pipeline.stores.dataset_items import (
     as_array,
     draws_at_random,
@@ -24,7 +25,7 @@ from data_pipeline.stores.dataset_items import (
     plain,
     probe,
 )
-from data_pipeline.stores.store import Note, Reading, Store
+from data_pipeline.stores.store import Note, Reading, Store, UnlikeImage
 from util.errors import UsageError
 from util.given_data import GivenData
 
@@ -52,21 +53,25 @@ class DatasetStore(Store):
         store, images = copy.copy(self), [image_in(item, self.column) for item in self.probed.values()]
         arrays = [_bands_last(image) for image in images if not _is_picture(image)]
         store.channels = reading.channels or max([3] * (len(arrays) < len(images)) + [a.shape[2] for a in arrays])
-        store._choose_scale([array for array in arrays if array.dtype != np.uint8], reading.full_precision, note)
+        store._choose_scale([array for array in arrays if array.dtype != np.uint8], reading, note)
         return store
 
-    def _choose_scale(self, wide: list[np.ndarray], full_precision: bool | None, note: Note) -> None:
-        values = np.concatenate([array.ravel() for array in wide]) if wide else np.zeros(1, np.float32)
-        low, high = float(values.min()), float(values.max())
-        if not np.isfinite([low, high]).all():
-            raise UsageError(f"{self.description} holds NaN or infinity. Replace them, as numpy.nan_to_num does")
-        were_bytes = not wide or _were_bytes(values, low, high)
-        self.is_high_bit_depth = not were_bytes if full_precision is None else full_precision
-        self.range = (0, 1)
+    def _choose_scale(self, wide: list[np.ndarray], reading: Reading, note: Note) -> None:
+        values = np.concatenate([array.ravel() for array in wide]) if wide else np.zeros(1, np.uint8)
+        low, high, has_nan = Extent.of([values], self.description)
+        were_bytes = not wide or (not has_nan and _were_bytes(values, low, high))
+        self.is_high_bit_depth = not were_bytes if reading.full_precision is None else reading.full_precision
+        self.range: tuple[int, int] | None = None  # black and white, for values that are read on the scale of bytes
+        self.depth = DEPTHS[white_of(values.dtype)]
         if not self.is_high_bit_depth:
+            values = values if wide else values.astype(np.float32)
             self.range = value_range(
                 values.dtype, self.description, low, high, (lambda _: None) if were_bytes else note
             )
+            self.depth = WORDS if self.range[1] == 65535 else BYTES
+            self.is_high_bit_depth = has_nan and reading.allows_floats
+        reading.check_depth(self.description, self.depth)
+        self.reading = replace(reading, depth=self.depth)
 
     def __getstate__(self) -> bytes:
         return cloudpickle.dumps(vars(self))  # the Dataset may hold a lambda
@@ -116,24 +121,40 @@ class DatasetStore(Store):
                 f"{self.name(row)} has the shape {tuple(np.shape(image))} and so {bands} channel(s), but "
                 f"{self.channels} are needed (by the other images, --in_chans or the checkpoint)"
             )
-        if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
-            raise UsageError(f"{self.name(row)} holds NaN or infinity. Replace them, as numpy.nan_to_num does")
-        if self.is_high_bit_depth:
+        if pixels.dtype.kind == "f" and np.isinf(pixels).any():
+            raise UsageError(f"{self.name(row)} holds infinity. Replace it with NaN, which means no data")
+        if self.range is None or (pixels.dtype == np.uint8 and self.depth == WORDS):
+            self.reading.check_depth(self.name(row), DEPTHS[white_of(pixels.dtype)])
+        if not self.is_high_bit_depth:
+            pixels = self._bytes(pixels, row)
+        elif self.range is None:
             pixels = Raster(pixels, white_of(pixels.dtype), colours=bands).floats(self.channels)
         else:
-            pixels = self._bytes(pixels, row)
+            pixels = Raster(self._levels(pixels, row), 255, colours=bands).floats(self.channels)
         return torch.from_numpy(np.array(pixels, order="C")).permute(2, 0, 1)
+
+    def _levels(self, pixels: np.ndarray, row: int) -> np.ndarray:
+        """From 0 to 255."""
+        if pixels.dtype == np.uint8 or self.range is None:
+            return pixels
+        black, white = self.range
+        levels = (pixels.astype(np.float32) - black) * (255 / (white - black))
+        if (levels < -2.55).any() or (levels > 257.55).any():  # resizing overshoots a little
+            raise UnlikeImage(
+                f"{self.name(row)} has values from {np.nanmin(pixels):g} to {np.nanmax(pixels):g}, where the other "
+                f"images lie from {black} to {white}. Give all images one scale, or give full_precision=True"
+            )
+        return levels
 
     def _bytes(self, pixels: np.ndarray, row: int) -> np.ndarray:
         if pixels.dtype != np.uint8:
-            black, white = self.range
-            levels = (pixels.astype(np.float32) - black) * (255 / (white - black))
-            if levels.min() < -2.55 or levels.max() > 257.55:  # resizing overshoots a little
-                raise UsageError(
-                    f"{self.name(row)} has values from {pixels.min():g} to {pixels.max():g}, where the other images "
-                    f"lie from {black} to {white}. Give all images one scale, or give full_precision=True"
+            levels = self._levels(pixels, row)
+            if (missing := np.isnan(levels)).any() and self.reading.allows_floats:
+                raise UnlikeImage(
+                    f"{self.name(row)} holds NaN, unlike the items that the Dataset was judged by."
+                    " Give full_precision=True, so that it is filled with the mean"
                 )
-            pixels = np.rint(levels).clip(0, 255).astype(np.uint8)
+            pixels = np.rint(filled(levels, missing)).clip(0, 255).astype(np.uint8)
         if pixels.shape[2] == self.channels:
             return pixels
         picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

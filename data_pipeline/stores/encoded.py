@@ -4,10 +4,10 @@ import copy
 import io
 import os
 import statistics
-import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -15,7 +15,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from data_pipeline import arrow
@@ -26,22 +25,25 @@ from data_pipeline.decoding.images import (
     binary_stream,
     decode_image,
     decode_values,
+    reading_stream,
     stored_raster,
 )
-from data_pipeline.decoding.rasters import Raster
-from data_pipeline.stores.store import Note, Reading, Store
+from data_pipeline.decoding.rasters import BYTES, DEPTHS, WORDS, Raster
+from data_pipeline.decoding.tiff import has_no_data_tag
+from data_pipeline.stores.store import Note, Reading, Store, UnlikeImage, resized
 from util.errors import UsageError
 
 PROBED_FILES = 16
-_DEPTHS = {255: "8 bits", 65535: "16 bits or more", 1: "floats"}  # by the value that counts as 1
+_PROBED_HEADERS = 1000
 
 
 class _Probe(NamedTuple):
     row: int
     bands: int = 3
     is_picture: bool = True  # grey or RGB, perhaps with further bands
-    white: int = 255
+    depth: str = BYTES
     peak: float = 255
+    is_raster: bool = False
 
     def gives(self, channels: int) -> bool:
         return channels == self.bands or (self.is_picture and channels in MODES)
@@ -49,21 +51,30 @@ class _Probe(NamedTuple):
 
 class EncodedStore(Store):
     is_encoded = True
-    ignore_exif = False
-    _probes: Sequence[_Probe] = ()
-    _has_warned = False
+    _reading = Reading()
+    _has_four_bands = False
 
     @abstractmethod
     def file(self, row: int) -> PathOrStream: ...
 
     def prepared(self, reading: Reading, rows: np.ndarray, note: Note) -> "EncodedStore":
         """Pictures are read as RGB. Bands of any other meaning are all kept."""
-        store, probes = copy.copy(self), self._probed(rows, reading.channels)
-        keeps_extras, wide = reading.full_precision is not False, [probe for probe in probes if probe.white != 255]
+        store, probes = copy.copy(self), self._probed(rows, reading)
+        keeps_extras, wide = reading.full_precision is not False, [probe for probe in probes if probe.depth != BYTES]
         counts = [probe.bands if keeps_extras or not probe.is_picture else 3 for probe in probes]
-        store.channels, store.ignore_exif = reading.channels or statistics.mode(counts or [3]), reading.ignore_exif
+        store.channels = reading.channels or statistics.mode(counts or [3])
+        store._has_four_bands = store.channels == 4 and statistics.mode([probe.bands for probe in probes] or [3]) == 4
+        depths = [probe.depth for probe in (wide if wide and reading.chosen_by == "user" else probes)]
+        if depths and not reading.depth:
+            usual = next(probe for probe in probes if probe.depth == statistics.mode(depths))
+            reading.check_depth(self.name(usual.row), usual.depth)
+            reading = replace(reading, depth=usual.depth)
+        for probe in probes:
+            reading.check_depth(self.name(probe.row), probe.depth)
+        store._reading, store.depth = reading, reading.depth
         store.is_high_bit_depth = bool(wide) if reading.full_precision is None else reading.full_precision
-        store._probes, store.depth = probes, _DEPTHS[statistics.mode([probe.white for probe in probes] or [255])]
+        if not store.is_high_bit_depth and reading.allows_floats and any(probe.is_raster for probe in probes):
+            store.is_high_bit_depth = any(map(self._has_no_data_tag, _spread(rows, _PROBED_HEADERS)))
         if probes and not any(probe.gives(store.channels) for probe in probes):
             raise UsageError(
                 f"--in_chans is {store.channels} (or the checkpoint's is), but images such as"
@@ -73,44 +84,47 @@ class EncodedStore(Store):
             note(f"images such as {self.name(int(rows[0]))} have {store.channels} bands, and all are read")
         if wide and not store.is_high_bit_depth:
             what = f"images such as {self.name(wide[0].row)}"
-            peak = max((probe.peak for probe in wide if probe.white == 65535), default=65535)
+            peak = max((probe.peak for probe in wide if probe.depth == WORDS), default=65535)
             note(depth_warning(peak, what) or f"{what} are reduced to 8 bits")
         return store
 
-    def _probed(self, rows: np.ndarray, channels: int | None) -> list[_Probe]:
-        """A few files, spread over the set."""
+    def _probed(self, rows: np.ndarray, reading: Reading) -> list[_Probe]:
         probes = []
-        for row in rows[np.unique(np.linspace(0, len(rows) - 1, PROBED_FILES).astype(int))].tolist():
+        for row in _spread(rows, PROBED_FILES):
             with suppress(UnreadableImage):  # `read` reports it
-                if raster := stored_raster(self.file(row), channels):
-                    bands = raster.values.shape[2]
-                    if bands == raster.colours + raster.has_alpha and bands != channels:
+                if raster := stored_raster(self.file(row), reading.channels, reading.frame):
+                    bands, peak = raster.values.shape[2], float(raster.values.max())
+                    if bands == raster.colours + raster.has_alpha and bands != reading.channels:
                         bands = 3
-                    probes.append(_Probe(row, bands, raster.colours > 0, raster.white, float(raster.values.max())))
+                    probes.append(_Probe(row, bands, raster.colours > 0, DEPTHS[raster.white], peak, is_raster=True))
                 else:
                     probes.append(_Probe(row))
         return probes
 
-    def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        decode = decode_values if self.is_high_bit_depth else decode_image
-        return decode(self.file(row), self.channels, at_least, self.ignore_exif, partial(self._check, row))
+    def _has_no_data_tag(self, row: int) -> bool:
+        with suppress(UnreadableImage), reading_stream(self.file(row)) as stream:
+            return has_no_data_tag(stream)
+        return False
 
-    def _check(self, row: int, raster: Raster) -> None:
-        """Warns of the first file that is unlike those which the set was judged by."""
-        if self._has_warned or not self._probes:
+    def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        decode, reading = decode_values if self.is_high_bit_depth else decode_image, self._reading
+        return decode(
+            self.file(row), self.channels, at_least, reading.ignore_exif, reading.frame, partial(self._check, row)
+        )
+
+    def _check(self, row: int, raster: Raster | None) -> None:
+        """The set was judged by a few files, and every file that is read is held to that."""
+        if (depth := DEPTHS[raster.white] if raster else BYTES) != self.depth:
+            self._reading.check_depth(self.name(row), depth)
+        if raster is None:
             return
-        usual, whites = statistics.mode(probe.white for probe in self._probes), {probe.white for probe in self._probes}
-        if self.is_high_bit_depth and raster.white != usual:
-            problem = f"holds {_DEPTHS[raster.white]}, and most images {_DEPTHS[usual]}. Bytes count as 255ths,"
-            problem += " wider integers as 65,535ths and floats as stored: check that they are on one scale"
-        elif not self.is_high_bit_depth and raster.white == 65535 and whites == {255}:
-            problem = "holds 16 bits, but is reduced to the others' 8 bits. --full_precision keeps them"
-        elif raster.values.shape[2] < self.channels == 4 and all(probe.bands == 4 for probe in self._probes):
-            problem = "lacks the fourth band that the others have, and gets one that is all white"
-        else:
-            return
-        self._has_warned = True  # printed by any rank or loader worker, since only one may meet the file
-        print(f"warning: {self.name(row)} {problem}", file=sys.stderr, flush=True)
+        if raster.missing is not None and not self.is_high_bit_depth and self._reading.allows_floats:
+            raise UnlikeImage(
+                f"{self.name(row)} has pixels without data, unlike the files that the set was judged by."
+                " Give --full_precision, so that they are filled with the mean"
+            )
+        if self._has_four_bands and raster.values.shape[2] < 4:
+            raise UnlikeImage(f"{self.name(row)} lacks the others' fourth band. Remove it, or give --in_chans 3")
 
     def encoded(self, row: int) -> bytes | None:
         try:
@@ -120,8 +134,8 @@ class EncodedStore(Store):
             return None
 
     @property
-    def _settings(self) -> tuple[int, bool, bool]:
-        return self.channels, self.ignore_exif, self.is_high_bit_depth
+    def _settings(self) -> tuple[object, ...]:
+        return self.channels, self.is_high_bit_depth, self._reading
 
 
 class FileStore(EncodedStore):
@@ -150,10 +164,12 @@ class BandStore(Store):
 
     def __init__(self, files: Store, bands: int) -> None:
         self.files, self.channels, self.is_high_bit_depth = files, bands, files.is_high_bit_depth
+        self.depth = files.depth
 
     def prepared(self, reading: Reading, rows: np.ndarray, note: Note) -> "BandStore":
-        grey = Reading(1, reading.ignore_exif, reading.full_precision)
-        if (bands := stored_raster(self.name(int(rows[0])))) and bands.values.shape[2] > 1 + bands.has_alpha:
+        grey = replace(reading, channels=1)
+        bands = stored_raster(self.name(int(rows[0])), None, reading.frame)
+        if bands and bands.values.shape[2] > 1 + bands.has_alpha:
             raise UsageError(f"{self.name(int(rows[0]))} has several bands, and a file that {{band}} names has one")
         return BandStore(self.files.prepared(grey, self._files_of(rows), note), self.channels)
 
@@ -166,9 +182,7 @@ class BandStore(Store):
     def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
         bands = [self.files.read(row * self.channels + band) for band in range(self.channels)]
         size = max((band.shape[1:] for band in bands), key=torch.Size.numel)
-        return torch.cat(
-            [F.interpolate(b[None], size, mode="bilinear")[0] if b.shape[1:] != size else b for b in bands]
-        )
+        return torch.cat([band if band.shape[1:] == size else resized(band, size, "bilinear") for band in bands])
 
     def stamps(self, rows: np.ndarray) -> Iterator[bytes]:
         yield from self.files.stamps(self._files_of(rows))
@@ -222,6 +236,10 @@ class RangeStore(EncodedStore):
         yield repr(self._settings).encode() + rows.tobytes()
         for container in self.containers:
             yield os.fsencode(container.file.absolute()) + _version(container.file) + container.places.tobytes()
+
+
+def _spread(rows: np.ndarray, count: int) -> list[int]:
+    return rows[np.unique(np.linspace(0, len(rows) - 1, count).astype(int))].tolist()
 
 
 def _version(file: bytes | Path) -> bytes:

@@ -7,12 +7,19 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data_pipeline.decoding.images import UnreadableImage
+from data_pipeline.decoding.rasters import BYTES
+from util.errors import UsageError
 
 Conversion = Callable[[Tensor], Tensor]  # of one image or of a batch alike
 Note = Callable[[str], None]
+
+
+class UnlikeImage(UsageError):
+    """It can be decoded, but not as its set or its model needs. It is never skipped, as a damaged one may be."""
 
 
 @dataclass(frozen=True)
@@ -21,21 +28,48 @@ class Reading:
     ignore_exif: bool = False
     full_precision: bool | None = False  # float32 in place of uint8; with None, if the data has more than 8 bits
     frame: int | None = None  # of a volume
-    # Who set `full_precision`. A user's choice converts every depth, and a model's takes only its own.
-    chosen_by: Literal["recipe", "model", "user"] = "recipe"
+    # Who set `full_precision`. A user's choice converts every depth, a model takes only its own, and a run
+    # keeps to what it began with.
+    chosen_by: Literal["recipe", "run", "model", "user"] = "recipe"
     depth: str = ""  # of the images that these are to join
 
     def like(self, store: "Store") -> "Reading":
         """For images that join those of a prepared store, or are held out from them."""
-        return replace(self, channels=store.channels, full_precision=store.is_high_bit_depth, depth=store.depth)
+        chosen_by = "run" if self.full_precision is None else self.chosen_by
+        return replace(
+            self,
+            channels=store.channels,
+            full_precision=store.is_high_bit_depth,
+            depth=store.depth,
+            chosen_by=chosen_by,
+        )
+
+    @property
+    def allows_floats(self) -> bool:
+        """Even 8-bit images become floats if they have pixels without data, since those must wait for the mean."""
+        return self.full_precision is not False or self.chosen_by in ("run", "model")
+
+    def check_depth(self, name: str, depth: str) -> None:
+        if self.chosen_by == "user":
+            return
+        if self.depth and depth != self.depth:
+            others = f"other images of the data hold {self.depth}"
+        elif self.chosen_by == "model" and not self.depth and (depth != BYTES) != self.full_precision:
+            others = f"the model takes {'more' if self.full_precision else BYTES}"
+        else:
+            return
+        raise UnlikeImage(
+            f"{name} holds {depth}, but {others}. Save them at one depth. Or, if they are on one scale with bytes as"
+            " 255ths, wider integers as 65,535ths and floats as stored, give --full_precision"
+        )
 
 
 class Store(ABC):
     """Images by row. Picklable, and cheap to hand to loader workers. Only a `prepared` one can be read."""
 
     channels: int
-    is_high_bit_depth = False  # whether `read` gives floats
-    depth = ""  # that most of its files have, such as "8 bits"
+    is_high_bit_depth = False  # whether `read` gives floats, which are NaN where there is no data
+    depth = ""  # of the images as they are stored, such as "8 bits", if that is known
     is_encoded = False  # whether `read` decodes a file each time
     is_random = False  # whether `read` gives other pixels once the store is `drawn` anew
 
@@ -90,9 +124,15 @@ class Store(ABC):
 
 
 class TensorStore(Store):
-    def __init__(self, pixels: Tensor, source: str = "", masks: np.ndarray | None = None) -> None:
+    def __init__(self, pixels: Tensor, source: str = "", masks: np.ndarray | None = None, depth: str = "") -> None:
         self.pixels, self.source, self.masks = pixels, source, masks  # [images, channels, height, width]
         self.channels, self.is_high_bit_depth = pixels.shape[1], pixels.is_floating_point()
+        self.depth = depth if self.is_high_bit_depth else BYTES
+
+    def prepared(self, reading: Reading, rows: np.ndarray, note: Note) -> "TensorStore":
+        if self.depth:
+            reading.check_depth(self.name(int(rows[0])), self.depth)
+        return self
 
     def name(self, row: int) -> str:
         return f"{self.source}[{row}]"
@@ -116,7 +156,7 @@ class ConvertedStore(Store):
 
     def __init__(self, source: Store, conversion: Conversion, channels: int) -> None:
         self.source, self.conversion, self.channels = source, conversion, channels
-        self.is_high_bit_depth = source.is_high_bit_depth
+        self.is_high_bit_depth, self.depth = source.is_high_bit_depth, source.depth
         self.is_encoded, self.is_random = source.is_encoded, source.is_random
 
     def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
@@ -141,11 +181,13 @@ class MixedStore(Store):
 
     def __init__(self, stores: Sequence[Store], which: np.ndarray, rows: np.ndarray) -> None:
         self.stores, self.which, self.rows = stores, which, rows
-        self.channels, self.is_high_bit_depth = stores[0].channels, stores[0].is_high_bit_depth
+        self.channels, self.depth = stores[0].channels, stores[0].depth
+        self.is_high_bit_depth = any(store.is_high_bit_depth for store in stores)
         self.is_encoded = any(store.is_encoded for store in stores)
 
     def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        return self.stores[self.which[row]].read(int(self.rows[row]), at_least)
+        pixels = self.stores[self.which[row]].read(int(self.rows[row]), at_least)
+        return pixels if pixels.dtype == self.dtype else pixels / 255
 
     def encoded(self, row: int) -> bytes | None:
         return self.stores[self.which[row]].encoded(int(self.rows[row]))
@@ -154,3 +196,13 @@ class MixedStore(Store):
         yield self.which[rows].tobytes()
         for number, store in enumerate(self.stores):
             yield from store.stamps(self.rows[rows[self.which[rows] == number]])
+
+
+def resized(image: Tensor, size: Sequence[int], mode: str) -> Tensor:
+    """Pixels without data stay so, and do not spread to their neighbours."""
+    if not image.is_floating_point() or not (missing := image.isnan()).any():
+        return F.interpolate(image[None], size, mode=mode, antialias=mode == "bicubic")[0]
+    total, weight = F.interpolate(
+        torch.stack([image.nan_to_num(), (~missing).float()]), size, mode="bilinear", antialias=True
+    )
+    return (total / weight).masked_fill_(weight < 0.5, torch.nan)

@@ -99,7 +99,7 @@ def test_grey_and_colour_convert_as_in_pillow(tmp_path, storage):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"images": np.full((2, 8, 8), np.nan)}, "NaN"),
+        ({"images": np.full((2, 8, 8), np.inf)}, "infinity"),
         ({"images": np.linspace(-2, 2.6, 128).reshape(2, 8, 8)}, "from -2 to 2.6"),
         ({"images": np.linspace(0, 4, 128).reshape(2, 8, 8)}, "from 0 to 4"),
         ({"images": np.zeros((2, 784))}, r"shape \(2, 784\)"),

@@ -88,7 +88,8 @@ def test_other_values_keep_their_precision_or_are_scaled_aloud_or_refused():
     assert "-1 as black and 1 as white" in as_bytes.account.notes[0]
     with pytest.raises(api.UsageError, match="8 bits cannot show"):
         opened(standardised, deep=False)
-    assert "another scale" in opened(standardised, PIXELS[:9], labels="optional").account.notes[0]
+    with pytest.raises(api.UsageError, match="holds 8 bits, but other images of the data hold floats"):
+        opened(standardised, PIXELS[:9], labels="optional")
     for faint in (PIXELS * 1e-9, PIXELS // 16 * 1.0):  # near whole numbers, and yet no bytes
         np.testing.assert_allclose(read(opened(faint).train), faint, rtol=1e-6)
 

@@ -79,11 +79,12 @@ def test_fine_tuning_predict_and_visualize_keep_the_checkpoints_statistics(pretr
     assert np.asarray(picture)[2:66, -66:-2].std() > 10
 
 
-def test_values_on_another_scale_than_the_checkpoints_get_a_warning(pretrained, capsys):
-    for dtype in (np.int32, np.float32):
-        np.save("a.npy", faint().astype(dtype))
-        main("embed", f"--checkpoint {pretrained}/run --input a.npy --output f.npz")
-        assert ("on another scale" in capsys.readouterr().err) == (dtype == np.float32)
+def test_values_on_another_scale_than_the_checkpoints_are_refused(pretrained):
+    np.save("counts.npy", faint().astype(np.float32))
+    with pytest.raises(UsageError, match="on another scale"):
+        main("embed", f"--checkpoint {pretrained}/run --input counts.npy --output f.npz")
+    np.save("flat.npy", np.full_like(faint(), 900, np.int32))
+    assert len(main("embed", f"--checkpoint {pretrained}/run --input flat.npy --output f.npz")["features"]) == 24
 
 
 @pytest.mark.parametrize(

@@ -278,9 +278,16 @@ def test_a_crop_moves_the_mask_with_the_image_and_invents_no_class(seed):
     assert ((images[:, 0] - (10 + 50 * masks)).abs()[inside] < 25).all() and inside.float().mean() > 0.3
 
 
-def test_a_title_that_cannot_be_told_from_a_class_is_pointed_out():
-    write(MASKS, "My streets\nsky\nmain road\ncar")
-    assert any('"My streets" is class 0' in note for note in opened().account.notes)
+@pytest.mark.parametrize("void", ["", "\nvoid"])
+def test_a_title_that_would_shift_the_classes_is_refused(void):
+    masks = [*MASKS[:2], np.where(np.eye(4, 6), np.uint8(255), MASKS[2])]
+    write(masks, f"My streets\nsky\nmain road\ncar{void}")
+    with pytest.raises(UsageError, match=r"classes\.txt may be a title"):
+        opened()
+    write(masks, f"sky\nmain road\ncar{void}")
+    assert opened().class_names[:3] == NAMES
+    write(masks, "0 sky\n1 main road\n2 car\n3 tram")
+    assert opened().class_names == (*NAMES, "tram")
 
 
 @pytest.mark.parametrize("recipe", ["segment", "finetune"])

@@ -1,6 +1,7 @@
 import io
 import struct
 import sys
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -29,12 +30,12 @@ def shown(file, channels=3):
     return read_image(file, channels).permute(1, 2, 0).numpy()
 
 
-def exact(file, channels):
-    return decode_values(file, channels, None, False).permute(1, 2, 0).double().numpy()
+def exact(file, channels, frame=None):
+    return decode_values(file, channels, None, False, frame).permute(1, 2, 0).double().numpy()
 
 
-def words(file, channels):
-    return np.rint(exact(file, channels) * 65535)
+def words(file, channels, frame=None):
+    return np.rint(exact(file, channels, frame) * 65535)
 
 
 def dicom(values, kind="MONOCHROME2", bits=12, **tags):
@@ -57,7 +58,7 @@ def dicom(values, kind="MONOCHROME2", bits=12, **tags):
         lambda x: tiff(x.transpose(2, 0, 1), photometric="minisblack", planarconfig="separate", compression="zlib"),
         lambda x: tiff(x.transpose(2, 0, 1), photometric="minisblack"),
         lambda x: tiff(x.transpose(2, 0, 1), photometric="minisblack", metadata=None),
-        lambda x: tiff(np.stack([x.transpose(2, 0, 1)] * 2), imagej=True, metadata={"axes": "ZCYX"}),
+        lambda x: tiff(x.transpose(2, 0, 1), imagej=True, metadata={"axes": "CYX"}),
     ],
     ids=["interleaved", "big-endian", "tiled", "planar", "array", "pages", "ImageJ"],
 )
@@ -74,7 +75,8 @@ def test_an_array_that_tifffile_wrote_with_a_page_for_each_row_is_one_image():
 @pytest.mark.parametrize("values", [BYTES, WORDS], ids=["8 bits", "16 bits"])
 @pytest.mark.parametrize("bands", [3, 4])
 def test_colour_tiffs_are_the_pictures_that_pillow_shows_planar_or_not(values, bands, channels):
-    values = values[..., :bands]
+    values = values[..., :bands].copy()
+    values[..., 3:] = np.iinfo(values.dtype).max * (values[..., 3:] % 2)
     picture = Image.open(tiff(values, photometric="rgb"))
     if channels != 4:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
@@ -85,9 +87,13 @@ def test_colour_tiffs_are_the_pictures_that_pillow_shows_planar_or_not(values, b
         assert np.abs(exact(file, channels) * 255 - expected).max() < 2.5
 
 
-def test_a_fourth_band_is_data_and_not_opacity():
-    file = tiff(BYTES[..., :4], photometric="rgb", extrasamples=["unspecified"])
+@pytest.mark.parametrize("mark", ["unspecified", "unassalpha"])
+@pytest.mark.parametrize("values", [BYTES, WORDS], ids=["8 bits", "16 bits"])
+def test_a_fourth_band_is_data_and_not_opacity(tmp_path, values, mark):
+    file = tiff(values[..., :4], photometric="rgb", extrasamples=[mark])
     assert np.array_equal(shown(file, 4), BYTES[..., :4]) and np.array_equal(shown(file), BYTES[..., :3])
+    (tmp_path / "1.tif").write_bytes(file.getvalue())
+    assert opened(tmp_path, full_precision=None).train.channels == 4
 
 
 def test_premultiplied_alpha_is_undone_as_in_pillow():
@@ -146,8 +152,7 @@ def claiming_size(side):
     [
         (tiff(WORDS, photometric="minisblack", planarconfig="contig"), 3, "13 band"),
         (tiff(WORDS[..., 0]), 13, "1 band"),
-        (tiff(np.full((4, 4), np.nan, np.float32)), 1, "NaN"),
-        (tiff(np.full((4, 4), -9999, np.float32), extratags=[(42113, "s", 0, "-9999")]), 1, "no-data"),
+        (tiff(np.full((4, 4), np.inf, np.float32)), 1, "infinity"),
         (tiff(np.ones((4, 4), np.complex64)), 1, "complex64"),
         (io.BytesIO(tiff(WORDS[..., 0]).getvalue()[:-100]), 1, "failed to read"),
         (claiming_size(100_000), 1, "268,435,456 pixels"),
@@ -176,8 +181,78 @@ def test_an_inverted_radiograph_is_the_same_image_as_a_plain_one():
 
 def test_signed_colour_and_many_frame_dicom_files():
     signed = np.moveaxis(WORDS.view(np.int16), 2, 0).copy()
-    assert np.array_equal(words(dicom(signed, bits=16), 1)[..., 0], signed[0])
+    assert np.array_equal(words(dicom(signed, bits=16), 1, frame=2)[..., 0], signed[2])
     assert np.array_equal(shown(dicom(BYTES[..., :3].copy(), "RGB", 8)), BYTES[..., :3])
+
+
+def published(name):
+    """pydicom ships files that DCMTK, GDCM and scanners encoded."""
+    return Path(pydicom.__file__).parent / "data/test_files" / f"{name}.dcm"
+
+
+@pytest.mark.parametrize(
+    ("compressed", "plain", "tolerance"),
+    [
+        ("MR_small_jpeg_ls_lossless", "MR_small", 0),
+        ("SC_rgb_jpeg_gdcm", "SC_rgb_rle", 0),  # JPEG Lossless
+        ("SC_rgb_jls_lossy_line", "SC_rgb_rle", 2),
+        ("SC_rgb_jls_lossy_sample", "SC_rgb_rle", 2),
+    ],
+)
+def test_compressed_dicom_files_equal_their_plain_twins(compressed, plain, tolerance):
+    expected = pydicom.dcmread(published(plain)).pixel_array
+    found = exact(published(compressed), 3).squeeze() * (255 if expected.ndim == 3 else 65535)
+    assert np.abs(np.rint(found) - np.atleast_3d(expected)).max() <= tolerance
+
+
+def test_a_twelve_bit_jpeg_gives_the_values_that_dcmtk_decodes():
+    found = words(published("JPGExtended"), 1)[..., 0]
+    assert found.shape == (1024, 256) and (found[420, 140], found[230, 120], found.max()) == (244, 95, 264)
+
+
+SLICES = np.moveaxis(WORDS[..., :5], 2, 0).copy()
+
+
+def page_by_page(slices):
+    with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        for each in slices:
+            writer.write(each)
+    return file
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: dicom(x, bits=16),
+        lambda x: tiff(x, imagej=True, metadata={"axes": "ZYX"}),
+        lambda x: tiff(x, imagej=True, metadata={"axes": "TYX"}, truncate=True),
+        lambda x: tiff(x, ome=True, metadata={"axes": "ZYX"}),
+        lambda x: tiff(x, metadata=None),
+        lambda x: tiff(x, volumetric=True, tile=(16, 16)),
+        lambda x: tiff(np.stack([x] * 3, axis=3), photometric="rgb"),
+        lambda x: tiff(np.stack([x] * 3, axis=1), imagej=True, metadata={"axes": "ZCYX"}),
+        page_by_page,
+    ],
+    ids=["DICOM", "ImageJ", "one block", "OME", "pages", "volumetric", "RGB", "channels", "page by page"],
+)
+def test_a_volume_is_refused_by_name_until_one_of_its_frames_is_chosen(tmp_path, write):
+    (tmp_path / "scan.tif").write_bytes(write(SLICES).getvalue())
+    for frame in (None, 5):
+        with pytest.raises(UsageError, match=r"scan\.tif is a volume of 5 frames.*--frame"):
+            opened(tmp_path, full_precision=None, frame=frame)
+    found = opened(tmp_path, full_precision=None, frame=3).train.read(0)
+    assert (np.rint(found.numpy() * 65535) == SLICES[3]).all()
+
+
+def test_animations_stereo_photographs_and_overviews_are_not_volumes(tmp_path):
+    red, blue = Image.new("RGB", (8, 8), "red"), Image.new("RGB", (8, 8), "blue")
+    for name, format in (("a.gif", "GIF"), ("b.jpg", "MPO"), ("c.png", "PNG"), ("d.webp", "WEBP")):
+        red.save(tmp_path / name, format, save_all=True, append_images=[blue])
+    with tifffile.TiffWriter(tmp_path / "e.tif") as writer:
+        writer.write(np.asarray(red), metadata=None)
+        writer.write(np.asarray(blue)[:4, :4], subfiletype=1, metadata=None)
+    images = opened(tmp_path).train
+    assert [images.read(index)[0].min() > 240 for index in range(len(images))] == [True] * 5
 
 
 def test_dicom_without_pydicom_names_the_extra(monkeypatch):
@@ -212,30 +287,20 @@ for format in ("PNG", "JPEG", "TIFF"):
     assert ended.returncode == 0, ended.stderr
 
 
+@pytest.mark.parametrize("place", [0, 1], ids=["probed", "not probed"])
 @pytest.mark.parametrize(
-    ("usual", "odd", "warning"),
+    ("usual", "odd", "cause"),
     [
-        (BYTES[..., 0], WORDS[..., 0], "is reduced to the others' 8 bits"),
-        (WORDS[..., 0], WORDS[..., 0].astype(np.float32), "holds floats, and most images 16 bits"),
+        (BYTES[..., 0], WORDS[..., 0], "holds 16 bits or more, but other images of the data hold 8 bits"),
+        (WORDS[..., 0], WORDS[..., 0].astype(np.float32), "holds floats"),
         (WORDS[..., 0], BYTES[..., 0], "holds 8 bits"),
-        (WORDS[..., :4], WORDS[..., :3], "lacks the fourth band"),
-        (WORDS[..., 0], WORDS[..., 1].astype(np.int32), None),
+        (WORDS[..., :4], WORDS[..., :3], "lacks the others' fourth band"),
     ],
 )
-def test_a_file_unlike_those_that_a_set_was_judged_by_is_named_once(tmp_path, capsys, usual, odd, warning):
+def test_a_file_unlike_its_set_is_refused_by_name(tmp_path, usual, odd, cause, place):
     for number in range(40):
-        values = odd if number == 1 else usual
+        values = odd if number == place else usual
         colours = {"photometric": "rgb", "extrasamples": [0] * (values.shape[2] - 3)} if values.ndim == 3 else {}
         tifffile.imwrite(tmp_path / f"{number:02}.tif", values, **colours)
-    images = opened(tmp_path, full_precision=None).train
-    for index in (0, 1, 1, 2):
-        images.read(index)
-    shown = capsys.readouterr().err
-    assert shown.count("01.tif") == 1 and warning in shown if warning else not shown
-
-
-def test_splits_of_different_depths_are_noted(tmp_path):
-    for split, values in (("train", WORDS), ("val", BYTES)):
-        (tmp_path / split).mkdir()
-        tifffile.imwrite(tmp_path / split / "1.tif", values[..., 0])
-    assert "check their scales" in " ".join(opened(tmp_path, full_precision=None).account.notes)
+    with pytest.raises(UsageError, match=rf"0{place}\.tif {cause}"):
+        opened(tmp_path, full_precision=None).train.read(place)
