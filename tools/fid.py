@@ -1,8 +1,11 @@
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet
+from data_pipeline.loading.ready import at_most
 from data_pipeline.opening import open_images
 from data_pipeline.options import ReadingOptions
 from data_pipeline.purpose import Purpose
@@ -10,10 +13,11 @@ from evaluation.scores import Scorer
 from tools.inputs import UnreadableFilesOptions
 from util import misc
 from util.config import parse_options
+from util.errors import UsageError
 from util.files import to_json
 from util.given_data import Data
 from util.launch import DeviceOptions, launch
-from util.options import option
+from util.options import option, redefault
 
 
 @dataclass(frozen=True)
@@ -33,19 +37,32 @@ class FidOptions(UnreadableFilesOptions, DeviceOptions):
     batch_size: int = option(32, "images on each device at a time", low=1, high=65_536)
     seed: int = option(0, "decides the subsets", low=0, below=2**64)
     ignore_exif: bool = option(False, "leave photographs as stored, not turned upright")
+    frame: int | None = redefault(ReadingOptions, "frame", None)
 
 
 def _open(path: Data, options: FidOptions) -> tuple[ImageSet, list[str]]:
-    """In 8 bits, which is what the extractors take, and with a warning if the files hold more."""
-    reading = ReadingOptions(ignore_exif=options.ignore_exif)
+    """In 8 bits, which is what the extractors take, and with a note if the files hold more."""
+    reading = ReadingOptions(ignore_exif=options.ignore_exif, frame=options.frame)
     stored, _ = open_images(path, reading, Purpose(full_precision=None))
     if not stored.is_high_bit_depth and stored.channels in (1, 3):
         return stored, []
-    caution = (
-        f"{path} holds more than 8 bits a value, and is scored as reduced to 8 by the range of its type. "
-        "If it uses only a part of that range, scale both sets to 8 bits yourself"
-    )
+    if stored.is_high_bit_depth:
+        _require_full_range(stored, path)
+    caution = f"{path} holds more than 8 bits a value, and is scored as reduced to 8 by the range of its type"
     return open_images(path, reading, Purpose())[0], [caution] if stored.is_high_bit_depth else []
+
+
+def _require_full_range(images: ImageSet, path: Data) -> None:
+    """Scanners put 12 bits into a 16-bit file, and in 8 bits their pictures would all be nearly black."""
+    some, peaks = at_most(images, 64), []
+    for index in range(len(some)):
+        with suppress(UnreadableImage):
+            peaks.append(float(some.read(index).max()))
+    if peaks and max(peaks) < 1 / 4:
+        raise UsageError(
+            f"{path} uses only {max(peaks):.1%} of the range of its type, and would be scored as nearly black: "
+            "scale both sets to 8 bits in the same way, and save them"
+        )
 
 
 def score(options: FidOptions) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import platform
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,8 @@ from training.folder import FAILURE, RESULTS
 from training.options import RunOptions
 from util import misc
 from util.config import to_yaml
-from util.errors import Diverged, UsageError
-from util.files import to_json, write_picture, write_text
+from util.errors import DiskFull, Diverged, UsageError, explained_if_disk_full
+from util.files import needing_room, to_json, write_picture, write_text
 from util.options import plain_values
 from util.storage import is_file, read_text
 
@@ -38,6 +39,7 @@ class Report:
         self._place, self._events = place, events
         self._board: Any = None
         self._wandb: Any = None
+        self._held = ExitStack()
 
     def start(self, history: list[dict[str, Any]], position: int) -> None:
         """Whatever an earlier attempt logged after `position` (epoch × 1000) is about to be done again."""
@@ -47,7 +49,9 @@ class Report:
             self._start_wandb(self._config())
         self.write_config()
         self.write_log(history)
-        self._board = SummaryWriter(self._events, purge_step=position + 1 if position else None, flush_secs=30)
+        self._held.enter_context(_threads_quiet_on_a_full_disk())
+        with needing_room(self._events):
+            self._board = SummaryWriter(self._events, purge_step=position + 1 if position else None, flush_secs=30)
 
     def _config(self) -> dict[str, Any]:
         return {name: value for name, value in plain_values(self.options).items() if name not in NOT_SAVED}
@@ -73,7 +77,8 @@ class Report:
 
     def add_scalar(self, tag: str, value: float, position: int) -> None:
         if self._board:
-            self._board.add_scalar(tag, value, position)
+            with needing_room(self._events):
+                self._board.add_scalar(tag, value, position)
         if self._wandb:
             self._wandb.log({tag: value, "epoch_1000x": position})
 
@@ -104,10 +109,28 @@ class Report:
             write_text(self.folder / FAILURE, to_json(failure, indent=2))
 
     def close(self) -> None:
-        if self._board:
-            self._board.close()
+        with self._held, needing_room(self._events):
+            if self._board:
+                self._board.close()
         if self._wandb:
             self._wandb.finish()
+
+
+@contextmanager
+def _threads_quiet_on_a_full_disk() -> Iterator[None]:
+    """TensorBoard's thread would print a traceback, though the next call of its writer raises the same error."""
+    usual = threading.excepthook
+
+    def show(failure: threading.ExceptHookArgs) -> None:
+        error = failure.exc_value
+        if not (isinstance(error, OSError) and isinstance(explained_if_disk_full(error), DiskFull)):
+            usual(failure)
+
+    threading.excepthook = show
+    try:
+        yield
+    finally:
+        threading.excepthook = usual
 
 
 @contextmanager

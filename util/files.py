@@ -33,7 +33,7 @@ def needing_room(what: object = None) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path with the same suffix, which takes the place of `path` if the block succeeds."""
     partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{path.name}")
-    with needing_room(path):
+    with needing_room(path.with_name(path.name.removeprefix(PARTIAL_PREFIX))):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial

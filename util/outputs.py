@@ -4,6 +4,7 @@ A digest of each output is kept in the cache folder, so that nothing is left bes
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -38,6 +39,8 @@ class OutputFiles:
         files = list(files)
         if is_url(str(files[0])):
             raise UsageError(f"{flag} {files[0]} cannot be written: give a path, or a URL such as gs://bucket/name")
+        if files[0].protocol and "?" in str(files[0].parent):
+            raise UsageError(f"the query string of {flag} would become part of a folder's name: leave it out")
         with writing(files[0]):
             listed = {folder: set(names_in(folder)) for folder in {file.parent for file in files}}
             # A disk may ignore case, so it is asked for each name.
@@ -49,12 +52,12 @@ class OutputFiles:
             for identity in map(_identity, (*map(str, sources), *images)):
                 if identity in by_identity:
                     raise UsageError(f"{flag} would replace the input {by_identity[identity]}: choose another")
-            stamps = {folder: self._stamps(folder) for folder in listed}
+            written = {folder: _entries(str(folder.resolve())) for folder in listed}
             for file in present:
                 if not is_file(file):
                     raise UsageError(f"{file} is no file, and cannot be replaced by one: choose another {flag}")
                 inside = [source for source in sources if is_inside(file, source)]
-                if (self.overwrite and not inside) or self._stamp(file.name, file) in stamps[file.parent]:
+                if (self.overwrite and not inside) or (self.command, file.name, _digest(file)) in written[file.parent]:
                     continue
                 if inside:
                     raise UsageError(f"{flag} would replace {file}, a part of the input {inside[0]}: choose another")
@@ -75,23 +78,17 @@ class OutputFiles:
     def remember(self, file: UPath, content: Path) -> None:
         """That this command gave `file` the bytes of `content`."""
         with suppress(OSError):  # without a cache, the next call asks for --overwrite
-            ledger = _ledger(file.parent)
+            ledger = _ledger(str(file.parent.resolve()))
             ledger.parent.mkdir(parents=True, exist_ok=True)
             with ledger.open("a") as stream:
-                stream.write(f"{self._stamp(file.name, content)}\n")
+                stream.write(json.dumps([self.command, file.name, _digest(content)]) + "\n")
 
-    def _stamp(self, name: str, content: Path | UPath) -> str:
-        with content.open("rb") as stream:
-            digest = hashlib.sha256(os.fsencode(f"{self.command}/{name}/"))
-            while chunk := stream.read(2**20):
-                digest.update(chunk)
-        return digest.hexdigest()[:32]
 
-    @staticmethod
-    def _stamps(folder: UPath) -> set[str]:
-        with suppress(OSError, UnicodeError):
-            return set(_ledger(folder).read_text().split())
-        return set()
+def written_by_us(folder: str) -> dict[str, str]:
+    """The files of a local folder that are as a tool wrote them: for each name, that tool's command."""
+    entries = _entries(os.path.realpath(folder))
+    digests = {name: _digest(file) for _, name, _ in entries if (file := Path(folder, name)).is_file()}
+    return {name: command for command, name, digest in entries if digests.get(name) == digest}
 
 
 def is_inside(path: UPath, folder: object) -> bool:
@@ -99,9 +96,27 @@ def is_inside(path: UPath, folder: object) -> bool:
     return f"{path.resolve()}/".startswith(f"{str(as_path(folder).resolve()).rstrip('/')}/")
 
 
-def _ledger(folder: UPath) -> Path:
-    place = without_secrets(str(folder.resolve()))
-    return cache_folder() / "outputs" / hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
+def _ledger(resolved_folder: str) -> Path:
+    place = os.fsencode(without_secrets(resolved_folder))
+    return cache_folder() / "outputs" / f"{hashlib.sha256(place).hexdigest()[:32]}.jsonl"
+
+
+def _entries(resolved_folder: str) -> set[tuple[str, ...]]:
+    """The command, name and digest of all that was ever written there."""
+    entries = set()
+    with suppress(OSError), _ledger(resolved_folder).open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):  # a full disk may have cut it short
+                entries.add(tuple(json.loads(line)))
+    return entries
+
+
+def _digest(file: Path | UPath) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while chunk := stream.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()[:32]
 
 
 def _identity(path: str) -> object:

@@ -62,7 +62,6 @@ class _Device(TypedDict, total=False):
 
 class _Images(TypedDict, total=False):
     images: Text | None
-    frame: int | None
     path_column: Text | None
     encoding: Text | None
     num_workers: int | None
@@ -71,6 +70,7 @@ class _Images(TypedDict, total=False):
 
 class _IgnoreExif(TypedDict, total=False):
     ignore_exif: bool
+    frame: int | None
 
 
 class _Dataset(TypedDict, total=False):

@@ -323,6 +323,22 @@ def test_the_fid_command_scores_deep_images_as_their_8_bit_copies_and_says_so(fo
     assert [text.split()[0] for text in record["warnings"] if "8 bits" in text] == ["deep"]
 
 
+def test_the_fid_command_refuses_12_bits_in_16_and_too_many_unreadable_files(tiny_dinov2):
+    flags = f"--extractor dinov2 --extractor_weights {tiny_dinov2}"
+    for folder in ("good", "dim", "damaged"):
+        Path(folder).mkdir()
+    for index, grey in enumerate(pictures(5, 0, channels=1)[:, 0].numpy()):
+        Image.fromarray(grey).save(f"good/{index}.png")
+        Image.fromarray(grey.astype(np.uint16) * 16).save(f"dim/{index}.png")
+        Path(f"damaged/{index}.png").write_bytes(Path(f"good/{index}.png").read_bytes() * (index > 1))
+    with pytest.raises(UsageError, match="dim uses only"):
+        main("fid", f"--real dim --fake good {flags}")
+    for sets in ("--real damaged --fake good", "--real good --fake damaged"):
+        with pytest.raises(UsageError, match="2 of the 5 images in damaged"):
+            main("fid", f"{sets} {flags}")
+        assert len(main("fid", f"{sets} {flags} --max_unreadable 0.4")["left_out"]) == 2
+
+
 def test_a_dinov2_record_is_json_warns_of_few_samples_and_never_says_fid(scorer):
     dinov2 = scorer(pictures(9, 0), size=(16, 16))
     with pytest.warns(UserWarning, match="2 generated images are too few for 8") as caught:

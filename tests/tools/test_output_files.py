@@ -6,7 +6,7 @@ import os
 import resource
 import shutil
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,9 @@ import torch
 from support import command, train, write_photos
 from upath import UPath
 
+from util.cli import exit_with
 from util.errors import UsageError
+from util.outputs import written_by_us
 from vision_recipes import api
 
 
@@ -87,6 +89,7 @@ def test_a_copy_of_an_output_and_another_commands_output_are_the_users(runs, dat
     api.predict(runs / "finetune", "data", output="p.csv")
     shutil.copy("p.csv", "kept.csv")
     api.check_data("data", manifest="labels.csv")
+    assert written_by_us(".") == {"p.csv": "predict", "labels.csv": "check-data", "contact_sheet.png": "check-data"}
     for output in ("kept.csv", "labels.csv"):
         with pytest.raises(UsageError, match="`predict` did not write it"):
             api.predict(runs / "finetune", "data", output=output)
@@ -191,3 +194,22 @@ def test_two_ranks_stream_the_rows_that_one_process_returns(runs, data):
     _, *rows = csv.reader(Path("p.csv").read_text().splitlines())
     found = [(path, label or None, float(probability) if probability else None) for path, label, probability in rows]
     assert found == [pytest.approx(row, abs=1e-5) for row in expected]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_command_whose_printed_output_has_no_room_ends_with_one_line(capsys):
+    with Path("/dev/full").open("w") as full, redirect_stdout(full), pytest.raises(SystemExit, match="1"):
+        exit_with(lambda: print("done"))
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"error: cannot write the command's output: {os.strerror(errno.ENOSPC)}")
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_run_whose_events_have_no_room_ends_with_one_error(photos):
+    with pytest.raises(OSError, match=r"^cannot write events: "), files_of_at_most(8000):
+        train(
+            "finetune",
+            photos,
+            "run",
+            "--log_dir events --epochs 1 --batch_size 1 --mixup 0 --cutmix 0 --log_interval 1",
+        )
