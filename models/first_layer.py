@@ -21,7 +21,7 @@ def first_layer_in_fp32(model: nn.Module) -> None:
     channels = getattr(getattr(model, "config", None), "in_chans", None)
     layers = [layer for layer in model.modules() if isinstance(layer, PatchEmbed | nn.Conv2d | nn.Linear)]
     stems = [layer for layer in layers if isinstance(layer, PatchEmbed) or getattr(layer, "in_channels", 0) == channels]
-    for layer in (stems or layers)[:1]:
+    for layer in stems or layers[:1]:  # a segmenter's head has one of its own
         layer.forward = partial(_in_fp32, layer)  # type: ignore[method-assign]  # a deep copy of it calls the copy
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from support import train
+from support import in_processes, train
 from torch import nn
 
 from models.first_layer import first_layer_in_fp32
@@ -62,3 +62,26 @@ def test_a_copy_of_the_layer_gives_its_own_fp32_result(dtype):
     with torch.autocast("cpu", dtype):
         found = model(images)
     assert torch.equal(found, nn.functional.conv2d(images, model[0].weight, model[0].bias))
+
+
+def first_layer_on_xla():
+    import torch_xla
+
+    first_layer_in_fp32(layer := nn.Conv2d(2, 4, 3))
+    images = torch.randn(3, 2, 8, 8)
+    expected = layer(images)
+    gradients = torch.autograd.grad(expected.square().sum(), list(layer.parameters()))
+    layer.to(torch_xla.device())
+    with torch.autocast("xla", torch.bfloat16):
+        found = layer(images.to(torch_xla.device()))
+    found.square().sum().backward()
+    torch.testing.assert_close(
+        (found.cpu(), layer.weight.grad.cpu(), layer.bias.grad.cpu()), (expected, *gradients), atol=1e-4, rtol=1e-5
+    )
+
+
+@pytest.mark.xla
+@pytest.mark.processes
+def test_xla_gives_the_fp32_result_and_gradients_under_bf16():
+    [ended] = in_processes(first_layer_on_xla)
+    assert ended.status == 0, ended.output
