@@ -114,6 +114,3 @@ def check_scale(images: ImageSet, mean: Statistics, std: Statistics, source: str
             f" {source}. Save them on that scale: bytes count as 255ths, wider integers as 65,535ths,"
             " and floats as they are stored"
         )
-
-
-warn_of_misfit = check_scale

@@ -13,7 +13,7 @@ import models
 from data_pipeline import arrow
 from data_pipeline.image_set import ImageSet
 from data_pipeline.manifest import Manifest
-from data_pipeline.normalisation import normalised_if_float, warn_of_misfit
+from data_pipeline.normalisation import check_scale, normalised_if_float
 from data_pipeline.opening import open_images
 from data_pipeline.options import DataOptions, ReadingOptions
 from data_pipeline.purpose import Purpose
@@ -122,7 +122,7 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
         images, account = open_images(self.input, self, Purpose(channels=channels, full_precision=deep, card=card))
         show(replace(account, flags={}))
         if deep:
-            warn_of_misfit(images, card.mean, card.std, self.checkpoint)
+            check_scale(images, card.mean, card.std, self.checkpoint)
         return images
 
     def check_outputs(self, files: list[UPath], images: ImageSet) -> None:

@@ -68,11 +68,16 @@ def is_available(syntax: str) -> bool:
 
 
 def decode_frame(content: bytes, runner: Any) -> bytes:
-    """The samples as they are stored, since pydicom converts the colours."""
+    """What pydicom calls for each frame."""
     from pydicom import uid
 
     if runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
         values = imagecodecs.jpegls_decode(content)
+    elif runner.transfer_syntax == uid.JPEGExtended12Bit and runner.photometric_interpretation.startswith("YBR"):
+        values = imagecodecs.jpeg8_decode(
+            content, colorspace="YCbCr", outcolorspace="RGB"
+        )  # pydicom converts only bytes
+        runner.set_option("photometric_interpretation", "RGB")
     else:
         space = "GRAYSCALE" if runner.samples_per_pixel == 1 else "RGB"  # the same on both sides converts nothing
         values = imagecodecs.jpeg8_decode(content, colorspace=space, outcolorspace=space)

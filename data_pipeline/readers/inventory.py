@@ -13,6 +13,7 @@ from data_pipeline import arrow
 from data_pipeline.decoding.images import SUFFIXES
 from data_pipeline.names import is_litter, some
 from data_pipeline.purpose import Account
+from data_pipeline.readers.own_files import is_run_folder, own_files
 from util.errors import UsageError
 
 TABLES = (".csv", ".tsv", ".jsonl", ".txt")
@@ -56,6 +57,7 @@ class Inventory:
     def __init__(self, root: Path) -> None:
         self.root, self.folders = root, list[str]()
         self._litter, self._empty, self._circles = Counter[str](), list[str](), 0
+        self._own = list[str]()  # files and folders that runs and tools wrote
         suffixes: dict[str, int] = {}
         chunks, suffix_of, counts = [], list[int](), []
         try:
@@ -88,6 +90,12 @@ class Inventory:
                     (subfolders if entry.is_dir() else names).append(entry.name)
         if folder and not (names or subfolders):
             self._empty.append(folder)
+        if folder and is_run_folder(path, names):
+            self._own.append(folder)
+            return
+        if names and (own := own_files(self.root, folder, names)):
+            self._own += [folder + name for name in sorted(own)]
+            names = [name for name in names if name not in own]
         yield folder, sorted(names)
         for name in sorted(subfolders):
             yield from self._walk(f"{folder}{name}/", (*ancestors, identity))
@@ -145,6 +153,7 @@ class Inventory:
             del others[suffix]
         account.leave_out("files of yet other kinds", others.total())
         account.leave_out(f"hidden or the system's: {some(sorted(self._litter))}", self._litter.total())
+        account.leave_out(f"written by a run or a tool: {some(self._own, 3)}", len(self._own))
         if self._empty:
             account.note(f"empty folder(s) in {self.root}: {some(self._empty)}")
         account.leave_out("links to a folder that contains them", self._circles)

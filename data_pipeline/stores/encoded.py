@@ -135,7 +135,8 @@ class EncodedStore(Store):
 
     @property
     def _settings(self) -> tuple[object, ...]:
-        return self.channels, self.is_high_bit_depth, self._reading
+        reading = self._reading
+        return self.channels, self.is_high_bit_depth, reading.ignore_exif, reading.frame, reading.chosen_by == "user"
 
 
 class FileStore(EncodedStore):

@@ -8,7 +8,7 @@ import tifffile
 import torch
 from layouts import opened
 from PIL import Image
-from support import log_lines, main, train
+from support import assert_same_run, log_lines, main, train
 
 import models
 from data_pipeline import read_image
@@ -123,3 +123,11 @@ def test_a_segmenter_scores_only_pixels_that_have_data():
         Image.fromarray(np.uint8(VALUES[index] > 130)).save(f"data/{name}/masks/{index}.png")
     results = train("segment", "data", "run", "--epochs 1 --warmup_epochs 0")
     assert sum(each["n"] for each in results["per_class"].values()) == (~GAPS[1]).sum()
+
+
+def test_a_run_on_bytes_with_gaps_resumes_exactly():
+    write_tiles("byte")
+    train("pretrain", "data", "whole", "--cache")
+    train("pretrain", "data", "parts", "--cache --max_steps 4")
+    train("pretrain", "data", "parts", "--cache --resume auto")
+    assert_same_run("parts", "whole")

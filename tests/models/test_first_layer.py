@@ -67,13 +67,14 @@ def test_a_copy_of_the_layer_gives_its_own_fp32_result(dtype):
 def first_layer_on_xla():
     import torch_xla
 
+    device = torch_xla.device()  # before autograd counts the devices
     first_layer_in_fp32(layer := nn.Conv2d(2, 4, 3))
     images = torch.randn(3, 2, 8, 8)
     expected = layer(images)
     gradients = torch.autograd.grad(expected.square().sum(), list(layer.parameters()))
-    layer.to(torch_xla.device())
+    layer.to(device)
     with torch.autocast("xla", torch.bfloat16):
-        found = layer(images.to(torch_xla.device()))
+        found = layer(images.to(device))
     found.square().sum().backward()
     torch.testing.assert_close(
         (found.cpu(), layer.weight.grad.cpu(), layer.bias.grad.cpu()), (expected, *gradients), atol=1e-4, rtol=1e-5
