@@ -1,16 +1,19 @@
 """A backend's ranks and their collectives, over torch.distributed."""
 
 import os
+import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from util.errors import RunError
 
 _LONG_WAIT = timedelta(hours=6)  # for a master that downloads, lists or uploads while the others wait
 _USUAL_WAIT = timedelta(minutes=30)  # only a deadlock takes this long: `util.heartbeat` notices a rank that fails
@@ -112,16 +115,38 @@ class Processes:
 
 
 def _fresh_store(url: str, rank: int, world_size: int) -> dist.Store:
-    """The ranks meet once. Each launch gets keys of its own there, or it would read the last one's addresses."""
-    store, launches = _meeting(url, rank, world_size, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
-    return dist.PrefixStore(f"launch-{next(launches)}", store)
+    """Each launch gets keys of its own, or it would read the last one's addresses.
+
+    The store outlives a launch, and a restart by torchrun, whose count of restarts may differ between hosts.
+    So the master names the launch, and each other rank asks for the name under a number that was never used.
+    """
+    store = _meeting(url, rank, world_size, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
+    if rank == 0:
+        launch = _name_launch(store, world_size)
+    else:
+        launch = store.get(f"answer-{store.add('questions', 1)}").decode()
+        store.add(f"joined-{launch}", 1)
+    return dist.PrefixStore(launch, store)
+
+
+def _name_launch(store: dist.Store, world_size: int) -> str:
+    """Answers every question, since some may be from ranks that have died."""
+    launch, answered, deadline = uuid.uuid4().hex, 0, time.monotonic() + _USUAL_WAIT.total_seconds()
+    while (joined := 1 + store.add(f"joined-{launch}", 0)) < world_size:
+        if time.monotonic() > deadline:
+            raise RunError(f"only {joined} of {world_size} ranks have started: see the other hosts' output")
+        while answered < store.add("questions", 0):
+            answered += 1
+            store.set(f"answer-{answered}", launch)
+        time.sleep(0.01)
+    return launch
 
 
 @cache
-def _meeting(url: str, rank: int, world_size: int, *address: str | None) -> tuple[dist.Store, Iterator[int]]:
+def _meeting(url: str, rank: int, world_size: int, *address: str | None) -> dist.Store:
     store, _, _ = next(dist.rendezvous(url, rank, world_size, timeout=_USUAL_WAIT))
     store.set_timeout(_USUAL_WAIT)
-    return store, count()
+    return dist.PrefixStore("vision-recipes", store)
 
 
 def _grouped() -> bool:
