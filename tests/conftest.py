@@ -13,10 +13,21 @@ os.environ[
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 )
+os.environ.update(  # so that no S3 client uses real keys, or asks a cloud's metadata address for some
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="made-up",
+    AWS_SECRET_ACCESS_KEY="made-up",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
+for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
+    os.environ.pop(name, None)
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+from s3_server import S3Bucket, running_s3_server  # noqa: E402
 from support import scenes_of, skip_curves, unpacked_wheel, write_photos, write_scenes  # noqa: E402
 
 
@@ -54,6 +65,18 @@ def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
 def curves_where_asked(request, monkeypatch):
     if not request.node.get_closest_marker("curves"):
         skip_curves(monkeypatch.setattr)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with running_s3_server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    """A new bucket on an S3 server on loopback."""
+    return S3Bucket(s3_server)
 
 
 @pytest.fixture(scope="session")

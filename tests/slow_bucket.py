@@ -1,6 +1,6 @@
-"""A bucket of our own, at `bucket://FOLDER`, which is as slow and as unreliable as a test makes it.
+"""A store of our own, at `bucket://FOLDER`, for what an S3 server cannot show: a write that fails half-way.
 
-It keeps its files in a folder, so that they outlive a process. Like a real one it has no rename, only a copy.
+It keeps its files in a folder. It has no rename, only a copy.
 """
 
 import fsspec

@@ -5,69 +5,93 @@ import threading
 import time
 import uuid
 from collections import deque
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 from upath import UPath
 
-from training.checkpoints import BEST, Save
+from training.checkpoints import BEST, Save, remove_outdated
 from training.options import RunOptions
+from training.unsent import OWNER_FILE, set_aside
 from util import misc
 from util.errors import RunError
 from util.files import PARTIAL_PREFIX, write_text
+from util.signals import requested_stop
 from util.storage import is_file, publish, read_text
 
-_OWNER_FILE = ".lock"
-_UPLOAD_INTERVAL_SECONDS = 60  # between saves, the log and the events go this often, and failed uploads are tried again
+_UPLOAD_INTERVAL_SECONDS = 30  # between saves, the log and the events go this often, and failed uploads are tried again
 RETRY_SECONDS = (1, 3, 9)  # the pauses before a run that is ending gives up
+# For how long nothing may arrive before a warning, before a signal is answered anyway, and before a run ends anyway.
+WARN_SECONDS, STOP_SECONDS, END_SECONDS = 25, 45, 600
 
 
 class Uploads:
-    """Keeps `bucket` a copy of the local `folder`. A checkpoint stays on the disk only until it has arrived."""
+    """Keeps `bucket` a copy of the local `folder`. A checkpoint stays on the disk until it has arrived.
+
+    Only its own thread talks to the server while the run trains, since a request may hang for minutes.
+    """
 
     def __init__(self, folder: Path, bucket: UPath, options: RunOptions) -> None:
         self.folder, self.bucket, self.options = folder, bucket, options
         self._waiting: deque[Save] = deque()
         self._sent: dict[str, tuple[int, int]] = {}  # name: the size and time of the version that is there
         self._owner: str | None = None
-        self._is_taken_over = self._is_closed = False
+        self._is_taken_over = self._is_closed = self._is_stopping = self._has_given_up = False
+        self._has_warned = self._has_warned_of_deletes = self._has_outdated = False
         self._failure: str | None = None
-        self._reported: str | None = None
-        self._sending, self._queueing, self._wake = threading.Lock(), threading.Lock(), threading.Event()
+        self._denied_delete: str | None = None
+        self._silent_since: float | None = None  # None if nothing is on its way
+        self._awaited: list[threading.Event] = []  # each is set after the next whole try
+        self._queueing, self._wake = threading.Lock(), threading.Event()
         threading.Thread(target=self._send_when_woken, daemon=True).start()
 
     def take_over(self) -> None:
         """A bucket has no locks. The latest run to start signs the folder, and an earlier one stops on seeing that."""
-        owner, signature = uuid.uuid4().hex, self.folder / f"{PARTIAL_PREFIX}owner"
-        write_text(signature, owner)
-        publish(signature, self.bucket / _OWNER_FILE)
-        signature.unlink()
+        owner = uuid.uuid4().hex
+        write_text(self.folder / OWNER_FILE, owner)
+        publish(self.folder / OWNER_FILE, self.bucket / OWNER_FILE)
         self._owner = owner
 
-    def add_checkpoint(self, save: Save) -> None:
+    def add_checkpoint(self, file: Path, also: list[str]) -> None:
         with self._queueing:
-            self._waiting.append(save)
+            self._waiting.append(Save(file, also, self.bucket, self.options))
             self._drop_outdated()
         self._wake.set()
 
     def report(self) -> None:
         """For the training thread, which alone knows its rank."""
+        self._is_stopping |= bool(requested_stop())  # which is forgotten before `close`
         if self._is_taken_over:
             raise RunError(f"another run has started in {self.bucket}, so this one stops writing there")
-        if self._failure and not self._reported:
-            misc.warn(f"{self._failure}. Training goes on and will try again; the earlier checkpoints are whole")
-        elif self._reported and not self._failure:
+        if self._denied_delete and not self._has_warned_of_deletes:
+            self._has_warned_of_deletes = True
+            misc.warn(f"{self._denied_delete}, so --keep_last keeps more than it should. Each save tries again")
+        trouble = self._trouble()
+        if trouble and not self._has_warned:
+            misc.warn(f"{trouble}. Checkpoints stay on this disk until they have arrived")
+        elif self._has_warned and not trouble:
             misc.say(f"uploads to {self.bucket} work again")
-        self._reported = self._failure
+        self._has_warned = bool(trouble)
 
     def flush(self) -> None:
         """Returns once everything has arrived."""
+        started = time.monotonic()
         for pause in (0, *RETRY_SECONDS):
             time.sleep(pause)
-            self._send()
+            with self._queueing:
+                self._awaited.append(tried := threading.Event())
+            self._wake.set()
+            while not tried.wait(0.05):
+                self.report()
+                limit = STOP_SECONDS if self._is_stopping else END_SECONDS
+                # However long the server has been away, it gets one more short try.
+                if self._has_given_up or (self._silence() > limit and time.monotonic() - started > limit / 4):
+                    self._has_given_up = True
+                    raise RunError(self._trouble() or f"cannot upload to {self.bucket}")
             self.report()
             if not self._failure:
                 return
-        raise RunError(self._failure)
+        raise RunError(self._trouble())
 
     def close(self) -> None:
         """Removes the local folder or, if something has not arrived, says where that is kept."""
@@ -80,54 +104,75 @@ class Uploads:
             self._wake.set()
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _silence(self) -> float:
+        since = self._silent_since
+        return 0 if since is None else time.monotonic() - since
+
+    def _trouble(self) -> str | None:
+        silence = self._silence()
+        reason = self._failure or (f"nothing has arrived for {silence:.0f} s" if silence > WARN_SECONDS else None)
+        return reason and f"cannot upload to {self.bucket}: {reason}"
+
     def _keep_unsent(self) -> str:
-        with self._sending:
+        with self._queueing:
             self._is_closed = True
-            for waiting in self._waiting:
-                waiting.publish(UPath(self.folder))
-            kept = self.folder.rename(f"{self.folder}-unsent-{uuid.uuid4().hex[:8]}")
-        advice = f": to continue from there, add --resume {kept}" if self._waiting else ""
-        return f"The earlier checkpoints are whole, and what has not arrived is kept in {kept}{advice}"
+            kept = set_aside(self.folder, [(save.file, save.also) for save in self._waiting], self.options)
+        advice = f". On this machine, --resume auto --output_dir {self.bucket} continues from there"
+        return f"What has not arrived is kept in {kept}{advice if self._waiting and not self._is_taken_over else ''}"
 
     def _send_when_woken(self) -> None:
         while not self._is_closed:
             self._wake.wait(_UPLOAD_INTERVAL_SECONDS)
             self._wake.clear()
-            self._send()
+            with self._queueing:
+                awaited, self._awaited = self._awaited, []
+            self._silent_since = self._silent_since or time.monotonic()
+            try:
+                self._send()
+                self._failure = self._silent_since = None
+            except Exception as error:  # each driver has its own kinds
+                self._failure = str(error) or type(error).__name__
+            for tried in awaited:
+                tried.set()
 
     def _send(self) -> None:
-        with self._sending:
-            if self._is_closed:
+        while self._still_owns_folder():
+            self._send_small_files()  # first, since a checkpoint is resumed under its config and its split
+            if self._has_outdated:
+                self._remove_outdated()
+            if not self._waiting:
                 return
-            try:
-                self._send_small_files()  # first, since a checkpoint is resumed under its config and its split
-                while self._waiting and self._still_owns_folder():
-                    first = self._waiting[0]
-                    publish(first.file, self.bucket / first.file.name)
-                    first.publish(self.bucket)
-                    with self._queueing:
-                        self._waiting.popleft().file.unlink()
-                    if self._wake.is_set():  # the log has changed too
-                        self._wake.clear()
-                        self._send_small_files()
-                self._failure = None
-            except Exception as error:  # each driver has its own kinds
-                self._failure = f"cannot upload to {self.bucket}: {str(error) or type(error).__name__}"
+            self._waiting[0].publish(self._note_progress)
+            with self._queueing:
+                self._note_progress()
+                self._waiting.popleft().file.unlink()
+            self._has_outdated = True
+
+    def _remove_outdated(self) -> None:
+        try:
+            remove_outdated(self.bucket, self.options)
+        except PermissionError as error:  # which must not hold back the later checkpoints
+            self._denied_delete = str(error)
+        self._has_outdated = False
+
+    def _note_progress(self) -> None:
+        """Also ends an upload that wakes up after the run has given up on it."""
+        if self._is_closed:
+            raise CancelledError
+        self._silent_since = time.monotonic()
 
     def _send_small_files(self) -> None:
         files = {file: file.stat() for file in self.folder.iterdir() if file.name[0] != "." and file.is_file()}
-        versions = {file: (stat.st_size, stat.st_mtime_ns) for file, stat in files.items()}
-        changed = [file for file, version in versions.items() if self._sent.get(file.name) != version]
-        if changed and self._still_owns_folder():
-            for file in changed:
+        for file, stat in files.items():
+            if self._sent.get(file.name) != (version := (stat.st_size, stat.st_mtime_ns)):
                 snapshot = shutil.copyfile(file, self.folder / f"{PARTIAL_PREFIX}upload")  # the events keep growing
-                publish(snapshot, self.bucket / file.name)
-                self._sent[file.name] = versions[file]
+                publish(snapshot, self.bucket / file.name, self._note_progress)
+                self._sent[file.name] = version
 
     def _still_owns_folder(self) -> bool:
-        signature = self.bucket / _OWNER_FILE
+        signature = self.bucket / OWNER_FILE
         self._is_taken_over |= bool(self._owner) and is_file(signature) and read_text(signature) != self._owner
-        return not self._is_taken_over
+        return not (self._is_taken_over or self._is_closed)
 
     def _drop_outdated(self) -> None:
         """Those that later ones would replace on arrival. The first may be on its way, and the newest is needed."""

@@ -13,13 +13,16 @@ from typing import Any
 import torch
 from upath import UPath
 
+from models.formats.files import locate, read_file
 from training.options import RunOptions
 from util.errors import RunError
 from util.files import PARTIAL_PREFIX, replacing
-from util.storage import is_file, move, names_in, publish
+from util.storage import has_atomic_writes, is_file, move, names_in, publish, remove
 
 LAST, BEST = "checkpoint-last.pth", "checkpoint-best.pth"
 PREVIOUS = f"{LAST}.bak"
+ALSO_NAMED = "also_named"  # a checkpoint's entry: the names that it gets beside the last one's
+SAVING_PREFIX = f"{PARTIAL_PREFIX}save-"
 
 
 def numbered(folder: UPath) -> dict[int, UPath]:
@@ -37,30 +40,54 @@ def _numbered(names: Iterable[str]) -> list[tuple[int, str]]:
     return sorted((int(found[1]), name) for name in names if (found := re.fullmatch(r"checkpoint-(\d+)\.pth", name)))
 
 
+def best_names(options: RunOptions) -> list[str]:
+    """Newest first."""
+    return [BEST, *(f"checkpoint-best-{place}.pth" for place in range(2, options.keep_best + 1))]
+
+
+def remove_outdated(folder: UPath, options: RunOptions) -> None:
+    if options.keep_last is None:
+        return
+    for epoch, old in list(reversed(numbered(folder).items()))[options.keep_last :]:
+        if not (options.keep_every and (epoch + 1) % options.keep_every == 0):
+            remove(old)
+
+
 class Save:
-    """A written checkpoint that has yet to get its names: checkpoint-last.pth, and those in `also`."""
+    """A written checkpoint that has yet to get its names in `folder`: checkpoint-last.pth, and those in `also`."""
 
-    def __init__(self, file: Path, also: list[str], options: RunOptions) -> None:
-        self.file, self.also, self._options = file, also, options
-        bests = [BEST, *(f"checkpoint-best-{place}.pth" for place in range(2, options.keep_best + 1))]
-        shifts = reversed(list(itertools.pairwise(bests))) if BEST in also else ()
-        self._copies = [*shifts, *((file.name, name) for name in also), (LAST, PREVIOUS)]
+    def __init__(self, file: Path, also: list[str], folder: UPath, options: RunOptions) -> None:
+        self.file, self.also, self._folder = file, also, folder
+        self._is_there = Path(str(folder)) == file.parent
+        shifts = reversed(list(itertools.pairwise(best_names(options)))) if BEST in also else ()
+        if has_atomic_writes(folder):  # the run can resume after one upload, and `finish_copies` then does the rest
+            self._name, kept = LAST, []
+        else:  # the last one is named last: a run resumed from it finds everything else from that step in place
+            self._name, kept = file.name, [(LAST, PREVIOUS)]
+        self._copies = [*shifts, *((self._name, name) for name in also), *kept]
 
-    def publish(self, folder: UPath) -> None:
-        """`folder` holds the file. After a failure it goes on where it was, so no half-made file is ever copied."""
+    def publish(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        """After a failure it goes on where it was, so no half-made file is ever copied."""
+        if not self._is_there:
+            publish(self.file, self._folder / self._name, on_progress)
+            self._is_there = self._name == LAST  # a move that fails may have taken the other name away
         while self._copies:
-            source, target = (folder / name for name in self._copies[0])
-            if source.name == self.file.name:
+            on_progress()
+            source, target = (self._folder / name for name in self._copies[0])
+            if source.name == self._name:
                 publish(source, target)  # a link would share the original's damage
             else:
                 _duplicate(source, target)
             del self._copies[0]
-        # The last one is named last: a run resumed from it finds everything else from that step in place.
-        move(folder / self.file.name, folder / LAST)
-        keep_last, keep_every = self._options.keep_last, self._options.keep_every
-        for epoch, old in [] if keep_last is None else list(reversed(numbered(folder).items()))[keep_last:]:
-            if not (keep_every and (epoch + 1) % keep_every == 0):
-                old.unlink(missing_ok=True)
+        if self._name != LAST:
+            move(self._folder / self._name, self._folder / LAST)
+
+
+def finish_copies(folder: UPath) -> None:
+    """Gives the last checkpoint its other names, in case its run was killed before that."""
+    for name in read_file(locate(folder / LAST)).get(ALSO_NAMED, []):
+        if name == BEST or (_numbered([name]) and not is_file(folder / name)):
+            publish(folder / LAST, folder / name)
 
 
 def _duplicate(file: UPath, second: UPath) -> None:
@@ -80,7 +107,7 @@ class CheckpointWriter:
     For a run in a bucket, `upload` takes over each written file.
     """
 
-    def __init__(self, folder: Path, options: RunOptions, upload: Callable[[Save], None] | None = None) -> None:
+    def __init__(self, folder: Path, options: RunOptions, upload: Callable[[Path, list[str]], None] | None) -> None:
         self.folder, self.options, self._upload = folder, options, upload
         self.cpu_seconds = 0.0  # of the latest write
         self._thread, self._count = ThreadPoolExecutor(1), itertools.count()
@@ -110,17 +137,17 @@ class CheckpointWriter:
 
     def _write(self, checkpoint: dict[str, Any], also: list[str]) -> None:
         started = time.thread_time()
-        file = self.folder / f"{PARTIAL_PREFIX}save-{next(self._count)}.pth"
+        file = self.folder / f"{SAVING_PREFIX}{next(self._count):09}.pth"
         try:
             with file.open("wb") as stream:
-                torch.save(checkpoint, stream)
+                torch.save(checkpoint | {ALSO_NAMED: also}, stream)
                 stream.flush()
                 os.fsync(stream.fileno())
-            save = Save(file, also, self.options)
             if self._upload:
-                self._upload(save)
+                self._upload(file, also)
             else:
-                save.publish(UPath(self.folder))
+                Save(file, also, UPath(self.folder), self.options).publish()
+                remove_outdated(UPath(self.folder), self.options)
         except (OSError, RuntimeError) as error:
             file.unlink(missing_ok=True)
             cause = error.__context__ if isinstance(error.__context__, OSError) else error

@@ -22,7 +22,8 @@ class Saver:
     def __init__(self, folder: RunFolder, options: RunOptions) -> None:
         self._folder = folder
         self._writer = CheckpointWriter(folder.path, options, folder.uploads.add_checkpoint if folder.uploads else None)
-        self.last_good = folder.resume_from
+        # A checkpoint that had not been sent is in the bucket once the run has begun.
+        self.last_good = folder.place / LAST if folder.has_unsent else folder.resume_from
         self._ended = self._pause = 0.0  # when the latest save let training go on, and for how long it had held it up
 
     def save(self, state: TrainingState, entries: dict[str, Any], also: list[str]) -> None:
@@ -56,6 +57,7 @@ class Saver:
     def flush(self) -> None:
         """Returns once it is in the bucket too."""
         self._writer.wait()
+        self.report_failures()
         if self._folder.uploads:
             self._folder.uploads.flush()
 

@@ -8,7 +8,7 @@ import torch
 
 from training.options import RunOptions
 from util import misc
-from util.signals import requested_stop
+from util.signals import request_stop, requested_stop
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Clock:
             minutes is not None and now - self.last_save >= minutes * 60,
         ]
         signal, out_of_time, save = misc.backend().reduce("stop", torch.tensor(wishes), maximum=True).tolist()
+        if signal:
+            request_stop(signal)  # the master then waits less long for a bucket
         return ClockVote(signal, bool(out_of_time), bool(save))
 
 

@@ -23,6 +23,12 @@ def requested_stop() -> int:
     return _received[0][0] if _received else 0
 
 
+def request_stop(number: int) -> None:
+    """For a signal that reached another rank."""
+    if not _received:
+        _received.append((number, time.monotonic()))
+
+
 def _note(number: int, frame: object) -> None:
     # Launchers pass signals on, so one key press can arrive twice. A later one means "now, without saving".
     if number == signal.SIGINT and _received and time.monotonic() - _received[0][1] > 2:
