@@ -121,4 +121,5 @@ class Evaluation:
         metrics: dict[str, Any] = {"val_loss": losses.values.double().mean().item()}
         if self._probe.is_due:
             metrics |= {"probe_acc1": self._probe.accuracy_of(model), "teacher_probe_acc1": self._teacher_acc1}
+            metrics["probe_n"] = self._probe.count
         return metrics | {"n": len(losses.values), "left_out": self._targets.left_out + losses.left_out}

@@ -41,7 +41,7 @@ class ImageSet:
         for place, number in enumerate(numbers.tolist()):
             own, source = rows[which == place], manifest.stores[number]
             stores.append(_with_channels(source.prepared(reading, own, note), reading.channels, source.name(own[0])))
-            reading = replace(reading, channels=stores[0].channels, full_precision=stores[0].is_high_bit_depth)
+            reading = reading.like(stores[0])
         if stores[1:]:
             return cls(manifest, entries, MixedStore(stores, which, rows), np.arange(len(rows)))
         return cls(manifest, entries, stores[0], rows, is_batched=isinstance(stores[0], TensorStore))
@@ -130,6 +130,9 @@ class Splits:
     class_names: tuple[str, ...] = ()  # once a task has made its targets, they name its outputs
     raw_labels: RawLabels | None = None  # until then, where they are not classes
     masks: "Masks | None" = None
+    digests: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # by row, once a run has them
+    is_test: bool = False  # whether `val` is a test split, on which nothing may be chosen
+    is_made: bool = False  # or else was taken from the training images
     task: str = "single"
     fitted: dict[str, Any] = field(default_factory=dict)  # by the task
     card: ModelCard | None = None  # once its statistics have been applied to images that are floats
@@ -150,6 +153,9 @@ class Splits:
         """`val`, once a run has made sure that there is one."""
         assert self.val is not None
         return self.val
+
+    def digests_of(self, images: ImageSet) -> np.ndarray:
+        return self.digests[images.entries]
 
     def only_labelled(self) -> "Splits":
         if self.raw_labels is not None:
@@ -174,7 +180,7 @@ def _with_channels(store: Store, channels: int | None, where: str) -> Store:
             "the checkpoint). Only 1 and 3 channels convert into each other."
         )
     if isinstance(store, TensorStore):
-        return TensorStore(torch.cat([_recolour(chunk) for chunk in store.pixels.split(1024)]))
+        return TensorStore(torch.cat([_recolour(chunk) for chunk in store.pixels.split(1024)]), depth=store.depth)
     return ConvertedStore(store, _recolour, channels)
 
 

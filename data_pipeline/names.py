@@ -21,6 +21,8 @@ _LITTER = {
     *("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "$recycle.bin"),
     *("system volume information", "lost+found", "@eadir", "#recycle", "@recycle", "@__thumb"),
 }
+_GROUP_WORDS = ("splitgroup", "patient", "subject", "participant", "donor", "group")
+_GROUP = re.compile(f"({'|'.join(_GROUP_WORDS)})(?:id|uid|no|nr|num|number|code|name|key)?")
 
 _GAP, _FILLER = r"(?:[^\w/]|[\d_])", f"(?:{'|'.join(sorted(_FILLER_WORDS))})"
 SPLIT_NAME = f"{_GAP}*?(?:{_FILLER}{_GAP}+)*(?:{'|'.join(SPLIT_WORDS)})(?:{_GAP}+{_FILLER})*?{_GAP}*?"
@@ -48,6 +50,12 @@ def names_masks(name: str) -> bool:
 def names_unlabelled(name: str) -> bool:
     said = set(words(name)) - _FILLER_WORDS - {"train"}
     return bool(said) and said <= _UNLABELLED_WORDS
+
+
+def group_key(headings: Iterable[str]) -> str | None:
+    """The likeliest of those that are like "Patient ID" or "subject_no"."""
+    found = {match[1]: heading for heading in headings if (match := _GROUP.fullmatch("".join(words(heading))))}
+    return next((found[word] for word in _GROUP_WORDS if word in found), None)
 
 
 def is_placeholder(name: str) -> bool:

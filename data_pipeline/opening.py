@@ -16,7 +16,6 @@ from data_pipeline.labels.rows import divided_groups, groups_of, labelled_rows, 
 from data_pipeline.labels.values import NO_CLASS
 from data_pipeline.manifest import UNLISTED, Listing, Manifest
 from data_pipeline.names import HELD_OUT, split_mentioned
-from data_pipeline.normalisation import measure_statistics, misfit
 from data_pipeline.options import ReadingOptions, SourceOptions
 from data_pipeline.purpose import Account, NoMasks, Purpose, as_flags
 from data_pipeline.readers.datasets import list_given
@@ -32,7 +31,6 @@ from util.errors import UsageError
 from util.given_data import Data, is_given
 
 DEFAULT_DOWNLOADS = "data"
-_OTHER_SCALE = 3  # as `misfit` counts
 _NEEDED_BY = {
     "images": "is a pattern below a folder",
     "masks": "is a pattern below a folder",
@@ -160,7 +158,7 @@ def _val_data(options: SourceOptions, purpose: Purpose, account: Account) -> _Fo
 
 def _rows(found: list[_Found], options: SourceOptions, purpose: Purpose, account: Account) -> _Rows:
     """`account` is left as it was if this fails."""
-    own, where = Account(used_options=account.used_options), found[0].where
+    own, where = Account(account.flags, account.used_options), found[0].where
     manifest = _manifest(found, options, purpose, own)
     manifest, is_labelled = labelled_rows(manifest, options, purpose, own)
     if purpose.scoring:
@@ -189,7 +187,7 @@ def _manifest(found: list[_Found], options: SourceOptions, purpose: Purpose, acc
     listings = [listing for each in found for listing in each.listings]
     needs_groups = [listing is listings[0] and not purpose.scoring for listing in listings]
     listings = [
-        with_groups(each, options.group_column, needs) for each, needs in zip(listings, needs_groups, strict=True)
+        with_groups(each, options, purpose, needs, account) for each, needs in zip(listings, needs_groups, strict=True)
     ]
     if purpose.labels in ("masks", "none"):
         parts = [listing.manifest for listing in listings]
@@ -208,7 +206,8 @@ def _manifest(found: list[_Found], options: SourceOptions, purpose: Purpose, acc
         manifest = manifest.take(np.flatnonzero(~is_replaced))
     elif splits <= {*HELD_OUT}:
         manifest = manifest.with_columns(split=arrow.mapped(manifest.column("split"), {UNLISTED: UNLISTED}.get))
-    return Manifest.concat([manifest, val.with_split("val")])
+    is_test = val.splits == ["test"] or split_mentioned(Path(found[1].where).name) == "test"
+    return Manifest.concat([manifest, val.with_split("test" if is_test else "val")])
 
 
 def _refuse_unlabelled(found: list[_Found], account: Account, purpose: Purpose) -> None:
@@ -233,7 +232,14 @@ def _refuse_unused(options: SourceOptions, account: Account, where: str) -> None
 
 
 def _reading(options: ReadingOptions, purpose: Purpose) -> Reading:
-    return Reading(purpose.channels, options.ignore_exif, purpose.full_precision, options.frame)
+    reading = Reading(purpose.channels, options.ignore_exif, purpose.full_precision, options.frame)
+    if not hasattr(options, "full_precision"):
+        return reading
+    if options.full_precision is not None:
+        return replace(reading, chosen_by="user")
+    if purpose.full_precision is None:
+        return reading
+    return replace(reading, chosen_by="run" if purpose.is_resumed and not purpose.scoring else "model")
 
 
 def _splits(rows: _Rows, options: SourceOptions, purpose: Purpose, where: str, account: Account) -> Splits:
@@ -246,17 +252,15 @@ def _splits(rows: _Rows, options: SourceOptions, purpose: Purpose, where: str, a
     train = images(rows.train, _reading(options, purpose))
     if purpose.scoring:
         return Splits(train, train, where, account, rows.classes, rows.raw)
-    groups = groups_of(manifest, rows.train)  # which refuses a missing one
     if not len(rows.val):
         return Splits(train, None, where, account, rows.classes, rows.raw)
-    val = images(
-        rows.val, replace(_reading(options, purpose), channels=train.channels, full_precision=train.is_high_bit_depth)
-    )
-    if warning := divided_groups(groups, groups_of(manifest, rows.val)):
-        account.note(warning)
-    if val.is_high_bit_depth and all(depths := (train.store.depth, val.store.depth)) and depths[0] != depths[1]:
-        account.note("the training images hold {}, and the held-out ones {}: check their scales".format(*depths))
-    may_differ = options.val_data and val.is_high_bit_depth
-    if may_differ and misfit(measure_statistics(val, 64), *measure_statistics(train, 64)) > _OTHER_SCALE:
-        account.note(f"the values of {options.val_data} seem to be on another scale than the training images'")
-    return Splits(train, val, where, account, rows.classes, rows.raw)
+    val = images(rows.val, _reading(options, purpose).like(train.store))
+    if divided := divided_groups(groups_of(manifest, rows.train), groups_of(manifest, rows.val)):
+        if not (options.ignore_groups or purpose.is_resumed or getattr(options, "hold_out", False)):
+            raise UsageError(
+                f"{where}: {divided}. Mend the split, or train with --hold_out for one that divides none. "
+                "If that does no harm here, give --ignore_groups"
+            )
+        account.note(divided)
+    is_test = manifest.table["split"][rows.val[0]].as_py() == "test"
+    return Splits(train, val, where, account, rows.classes, rows.raw, is_test=is_test)

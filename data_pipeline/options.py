@@ -42,7 +42,8 @@ class SourceOptions(ReadingOptions):
         None, "what an empty multi-label cell means: the image is unlabelled, or it lacks the class"
     )
     lenient_data: bool = option(False, "take the labels as they are written, however unlike the task's they look")
-    group_column: str | None = option(None, "a column or key, such as a patient's id, that no made split may divide")
+    group_column: str | None = option(None, "a column or key that no split may divide; unset: a patient's or group's")
+    ignore_groups: bool = option(False, "look for no such column, and let the data's own split divide groups")
     val_data: Data | None = option(None, "held-out images, in place of the data's own split or a made one")
 
     @property
@@ -55,6 +56,8 @@ class DataOptions(SourceOptions):
     val_share: float = option(0.1, "the share held out from data that has no val split", above=0, below=1)
     hold_out: bool = option(False, "evaluate on --val_share of the training images, to choose settings fairly")
     split_seed: int = option(0, "chooses the held-out images, apart from --seed so that runs share them", low=0)
+    split_from: tuple[str, ...] = option((), "hold out what these runs or weights did, and score nothing they learnt")
+    score_training_images: bool = option(False, "score images even if they were trained on, which flatters a model")
     train_images: int | None = option(None, "train on this many images, class-balanced and chosen by --seed", low=1)
     max_unreadable: float = option(0.05, "the share of files that may be unreadable", low=0, high=1, runtime=True)
     cache: bool = option(False, "decode image files once, into a memory-mapped file that later runs reuse")

@@ -22,6 +22,7 @@ class Purpose:
     is_task_named: bool = False  # by the user, who is then trusted
     card: ModelCard | None = None  # of the model that is resumed or scored, whose classes stand
     card_source: str = ""
+    learnt_columns: tuple[str, ...] = ()  # the headings of that model's labels
     is_resumed: bool = False  # its options and its data passed the checks when it began
     keeps_made_split: bool = False  # so the data's own splits are pooled
 

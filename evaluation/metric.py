@@ -13,3 +13,10 @@ class Metric(str):
 
     def __getnewargs__(self) -> tuple[str, bool]:  # type: ignore[override]
         return str(self), self.higher_is_better
+
+
+def wilson_interval(percent: float, count: int, z: float = 1.959964) -> tuple[float, float]:
+    """For the share of `count` independent images that were right. The default `z` gives 95%."""
+    share, weight = percent / 100, z * z / count
+    middle, half = share + weight / 2, max(share * (1 - share) * weight + weight**2 / 4, 0) ** 0.5
+    return max(100 * (middle - half) / (1 + weight), 0), min(100 * (middle + half) / (1 + weight), 100)

@@ -17,14 +17,18 @@ from .card import ModelCard
 from .errors import ModelError
 from .formats.checks import check_claims, check_size
 from .formats.files import locate, read_file, read_json, state_of
-from .formats.folders import WEIGHT_SUFFIXES, main_file
+from .formats.folders import WEIGHT_SUFFIXES, main_file, tensor_files
 from .formats.foreign import read_foreign
 from .formats.statistics import statistics
 from .formats.timm_folder import read_timm
 from .formats.transformers_dinov2 import MODEL_TYPES, read_dinov2
 from .formats.transformers_vit import read_transformers
-from .formats.weights import Weights
+from .formats.weights import History, Weights
+from .record import Record
+from .secrets import without_secrets
 from .transfer import summarise, transfer
+
+_EXPORTED_RECORD = "record beside it"
 
 
 def load(source: str | Path, **overrides: Any) -> nn.Module:
@@ -44,7 +48,7 @@ def load(source: str | Path, **overrides: Any) -> nn.Module:
                 model = _load_biggan(content, name, entry, overrides)
         else:
             model = _filled(weights_in(content, name, overrides, entry), overrides)
-    model.source = name
+    model.source, model.record = name, history_in(content, name).record
     return model.eval()
 
 
@@ -81,16 +85,33 @@ def open_source(source: str | Path) -> dict[str, Any] | Path:
 
 def _open(source: str | Path) -> tuple[dict[str, Any] | Path, str, str | None]:
     """The content, the name of the very file that it came from, and the network that `#name` asks for."""
+    path, name, entry = _located(source)
+    if path.is_dir():
+        return path, name, entry
+    content = read_file(path)
+    if path.name == "model.safetensors" and _is_ours(content):
+        content[_EXPORTED_RECORD] = Record.read(path.parent)
+    return content, name, entry
+
+
+def weight_files(source: str | Path) -> tuple[list[Path], str | None]:
+    """The local files that hold the tensors, and the network that `#name` asks for."""
+    path, name, entry = _located(source)
+    if not path.is_dir():
+        return [path], entry
+    names = tensor_files([file.name for file in path.iterdir()], lambda file: (path / file).read_bytes(), name)
+    return [path / file for file in names], entry
+
+
+def _located(source: str | Path) -> tuple[Path, str, str | None]:
     name, entry = str(source), None
     if (found := re.fullmatch(r"(.+)#([A-Za-z_][\w.]*)", name)) and not name.endswith(WEIGHT_SUFFIXES):
         name, entry = (name, None) if Path(name).expanduser().exists() else (found[1], found[2])
-    path = locate(name)
-    if not path.is_dir():
-        return read_file(path), name, entry
-    if (path / "config.json").exists():
+    path, name = locate(name), without_secrets(name)
+    if not path.is_dir() or (path / "config.json").exists():
         return path, name, entry
     file = main_file([file.name for file in path.iterdir()], name)
-    return read_file(path / file), f"{name.rstrip('/')}/{file}", entry
+    return path / file, f"{name.rstrip('/')}/{file}", entry
 
 
 def weights_in(content: dict[str, Any] | Path, source: str, hints: dict[str, Any], entry: str | None = None) -> Weights:
@@ -109,7 +130,23 @@ def weights_in(content: dict[str, Any] | Path, source: str, hints: dict[str, Any
         else:
             weights = read_foreign(content, source, hints, entry)
         check_claims(weights)
-    return weights
+    return dataclasses.replace(weights, history=history_in(content, source))
+
+
+def read_history(source: str) -> History:
+    return history_in(*_open(source)[:2])
+
+
+def history_in(content: dict[str, Any] | Path, source: str) -> History:
+    """An export has its record in a file beside the weights."""
+    if isinstance(content, Path):
+        return History(source, Record.read(content))
+    if not (_is_ours(content) and "recipe" in content):
+        return History(source, content.get(_EXPORTED_RECORD))
+    with _as_model_error(source):
+        run = {name: content[name] for name in ("recipe", "args", "data", "step", "spent")}
+        record = content["record"] and Record.from_entry(content["record"])
+        return History(source, record, run, had_labels=bool(content["architecture"].get("nb_classes")))
 
 
 @contextmanager
@@ -140,8 +177,7 @@ def _own_weights(checkpoint: dict[str, Any], source: str, entry: str | None, for
         prefix = f"{part['name']}."
         state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
     config = _own_config(architecture, source)
-    run = {name: checkpoint[name] for name in ("recipe", "args", "data")} if "recipe" in checkpoint else None
-    return Weights(config, state, card_of(checkpoint), source, keeps_pooling=bool(part), run=run)
+    return Weights(config, state, card_of(checkpoint), source, keeps_pooling=bool(part))
 
 
 def _own_config(architecture: dict[str, Any], source: str) -> Config:

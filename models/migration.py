@@ -43,12 +43,33 @@ def _results_from_1(results: Stored) -> None:
     results.setdefault("spent", None)
 
 
+def _checkpoint_from_2(checkpoint: Stored) -> None:
+    if "recipe" not in checkpoint:
+        return
+    data = checkpoint["data"] or {"path": None, "held_out": None, "limit": None}
+    by_name = {"digest": data["held_out"], "limit": data["limit"], "brightness": data.get("brightness") or {}}
+    by_name["is_unknown"] = checkpoint["data"] is None
+    made_split = bool(data["held_out"]) and not checkpoint["args"].get("hold_out")
+    checkpoint["data"] = {"path": data["path"], "made_split": made_split, "by_name": by_name}
+    checkpoint["record"] = checkpoint["identity"] = None
+
+
+def _results_from_2(results: Stored) -> None:
+    results["identity"] = None
+
+
 MIGRATIONS = {  # by the version that each reads
     1: Migration(
         added_options={"lenient_data": True, "full_precision": False},
         removed_options=("standing_stats_per_rank",),
         checkpoint=_checkpoint_from_1,
         results=_results_from_1,
+    ),
+    2: Migration(
+        added_options={"ignore_groups": True},
+        removed_options=(),
+        checkpoint=_checkpoint_from_2,
+        results=_results_from_2,
     ),
 }
 FORMAT_VERSION = max(MIGRATIONS) + 1

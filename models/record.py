@@ -22,21 +22,23 @@ def _no_images() -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """It covers every ancestor of the weights, teachers too. The three sets are sorted, and share no image."""
+    """It covers every ancestor of the weights, teachers too. The three sets are sorted."""
 
     labelled: np.ndarray = field(default_factory=_no_images)  # trained on with their labels
     unlabelled: np.ndarray = field(default_factory=_no_images)  # trained on without
-    held_out: np.ndarray = field(default_factory=_no_images)  # by a made split, and never trained on
+    held_out: np.ndarray = field(default_factory=_no_images)  # by the latest made split, and never learnt with labels
     stages: tuple[dict[str, Any], ...] = ()  # the runs behind the weights, the last one first. None holds a path
 
     @classmethod
     def merged(cls, records: Sequence["Record"]) -> "Record":
         """An image counts as the most that any of them has seen of it."""
+        if len(records) == 1:
+            return records[0]
         labelled, unlabelled, held_out = (
             np.unique(np.concatenate([_no_images(), *(getattr(record, name) for record in records)])) for name in _SETS
         )
         unlabelled = np.setdiff1d(unlabelled, labelled, assume_unique=True)
-        held_out = np.setdiff1d(held_out, np.concatenate([labelled, unlabelled]), assume_unique=True)
+        held_out = np.setdiff1d(held_out, labelled, assume_unique=True)
         stages = {stage["id"]: stage for record in records for stage in record.stages}
         return cls(labelled, unlabelled, held_out, tuple(stages.values()))
 

@@ -42,7 +42,7 @@ class Evaluation:
         metrics: dict[str, Any] = {f"val_{name}": mean for name, mean in means.items()}
         metrics["val_loss_baseline"] = self.baseline
         if self._probe.is_due:
-            metrics["probe_acc1"] = self._probe.accuracy_of(self.model)
+            metrics |= {"probe_acc1": self._probe.accuracy_of(self.model), "probe_n": self._probe.count}
         self._draw(outputs.indices)
         return metrics | {"n": len(outputs.values), "left_out": outputs.left_out}
 

@@ -27,10 +27,14 @@ class QuickProbe:
     def __init__(self, splits: Splits, val: ImageSet, run: Run, plan: Plan[Any]) -> None:
         self.train = at_most(splits.only_labelled().train, plan.options.probe_images)
         self._val, self._run, self._plan = val, run, plan
+        self.count = 0 if val.labels is None else int((val.labels != NO_CLASS).sum())
         self.metrics: list[Metric] = []
         if plan.options.probe_interval:
-            if val.labels is None or (val.labels == NO_CLASS).all():
-                raise UsageError(f"--probe_interval needs labels, and {splits.description} has none for these images")
+            if not self.count:
+                raise UsageError(
+                    f"--probe_interval needs labels, and {splits.description} has none for the held-out images, "
+                    "or only such as the weights or the teacher have learnt"
+                )
             self.metrics.append(Metric("probe_acc1", higher_is_better=True))
             run.also_evaluate_every.append(plan.options.probe_interval)
 

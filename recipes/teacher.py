@@ -15,10 +15,12 @@ from data_pipeline.views import Size
 from evaluation.feature_cache import digest_of
 from models import ModelCard, ModelError
 from models.architectures import as_size
+from models.first_layer import first_layer_in_fp32
 from models.formats.weights import Weights
 from models.limits import MAX_HEADS, MAX_SIDE
 from models.loading import read_weights
 from models.protocols import features
+from models.secrets import without_secrets
 from training.placement import seeded
 from training.run import Run
 from training.statistics import GOOD_FIT
@@ -53,6 +55,8 @@ class Teacher(nn.Module):
     def __init__(self, model: Any, student: ModelCard, bands: tuple[int, ...]) -> None:
         super().__init__()
         self.model, self.student_card, self.size = model.requires_grad_(False), student, model.config.input_size
+        if student.full_precision:
+            first_layer_in_fp32(model)
         mixing = _mixing(len(student.mean), model.config.in_chans, bands, model.source)  # [its channels, the images']
         centre, spread = (torch.tensor(values) for values in (student.mean, student.std))
         own = tuple((mixing @ centre).tolist()), tuple((mixing @ spread).tolist())
@@ -78,7 +82,10 @@ def load_teacher(options: TeacherOptions, student: Any) -> Teacher:
         try:
             size = _input_size(options, read_weights(source, hints), student.config.input_size)
         except ModelError as error:  # --num_heads is the student's
-            raise ModelError(str(error).replace("give num_heads", "give --teacher_num_heads")) from None
+            message = str(error).replace("give num_heads", "give --teacher_num_heads")
+            if "://" in str(source) and without_secrets(str(source)) == source and getattr(options, "resume", None):
+                message += ". A run keeps no password or query string: if the URL had one, give it again as --teacher"
+            raise ModelError(message) from None
         model: Any = models.load(source, input_size=size, **hints)
     millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
     shape = "×".join(map(str, (model.config.in_chans, *size)))

@@ -3,27 +3,33 @@ import hashlib
 import itertools
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from upath import UPath
 
+from data_pipeline.options import SourceOptions
 from models import ModelError
 from models.formats.remote import as_path
 from models.loading import read_weights
+from models.secrets import without_secrets
 from recipes.gan.networks import initial_weights
 from recipes.gan.options import BigGANOptions
-from tools.compare import Row, compare
+from tools.compare import Row, checked_outputs, compare
 from tools.runs import RECIPES, RunRecord, is_run, read_run, recipe_options
 from training.architecture import starting_weights, stored_fields
 from training.checkpoints import LAST
-from training.resuming import BATCH_OPTIONS, changed_options, default_options, inherit_saved_options
+from training.data import identity_of
+from training.identity import Identity, differences, weight_digests
+from training.resuming import default_options, inherit_saved_options
 from util.config import parse_options
 from util.config_files import find_config, read_mapping
 from util.errors import RunError, UsageError, did_you_mean
-from util.options import CommandOptions, option
+from util.options import CommandOptions, option, specs
+from util.outputs import OutputOptions
 from util.storage import is_file, reading
 
 KEYS = {"recipe": str, "config": str, "options": dict, "grid": dict, "seeds": list, "output_dir": str}
@@ -38,7 +44,7 @@ _RETRY_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class SweepOptions(CommandOptions):
+class SweepOptions(OutputOptions, CommandOptions):
     """Run a recipe for each combination of a grid of options and seeds. Run it again to continue."""
 
     config: str = option("", f"a YAML file with {', '.join(KEYS)}", required=True, positional=True)
@@ -78,14 +84,16 @@ def command_lines(plan: dict[str, Any], file: UPath, parent: UPath) -> dict[UPat
     lines: dict[UPath, list[str]] = {}
     for combination in combinations:
         chosen = dict(zip(grid, map(_as_text, combination), strict=True))
-        name = ",".join(f"{key}={chosen[key]}" for key in [*plan.get("grid", {}), "seed"])
+        name = ",".join(f"{key}={without_secrets(chosen[key])}" for key in [*plan.get("grid", {}), "seed"])
         if re.search(r"[^\w=,.+-]", name) or len(name) > 120:
             name = re.sub(r"[^\w=,.+-]", "_", name)[-110:] + "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
         values = plan.get("options", {}) | chosen
         flags = [f"--{key}={_as_text(value).replace('{seed}', chosen['seed'])}" for key, value in values.items()]
         if sum(map(len, flags)) > _MAX_FLAGS:
             raise UsageError(f"{file} gives a run more than {_MAX_FLAGS:,} characters of options: put them in a config")
-        lines[parent / name] = [*config, *flags, "--output_dir", str(parent / name), "--resume", "auto"]
+        line = [*config, *flags, "--output_dir", str(parent / name), "--resume", "auto"]
+        if lines.setdefault(parent / name, line) != line:
+            raise UsageError(f"{file}: two URLs of the grid differ only after the ?, which no run keeps: download them")
     return lines
 
 
@@ -97,16 +105,32 @@ def _is_done(run: RunRecord) -> bool:
     return bool(run.results) and run.results.get("stopped_by") != "max_hours"
 
 
-def _earlier_run(folder: UPath, options: Any) -> RunRecord:
+def _earlier_run(folder: UPath, options: Any, identify: Callable[[Any], Identity | None]) -> RunRecord:
+    """One that has not finished is checked against its checkpoint too, as it resumes."""
     run = read_run(folder)
     if run.recipe:
         options, run = copy.copy(options), replace(run, options=default_options(type(options)) | run.options)
         inherit_saved_options(options, run.options)  # as the run itself would
-        changes = changed_options(run.options, options)
-        changes += _changed(sorted(BATCH_OPTIONS | {"max_steps"}), run, options)
-        if changes:
-            raise UsageError(f"{folder} was run with other options ({'; '.join(changes)}): choose another output_dir")
+        then = run.results.get("identity")
+        changes = list(differences(run.options, then, options, then and identify(options)).values())
+        if changes := changes + _changed(["max_steps"], run, options):
+            raise UsageError(f"{folder} holds another run ({'; '.join(changes)}): choose another output_dir")
     return run
+
+
+class Identifier:
+    """Opens each set of data once. Data that is gone has no identity, and its finished runs stand."""
+
+    def __init__(self, recipe: str) -> None:
+        self._recipe, self._known = recipe, dict[str, Identity | None]()
+
+    def __call__(self, options: Any) -> Identity | None:
+        key = repr([getattr(options, name, None) for name in (*specs(SourceOptions), "task", "ignore_index")])
+        if key not in self._known:
+            self._known[key] = None
+            with suppress(UsageError):
+                self._known[key] = identity_of(options, self._recipe)
+        return (found := self._known[key]) and {**found, "weights": weight_digests(options)}
 
 
 def _changed(names: Sequence[str], run: RunRecord, options: Any) -> list[str]:
@@ -130,13 +154,15 @@ def _check_weights(runs: Sequence[Any]) -> None:
                 stored_fields(weights, sizes, type(weights.config), free=set())
 
 
-def pending_runs(recipe: str, lines: Mapping[UPath, Sequence[object]]) -> tuple[dict[UPath, Any], list[str]]:
+def pending_runs(
+    recipe: str, lines: Mapping[UPath, Sequence[object]], identify: Identifier
+) -> tuple[dict[UPath, Any], list[str]]:
     """The options of the runs that are still to be made, by folder, and the names of those that diverged."""
     pending, diverged = {}, []
     for folder, line in lines.items():
-        parsed = recipe_options(recipe, line)
+        parsed = recipe_options(recipe, [*line, "--resume=none"])  # as they are asked for, and not the folder's own
         parsed = parsed.in_own_terms() if recipe == "biggan" else parsed
-        earlier = _earlier_run(folder, parsed)
+        earlier = _earlier_run(folder, parsed, identify)
         if earlier.status == "diverged" and not _changed(_RETRY_OPTIONS, earlier, parsed):
             print(f"{folder.name} diverged, and is not trained again: delete {folder} to retry it")
             diverged.append(folder.name)
@@ -161,8 +187,9 @@ def run(options: SweepOptions) -> list[Row]:
     recipe = plan["recipe"]
     parent = as_path(options.output_dir or plan.get("output_dir") or Path("output_dir", file.stem))
     lines = command_lines(plan, file, parent)
+    checked_outputs(picture := parent / "comparison.png", options.overwrite)
     try:  # all of them before the first one starts
-        pending, failures = pending_runs(recipe, lines)
+        pending, failures = pending_runs(recipe, lines, Identifier(recipe))
         _check_weights([parsed for folder, parsed in pending.items() if not _has_checkpoint(folder)])
     except (UsageError, ModelError) as error:
         raise UsageError(f"{file}: {error}") from None
@@ -173,7 +200,7 @@ def run(options: SweepOptions) -> list[Row]:
         if not try_run(recipe, [*lines[folder], {"python_call": options.python_call}]):
             failures.append(folder.name)
     begun = [folder for folder in lines if folder.name not in failures or is_run(folder)]
-    rows = compare(begun, parent / "comparison.png") if len(failures) < len(lines) else []
+    rows = compare(begun, picture, options.overwrite) if len(failures) < len(lines) else []
     if failures:
         raise RunError(f"{len(failures)} of {len(lines)} runs failed: {'; '.join(failures)}")
     return rows

@@ -7,7 +7,7 @@ from models.formats.files import locate, read_file
 from training.folder import RunFolder
 from training.options import RunOptions
 from training.report import Report, optional_picture
-from training.resuming import inherit_saved_options, saved_options
+from training.resuming import inherit_saved_options, require_same_run, saved_options
 from training.saving import Saver
 from util import misc
 from util.errors import Interrupted, RunError
@@ -33,6 +33,7 @@ class Attempt:
         content = read_file(locate(self.folder.resume_from))
         if "recipe" in content and not self._options.eval:
             inherit_saved_options(self._options, saved_options(content, type(self._options)))
+            require_same_run(content, self._options, self.folder.resume_from)
         return content
 
     def begin(self, files: dict[str, str]) -> None:

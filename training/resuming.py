@@ -8,21 +8,24 @@ from typing import Any
 from upath import UPath
 
 from data_pipeline.loading.loaders import TrainLoader
+from data_pipeline.purpose import as_flags
 from models.errors import ModelError
 from models.formats.files import locate, verify
 from models.formats.remote import as_path, is_url
 from models.migration import ADDED_OPTIONS, migrate_run
 from training.checkpoints import newest_first
+from training.identity import BATCH_OPTIONS, LIMITS, Identity, changed_options, differences
 from training.options import RunOptions
 from training.state import TrainingState
 from util import misc
+from util.config import AUTOMATIC
 from util.config_files import read_mapping
 from util.errors import UsageError
 from util.options import plain_values, specs
 from util.storage import is_file, reading
 
 DEFAULT_PARENT = UPath("output_dir")
-BATCH_OPTIONS = {"batch_size", "effective_batch_size", "accum_iter"}
+NO_DATA = {"path": None, "made_split": False, "by_name": None}
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class ResumePoint:
     epoch_step: int
     step: int
     progress: Progress | None  # the original programs kept none
+    changes: dict[str, str]  # of options
 
 
 def resume(
@@ -63,7 +67,7 @@ def resume(
     state: TrainingState,
     loader: TrainLoader,
 ) -> ResumePoint:
-    """Loads `state`, says what differs from the run that saved it, and finds that run's place in this one's epochs."""
+    """Loads `state`, and finds the place of the run that saved it in this one's epochs."""
     is_ours = "recipe" in checkpoint  # or else the original programs', which kept only an epoch
     if (is_ours and checkpoint["recipe"] != recipe) or not state.can_resume_from(checkpoint):
         raise UsageError(
@@ -74,17 +78,17 @@ def resume(
     _require_same_optimizer(saved, options, source)
     state.load(checkpoint)
     epoch, epoch_step, changes = checkpoint["epoch"] + 1, 0, changed_options(saved, options)
+    batch_changes = [changes.pop(name) for name in sorted(BATCH_OPTIONS & changes.keys())]
     step = checkpoint["step"] if is_ours else epoch * loader.steps_per_epoch
     progress = Progress(**checkpoint["progress"]) if is_ours and checkpoint["progress"] else None
     if progress:
-        changes += progress.changes(loader.images_per_step, len(loader.images))
+        if options.resume in AUTOMATIC and batch_changes and progress.images_per_step != loader.images_per_step:
+            raise _another_run(source, batch_changes)
         if progress.epoch_step is not None:
             done = progress.epoch_step * progress.images_per_step // loader.images_per_step
             epoch, epoch_step = checkpoint["epoch"], min(done, loader.steps_per_epoch)
     misc.say(f"resumed: {source}, at epoch {epoch} after step {step}")
-    if changes:
-        misc.warn(f"these differ from the checkpoint's, and change the run: {'; '.join(changes)}")
-    return ResumePoint(epoch, epoch_step, step, progress)
+    return ResumePoint(epoch, epoch_step, step, progress, changes)
 
 
 def saved_options(checkpoint: dict[str, Any], options_class: type = RunOptions) -> dict[str, Any]:
@@ -116,13 +120,22 @@ def inherit_saved_options(options: Any, saved: dict[str, Any]) -> None:
             object.__setattr__(options, name, saved[name])
 
 
-def changed_options(saved: dict[str, Any], options: RunOptions) -> list[str]:
-    """Those that make it another run. How the batch is divided does not, as long as its size stays."""
-    return [
-        f"{name} {saved[name]} -> {value}"
-        for name, value in plain_values(options, runtime=False).items()
-        if name not in BATCH_OPTIONS and value not in (saved[name], [saved[name]])  # an input_size may be one number
-    ]
+def require_same_run(
+    checkpoint: dict[str, Any], options: RunOptions, source: Any, now: Identity | None = None
+) -> dict[str, str]:
+    """Returns what differs. `--resume auto` takes only other limits, and another division of the batch."""
+    found = differences(saved_options(checkpoint, type(options)), checkpoint["identity"], options, now)
+    found = {name: text for name, text in found.items() if name not in BATCH_OPTIONS}
+    if options.resume in AUTOMATIC and (others := [text for name, text in found.items() if name not in LIMITS]):
+        raise _another_run(source, others)
+    return found
+
+
+def _another_run(source: Any, changes: list[str]) -> UsageError:
+    return UsageError(
+        f"{source.parent} holds another run ({'; '.join(changes)}). For a new one, choose another --output_dir. "
+        f"To go on with that one under these changes, give {as_flags(resume=source.parent)}"
+    )
 
 
 def _require_same_optimizer(saved: dict[str, Any], options: RunOptions, source: object) -> None:
@@ -163,14 +176,15 @@ def newest_whole(folder: UPath) -> UPath | None:
 
 def earlier_folder(options: RunOptions, recipe: str) -> UPath | None:
     """For `--resume auto` with no folder: the original programs' default one, or the latest run of these options."""
-    if newest_first(DEFAULT_PARENT):
+    if newest_first(DEFAULT_PARENT) and not (DEFAULT_PARENT / "config.yaml").exists():
         return DEFAULT_PARENT
-    for config in sorted(DEFAULT_PARENT.glob(f"{recipe}-*/config.yaml"), reverse=True):
+    configs = sorted(DEFAULT_PARENT.glob(f"{recipe}-*/config.yaml"), reverse=True)
+    for config in [*DEFAULT_PARENT.glob("config.yaml"), *configs]:
         with suppress(UsageError, ModelError):
             stored, _ = migrate_run(read_mapping(config), {}, config)
             saved, resumed = read_run_options(type(options), stored), copy(options)
             inherit_saved_options(resumed, saved)
-            if not changed_options(saved, resumed) and newest_first(config.parent):
+            if changed_options(saved, resumed).keys() <= LIMITS and newest_first(config.parent):
                 return config.parent
     return None
 

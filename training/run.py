@@ -4,7 +4,7 @@ import json
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,23 +14,25 @@ from torch import Tensor
 
 import models
 from data_pipeline.image_set import Splits
-from data_pipeline.loading.loaders import TrainLoader
+from data_pipeline.loading.loaders import TrainLoader, check_unreadable
 from data_pipeline.splits.held_out import fingerprint
 from engine_pretrain import Monitor
 from evaluation.metric import Metric
+from models.record import Record
 from training.attempt import Attempt
 from training.batching import Batches
 from training.checkpoints import BEST
+from training.identity import BATCH_OPTIONS, LIMITS, Identity, short_digest
 from training.memory import explain_lack_of_memory
 from training.options import RunOptions
 from training.report import optional_picture, provenance
-from training.resuming import Progress, resume
+from training.resuming import NO_DATA, Progress, require_same_run, resume
 from training.scoring import Best, Evaluations, Metrics
 from training.state import TrainingState
 from training.summary import opening_lines, warn_of_unlabelled_classes
 from training.timing import Clock, Stopwatch
 from util import misc
-from util.errors import Diverged, Interrupted, NotFinite, RunError
+from util.errors import Diverged, Interrupted, NotFinite, RunError, UsageError
 from util.files import to_json
 from util.options import plain_values
 from util.progress import ProgressBar
@@ -52,6 +54,10 @@ class Run(Monitor):
         self.stopped_by: str | None = None
         self.also_evaluate_every: list[int | None] = []  # epochs, beside --eval_interval
         self.entries: dict[str, Any] = {}  # further plain values for each checkpoint
+        self.facts: dict[str, Any] = {}  # and for results.json
+        self.identity: Identity = {"weights": {}, "images": "", "labels": ""}
+        self.is_scored_on_test = False
+        self._record, self._differences = Record(), dict[str, str]()
         self.files: dict[str, str] = {}  # texts that the folder gets as the run begins
         self._periodic: list[tuple[int, Callable[[], object]]] = []
         self._clock, self._stopwatch = Clock(options), Stopwatch()
@@ -82,6 +88,22 @@ class Run(Monitor):
 
     # Setting up
 
+    def identify(self, identity: Identity) -> None:
+        """Refuses to go on with another run under `--resume auto`."""
+        self.identity = identity
+        if self.resumed and "recipe" in self.resumed and not self.options.eval:
+            self._differences = require_same_run(self.resumed, self.options, self.resume_from, identity)
+            if earlier := self.resumed["identity"]:  # the weights that it began from may be gone
+                self.identity = {**identity, "weights": earlier["weights"]}
+
+    def keep_record(self, record: Record, lineage: dict[str, str]) -> None:
+        self._record, stage = record, record.stages[0]
+        if (
+            self._differences.keys() - LIMITS - BATCH_OPTIONS
+        ):  # it is then like no run that had these options throughout
+            stage["lineage"] = lineage = lineage | {"changed": short_digest([stage["id"]])}
+        self.facts["identity"] = {**self.identity, "lineage": lineage, "seed": stage["seed"]}
+
     def announce(self, splits: Splits, model: Any, batches: Batches, rates: str) -> None:
         self._batches = batches
         if self.writer:
@@ -89,6 +111,8 @@ class Run(Monitor):
         misc.say(
             f"{opening_lines(splits, model, batches, rates, self.precision)}\noutput: {self._attempt.folder.place}"
         )
+        if self.is_scored_on_test and not self.options.eval:
+            misc.say("held out: the test split, so the best checkpoint is simply the last")
         if model.card.class_names and not splits.masks:
             warn_of_unlabelled_classes(splits)
 
@@ -97,7 +121,7 @@ class Run(Monitor):
 
         `metrics` are the `Metric`s that may pick the best checkpoint, the default first.
         """
-        self._evaluations.best = Best(self.options, metrics)
+        self._evaluations.best = Best(self.options, metrics, may_choose=not self.is_scored_on_test)
         self._state = TrainingState(parts | {"scaler": self.scaler})
 
     def every(self, steps: int | None, action: Callable[[], object]) -> None:
@@ -106,6 +130,7 @@ class Run(Monitor):
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         place = resume(checkpoint, self.resume_from, self.recipe, self.options, self._state, self._loader)
+        changes = list((self._differences if "recipe" in checkpoint else place.changes).values())
         self.epoch, self.epoch_step, self.step = place.epoch, place.epoch_step, place.step
         self._stopwatch.earlier = (
             checkpoint["spent"] if "recipe" in checkpoint else None
@@ -115,7 +140,29 @@ class Run(Monitor):
             for name, (total, count) in progress.sums.items() if progress.epoch_step is not None else ():
                 meter = self.metric_logger.meters[name]
                 meter.total, meter.count = total, count
-            self._evaluations.restore(progress)
+            if not self._differences.keys() - LIMITS - BATCH_OPTIONS:  # or they are of another run
+                self._evaluations.restore(progress)
+        self._check_limits()
+        if changes and self._is_over:
+            raise UsageError(
+                f"{self.resume_from} has no step left to take with {'; '.join(changes)}. Raise --epochs or its other "
+                "limits, or score it with --eval"
+            )
+        if changes := changes + (
+            progress.changes(self._loader.images_per_step, len(self._loader.images)) if progress else []
+        ):
+            misc.warn(f"these differ from the checkpoint's, and change the run: {'; '.join(changes)}")
+
+    def _check_limits(self) -> None:
+        options = self.options
+        if self._evaluations.best.out_of_patience:
+            self.stopped_by = "patience"
+        if options.max_steps and self.step >= options.max_steps and self.epoch_step < self._loader.steps_per_epoch:
+            self.stopped_by = "max_steps"
+
+    @property
+    def _is_over(self) -> bool:
+        return self.epoch >= self.options.epochs or self.stopped_by is not None
 
     # Epochs and steps
 
@@ -132,11 +179,10 @@ class Run(Monitor):
         if self.writer:
             self.writer.start(self.history, self._position)
         self._attempt.held.enter_context(handling_stop_signals())
-        if self._evaluations.best.out_of_patience:
-            self.stopped_by = "patience"
-        if options.max_steps and self.step >= options.max_steps and self.epoch_step < loader.steps_per_epoch:
-            self.stopped_by = "max_steps"
-        while self.epoch < options.epochs and not self.stopped_by:
+        self._check_limits()
+        if self._is_over:  # results.json is of this start's devices and precision
+            self._show_evaluation()
+        while not self._is_over:
             loader.set_epoch(self.epoch, self.epoch_step)
             self._epoch_is_closed = False
             yield self.epoch
@@ -256,8 +302,11 @@ class Run(Monitor):
 
     def _show_evaluation(self) -> None:
         self._evaluations.score(self._state)
+        metrics = self._evaluations.metrics
+        if left_out := metrics.get("left_out"):
+            check_unreadable(left_out, metrics.get("n", 0) + len(left_out), self.options.max_unreadable)
         self.scalars(self._evaluations.scalars)
-        if shown := "  ".join(f"{name} {value:.4g}" for name, value in self._evaluations.scalars.items()):
+        if shown := self._evaluations.line():
             self.close_bar()
             misc.say(f"step {self.step}  {shown}" if self.step else shown)
 
@@ -296,7 +345,8 @@ class Run(Monitor):
             self.skipped,
         )
         entries = self._entries() | {"progress": asdict(progress)}
-        names = [BEST] if self._evaluations.belongs_in_best_file else []
+        is_ending = self.stopped_by is not None or (self._epoch_is_closed and self.epoch + 1 == self.options.epochs)
+        names = [BEST] if self._evaluations.belongs_in_best_file(is_ending) else []
         if self._is_numbered:
             names.append(f"checkpoint-{self.epoch}.pth")
         try:
@@ -308,12 +358,14 @@ class Run(Monitor):
 
     def _entries(self) -> dict[str, Any]:
         entries = self.entries | models.describe(self._state.model) | {"args": plain_values(self.options)}
-        return entries | {
-            "recipe": self.recipe,
-            "epoch": self.epoch,
-            "step": self.step,
-            "spent": self._stopwatch.spent(),
-        }
+        entries |= {"recipe": self.recipe, "epoch": self.epoch, "step": self.step, "spent": self._stopwatch.spent()}
+        if not self._record.stages:  # a recipe that opens its own data
+            return entries | {"identity": None, "record": None, "data": NO_DATA}
+        own, *earlier = self._record.stages
+        is_finished = self.stopped_by == "patience" or (self._epoch_is_closed and self.epoch + 1 == self.options.epochs)
+        own = own | {"id": short_digest([own["experiment"], own["seed"], self.step]), "recipe": self.recipe}
+        own |= {"spent": entries["spent"], "stopped_at": None if is_finished or not self.step else self.step}
+        return entries | {"identity": self.identity, "record": replace(self._record, stages=(own, *earlier)).entry()}
 
     def failure(self, fault: str) -> RunError:
         last_good = self._saver.last_good
@@ -353,6 +405,8 @@ class Run(Monitor):
             **self._stopwatch.results(),
             **provenance(),
             "scored_on": misc.broadcast(self._scored_on),
+            "identity": None,
+            **self.facts,
             **self._evaluations.results(),
             **more,
         }

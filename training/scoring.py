@@ -1,9 +1,10 @@
 """A run's evaluations: the latest metrics, and whether they are the best so far."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from evaluation.metric import Metric
+from evaluation.metric import Metric, wilson_interval
 from training.options import RunOptions
 from training.resuming import Progress
 from training.state import TrainingState
@@ -11,12 +12,14 @@ from util import misc
 from util.errors import UsageError, did_you_mean
 
 Metrics = dict[str, Any]
+_ACCURACY = re.compile(r"(ema_|(teacher_)?probe_)?acc[15](_flips)?")
 
 
 class Best:
     """The best value of one metric so far, and the evaluations since. `metrics[0]` is the recipe's own choice."""
 
-    def __init__(self, options: RunOptions, metrics: Sequence[Metric]) -> None:
+    def __init__(self, options: RunOptions, metrics: Sequence[Metric], may_choose: bool) -> None:
+        self.may_choose = may_choose  # or else the latest counts as the best
         self.metric, self.patience = str(options.best_metric or metrics[0]), options.patience
         if self.metric not in metrics:
             hint = did_you_mean(self.metric, metrics)
@@ -37,7 +40,7 @@ class Best:
         if self.metric not in metrics:
             return False
         value, sign = metrics[self.metric], self._sign
-        if self.value is not None and not sign * value > sign * self.value:
+        if self.may_choose and self.value is not None and not sign * value > sign * self.value:
             self.since += 1
             return False
         self.value, self.epoch, self.since = value, epoch, 0
@@ -51,7 +54,7 @@ class Best:
         return {"metric": self.metric, "value": self.value, "epoch": self.epoch, "since": self.since}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["metric"] == self.metric:
+        if state["metric"] == self.metric and self.may_choose:
             self.value, self.epoch, self.since = state["value"], state["epoch"], state["since"]
 
 
@@ -68,9 +71,24 @@ class Evaluations:
     def scalars(self) -> dict[str, float]:
         return {name: value for name, value in self.metrics.items() if isinstance(value, float)}
 
-    @property
-    def belongs_in_best_file(self) -> bool:
+    def line(self) -> str:
+        """The metrics with their count, and each accuracy's interval."""
+        parts = [f"{name} {value:.4g}{self._interval_text(name)}" for name, value in self.scalars.items()]
+        return "  ".join(
+            parts + [f"{name} {self.metrics[name]:,}" for name in ("n", "probe_n") if name in self.metrics]
+        )
+
+    def _interval(self, name: str) -> tuple[float, float] | None:
+        count = self.metrics.get("probe_n" if "probe" in name else "n")
+        return wilson_interval(self.metrics[name], count) if count and _ACCURACY.fullmatch(name) else None
+
+    def _interval_text(self, name: str) -> str:
+        return " (95%: {:.1f} to {:.1f})".format(*found) if (found := self._interval(name)) else ""
+
+    def belongs_in_best_file(self, is_ending: bool) -> bool:
         """An unscheduled evaluation is the best only until the first scheduled one."""
+        if not self.best.may_choose:
+            return is_ending
         return self.has_unsaved_best or (self.best.value is None and self.best.metric in self.metrics)
 
     def score(self, state: TrainingState) -> None:
@@ -79,11 +97,13 @@ class Evaluations:
 
     def count(self, step: int, epoch: int) -> None:
         self.evaluated_at = step
-        self.has_unsaved_best |= self.best.improves(self.metrics, epoch)
+        self.has_unsaved_best |= self.best.improves(self.metrics, epoch) and self.best.may_choose
 
     def restore(self, progress: Progress) -> None:
         self.metrics, self.evaluated_at = progress.metrics, progress.evaluated_at
         self.best.load_state_dict(progress.best)
 
     def results(self) -> Metrics:
-        return {"best": self.best.state_dict() if self.best.value is not None else None, **self.metrics}
+        intervals = {f"{name}_interval": list(found) for name in self.scalars if (found := self._interval(name))}
+        best = self.best.state_dict() if self.best.value is not None else None
+        return {"best": best, **self.metrics, **intervals}

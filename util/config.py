@@ -11,7 +11,9 @@ from typing import Any, NoReturn, TypeVar, cast
 import yaml
 from upath import UPath
 
-from util.config_files import SHIPPED, find_config, read_with_bases
+from models.formats.files import locate, read_file
+from models.migration import ADDED_OPTIONS, migrate_run
+from util.config_files import SHIPPED, find_config, read_mapping, read_with_bases
 from util.errors import UsageError, did_you_mean
 from util.given_data import is_given
 from util.options import CommandOptions, Spec, plain_values, read_option, specs, spellings
@@ -25,7 +27,7 @@ _PRINT_CONFIG = "--print_config"  # its key among the flags, which is no keyword
 # Two ways to say one thing: giving the key clears what an earlier layer said with the other.
 CLEARS = {"blr": "lr", "batch_size": "effective_batch_size", "effective_batch_size": "batch_size"}
 CLEARS |= {"data_path": "val_data"}  # and other data has other held-out images
-# What a bare `--resume` never takes from the run: its limits, its job, its folders, its code and its devices.
+# What `--resume` never takes from the run: its limits, its job, its folders, its code and its devices.
 _FOR_ONE_START = {
     *(
         "max_steps",
@@ -89,6 +91,8 @@ def build_options(options_class: type[Options], given: dict[str, Any], family: s
 
     layers, saved_runtime_options = _config_layers(options_class, config, family, flags) if family else ([], {})
     values: dict[str, Any] = {"python_call": python_call} if issubclass(options_class, CommandOptions) else {}
+    if config and family and issubclass(options_class, CommandOptions):
+        values["config_files"] = tuple(str(file) for file, _ in read_with_bases(find_config(config, family=family)))
     for layer in (*layers, flags):
         cleared = {CLEARS[name] for name in layer.keys() & CLEARS if layer[name] is not None}
         values |= dict.fromkeys(cleared & declared.keys()) | layer
@@ -123,24 +127,40 @@ def _plugins_of(config: str, family: str | None) -> list[str]:
 def _config_layers(
     options_class: type, config: str, family: str, flags: dict[str, Any]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """The files' values and, for a bare `--resume`, that run's runtime options, to be kept where the devices allow."""
-    if config:
-        return read_config(options_class, find_config(config, family=family)), {}
-    resume, data, names_data = flags.get("resume"), flags.get("data_path"), "dataset" in flags or "data_path" in flags
-    if names_data and not is_given(data):  # a run cannot keep its Dataset, so resuming names that again
-        return [], {}
-    source = flags.get("output_dir") if resume in AUTOMATIC else resume
-    if source and (saved := file_beside(source, "config.yaml")):
+    """The resumed run's values and the files' and, beside them, its runtime options, to be kept where devices allow."""
+    files = read_config(options_class, find_config(config, family=family)) if config else []
+    given = {name: value for layer in (*files, flags) for name, value in layer.items()}
+    resume, data, names_data = given.get("resume"), flags.get("data_path"), "dataset" in flags or "data_path" in flags
+    source = given.get("output_dir") if resume in AUTOMATIC else resume
+    values = _saved_values(options_class, source, is_bare=not (config or names_data))
+    is_own_data = not names_data or (is_given(data) and values.get("data_path") == str(data))
+    if values and (not given.get("eval") or (is_own_data and not config)):  # other data is scored on its own terms
+        if values.get("val_data") and values.get("data_path") == str(given.get("data_path")):
+            flags.setdefault("val_data", given.get("val_data", values["val_data"]))  # which naming the data would clear
         declared = specs(options_class)
-        values = {name: value for layer in read_config(options_class, saved) for name, value in layer.items()}
-        if names_data and values.get("data_path") != str(data):
-            return [], {}
-        if values.get("val_data"):
-            flags.setdefault("val_data", values["val_data"])  # which naming the data would clear
         runtime = {name: values.pop(name) for name in list(values) if declared[name].declared.runtime}
-        return [values], {name: value for name, value in runtime.items() if name not in _FOR_ONE_START}
+        kept = runtime.keys() - _FOR_ONE_START - given.keys()
+        return [values, *files], {name: runtime[name] for name in kept}
     quickstart = SHIPPED / family / "quickstart.yaml"  # a user's own recipe has only its defaults
-    return read_config(options_class, quickstart) if quickstart.is_file() and not names_data else [], {}
+    return read_config(options_class, quickstart) if quickstart.is_file() and not (config or names_data) else files, {}
+
+
+def _saved_values(options_class: type, source: str | None, is_bare: bool) -> dict[str, Any]:
+    """From the run's config.yaml or, for a checkpoint that was copied alone, from that. None of another recipe's."""
+    if not source:
+        return {}
+    is_file = source.partition("?")[0].endswith(".pth")
+    if saved := file_beside(source, "config.yaml"):
+        has_begun = is_file or file_beside(source, "checkpoint-last.pth") or file_beside(source, "log.txt")
+        stored = migrate_run(read_mapping(saved), {}, saved)[0] if has_begun or is_bare else {}
+    else:
+        content = read_file(locate(source)) if is_file else {}
+        stored = content["args"] if "recipe" in content else {}
+    known = spellings(options_class)
+    stored = {name: value for name, value in stored.items() if name in known or name not in ADDED_OPTIONS}
+    if not stored.keys() <= known.keys():
+        return {}
+    return dict(read_option(options_class, name, value, file=str(saved or source)) for name, value in stored.items())
 
 
 def read_config(options_class: type, path: Path | UPath) -> list[dict[str, Any]]:

@@ -87,12 +87,15 @@ class _Masks(TypedDict, total=False):
     blank: Literal["missing", "negative"] | None
     lenient_data: bool
     group_column: Text | None
+    ignore_groups: bool
 
 
 class _ValShare(TypedDict, total=False):
     val_share: float
     hold_out: bool
     split_seed: int
+    split_from: Text | Sequence[Text] | None
+    score_training_images: bool
     cache: bool
     cache_side: int
     cache_dir: Text | None
@@ -428,15 +431,15 @@ class CheckData(_Plugin, _Images, _IgnoreExif, _Dataset, _Masks, _Overwrite, _Ta
     strict: bool
 
 
-class Sweep(_OutputDir, total=False):
+class Sweep(_OutputDir, _Overwrite, total=False):
     pass
 
 
-class Compare(_Output, total=False):
+class Compare(_Overwrite, _Output, total=False):
     pass
 
 
-class Baselines(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _OutputDir, total=False):
+class Baselines(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _OutputDir, _Overwrite, total=False):
     train_images: int | Sequence[int] | None
     checkpoint: Text | Sequence[Text] | None
     seeds: int | Sequence[int] | None

@@ -1,16 +1,17 @@
 """Which columns of a listing hold the labels, the splits and the groups."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from data_pipeline import arrow
 from data_pipeline.decoding.images import SUFFIXES
 from data_pipeline.labels.values import MISSING, class_name, flag_of, is_number
 from data_pipeline.manifest import Column, LabelInfo, Listing, Manifest
-from data_pipeline.names import LABEL_WORDS, some, split_named, words
+from data_pipeline.names import LABEL_WORDS, group_key, some, split_named, words
 from data_pipeline.options import SourceOptions
 from data_pipeline.purpose import Account, DoubtfulLabels, Purpose, as_flags
 from util.errors import UsageError, did_you_mean
@@ -71,14 +72,50 @@ def splits_in(column: Column, place: Callable[[int], str]) -> pa.Array:
     return splits
 
 
-def with_groups(listing: Listing, name: str | None, is_needed: bool) -> Listing:
+def group_name(keys: Iterable[str], options: SourceOptions) -> str | None:
+    """The key that --group_column names, or else one that is like a patient's and is not asked for as the label."""
+    if options.group_column or options.ignore_groups:
+        return options.group_column
+    labels = {name.strip().casefold() for name in (options.label_column or options.label_key or "").split(",")}
+    return group_key(key for key in keys if key.casefold() not in labels)
+
+
+def group_columns(columns: Sequence[Column], options: SourceOptions) -> list[Column]:
+    """One or none."""
+    others = [column for column in columns if column not in matching(options.label_column, columns)]
+    return matching(group_name((column.heading for column in others), options), columns)[:1]
+
+
+def with_groups(
+    listing: Listing, options: SourceOptions, purpose: Purpose, is_needed: bool, account: Account
+) -> Listing:
     """Images that are only scored need none."""
-    if not (found := matching(name or GROUP_HEADING, listing.columns)):
-        if name and is_needed:
-            column_named(name, "--group_column", listing.columns, listing.where)
+    if not (found := group_columns(listing.columns, options)):
+        if options.group_column and is_needed:
+            column_named(options.group_column, "--group_column", listing.columns, listing.where)
         return listing
-    manifest = listing.manifest.with_columns(group=found[0].load())
-    return replace(listing, manifest=manifest, columns=[column for column in listing.columns if column is not found[0]])
+    others, groups = [column for column in listing.columns if column is not found[0]], found[0].load()
+    if not options.group_column:
+        has_no_labels = listing.labels is None and all(map(_is_row_id, others)) and found[0].heading != GROUP_HEADING
+        if has_no_labels and (purpose.labels in ("classes", "sets", "values") or _said(found[0]) == "group"):
+            return listing  # so those are its labels
+        groups = arrow.mapped(groups, lambda text: None if (text or "") in MISSING else text)
+        account.flags["group_column"] = found[0].heading
+    elif is_needed and (is_missing := arrow.to_numpy(pc.is_in(groups.fill_null(""), arrow.texts(MISSING)))).any():
+        where = listing.manifest.place(int(is_missing.argmax()))
+        raise UsageError(f"{where}: the group is missing. Fill it in, or leave out --group_column")
+    return replace(listing, manifest=listing.manifest.with_columns(group=groups), columns=others)
+
+
+def require_learnt_columns(labels: LabelInfo, purpose: Purpose, asked: str | None) -> None:
+    """Another column may have the same classes, such as 0 and 1. One that is just headed as the label may be any."""
+    found, learnt = ({name.casefold() for name in names if name} for names in (labels.headings, purpose.learnt_columns))
+    is_plain = any(" ".join(words(name)) in _LABEL_HEADINGS for name in found | learnt)
+    if found and learnt and found.isdisjoint(learnt) and not (asked or is_plain):
+        raise UsageError(
+            f"{purpose.card_source} learnt {some(purpose.learnt_columns)}, and the labels here are {labels.source}. "
+            f"If those mean the same, give {as_flags(label_column=','.join(labels.headings))}"
+        )
 
 
 def with_labels(
@@ -151,11 +188,19 @@ def _counterparts(
 def _label_columns(listing: Listing, options: SourceOptions, purpose: Purpose, account: Account) -> list[Column]:
     if listing.labels is not None:
         return list(listing.labels)
+    learnt = [column for name in purpose.learnt_columns for column in matching(name, listing.columns)[:1]]
     if text := options.label_column:  # one heading, which may have a comma, or else several
         account.used_options.add("label_column")
         names = [text] if matching(text, listing.columns) else filter(None, map(str.strip, text.split(",")))
         named = [column_named(name, "--label_column", listing.columns, listing.where) for name in names]
+        if learnt and set(learnt).isdisjoint(named):
+            raise UsageError(
+                f"{purpose.card_source} learnt {some(learnt)}, not {some(named)}: leave out --label_column, "
+                "or start a new run from its weights with --finetune"
+            )
         return list({column.number: column for column in named}.values())
+    if learnt and len(learnt) == len(purpose.learnt_columns):
+        return learnt
     headed = headed_as_labels(listing.columns)
     rest = [column for column in listing.columns if (any(column.sample) or column in headed) and not _is_row_id(column)]
     if purpose.labels in ("sets", "values"):

@@ -16,6 +16,8 @@ from data_pipeline.options import SourceOptions
 from data_pipeline.purpose import Account, Purpose
 from util.errors import UsageError
 
+_ALONE = "No group: "  # which no case-folded name begins with
+
 
 def without_repeats(manifest: Manifest, purpose: Purpose, account: Account) -> Manifest:
     """A made split could put two rows of one image on either side. Where a task takes a list, labels are gathered."""
@@ -144,11 +146,8 @@ def groups_of(manifest: Manifest, entries: np.ndarray) -> np.ndarray | None:
     if not any(values):
         return None
     groups = np.array([None if (text or "") in MISSING else _one_spelling(text) for text in values], object)[places]
-    for row in np.flatnonzero(groups == None).tolist():  # noqa: E711 (of each element)
-        if values[places[row]] is not None or manifest.table["split"][entries[row]].as_py() != UNLISTED:
-            where = manifest.place(int(entries[row]))
-            raise UsageError(f"{where}: the group is missing. Fill it in, or leave out --group_column")
-        groups[row] = UNLISTED
+    alone = np.flatnonzero(groups == None)  # noqa: E711 (of each element)
+    groups[alone] = [f"{_ALONE}{entry}" for entry in entries[alone].tolist()]
     return groups
 
 
@@ -158,11 +157,11 @@ def _one_spelling(value: str) -> str:
 
 
 def divided_groups(train: np.ndarray | None, val: np.ndarray | None) -> str:
-    """A warning, if there are groups on both sides."""
+    """Says which groups are on both sides, if any are."""
     if train is None or val is None or not (divided := set(train) & set(val)):
         return ""
     images, names = sum(group in divided for group in val), some(f'"{name}"' for name in sorted(divided))
     return (
-        f"{len(divided):,} group(s) of --group_column are in both splits, such as {names}. That flatters the metrics "
-        f"of {images:,} of the {len(val):,} held-out images. In a new run, --hold_out makes a split that divides none"
+        f"{len(divided):,} group(s), such as {names}, are in both splits, which flatters the score of "
+        f"{images:,} of the {len(val):,} held-out images"
     )

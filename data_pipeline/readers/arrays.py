@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline import arrow
+from data_pipeline.labels.columns import group_name
 from data_pipeline.labels.values import distinct_names
 from data_pipeline.manifest import Column, Listing, Manifest
 from data_pipeline.names import LABEL_WORDS, SPLIT_WORDS, some, split_mentioned, words
@@ -36,9 +37,10 @@ def list_arrays(
                 " Stack them into one, or name one for train and one for val."
             )
         others = [array for array in alike if array is not images]
-        groups = [array for array in others if _is_called(array, options.group_column)]
+        group = group_name((" ".join(_own_words(array)) for array in others), options)
+        groups = [array for array in others if _is_called(array, group)]
         found_labels = _label_arrays([array for array in others if array not in groups], images, options, account)
-        columns = [Column(options.group_column or "", partial(_column, array, len(manifest), 0, 1)) for array in groups]
+        columns = [Column(group or "", partial(_column, array, len(manifest), 0, 1)) for array in groups]
         labels = _labels(found_labels, len(manifest), names)
         listings.append(Listing(manifest, str(images), columns, labels, f"the array {some(found_labels)}"))
     return listings
@@ -68,9 +70,13 @@ def _is_class_names(array: StoredArray) -> bool:
     return _words(array) in (["class", "names"], ["label", "names"], ["classes"])
 
 
+def _own_words(array: StoredArray) -> list[str]:
+    """Without its split's name."""
+    return [word for word in _words(array) if word not in SPLIT_WORDS]
+
+
 def _is_called(array: StoredArray, name: str | None) -> bool:
-    """With or without its split's name."""
-    return name is not None and [word for word in _words(array) if word not in SPLIT_WORDS] == words(name)
+    return name is not None and _own_words(array) == words(name)
 
 
 def _axes(array: StoredArray, account: Account) -> tuple[int, ...]:

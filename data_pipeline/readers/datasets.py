@@ -13,6 +13,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from data_pipeline import arrow
+from data_pipeline.labels.columns import group_name
 from data_pipeline.labels.values import as_text, distinct_names, with_names
 from data_pipeline.loading.workers import in_order, useful_workers
 from data_pipeline.manifest import Column, LabelInfo, Listing, Manifest
@@ -90,7 +91,7 @@ def _list_dataset(data: GivenData, options: SourceOptions, purpose: Purpose, acc
     labels = [column for key in keys for column in _label_columns(store, key, partial(values, key))]
     groups = [
         Column(key, lambda key=key: arrow.texts(map(as_text, values(key))))  # type: ignore[misc]
-        for key in [options.group_column]
+        for key in [group_name(map(str, first if isinstance(first, Mapping) else ()), options)]
         if key and isinstance(first, Mapping) and key in first
     ]
     source = ", ".join(f'"{key}"' if isinstance(key, str) else "second part" for key in keys)

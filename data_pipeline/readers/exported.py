@@ -43,7 +43,7 @@ def write_manifest(file: Path, manifest: Manifest, entries: np.ndarray, training
         columns[heading or unnamed] = list(map(_number_or_text, cells.to_pylist()))
     if rows.has("mask").any():
         columns["mask"] = from_home(arrow.path_list(rows.column("mask")))
-    columns["split"] = ["train"] * training + ["val"] * (len(rows) - training)
+    columns["split"] = ["train"] * training + rows.column("split")[training:].to_pylist()
     if rows.has("group").any():
         columns[GROUP_HEADING] = rows.column("group").to_pylist()
     write_csv(file, [list(columns), *zip(*columns.values(), strict=True)])

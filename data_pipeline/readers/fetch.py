@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from data_pipeline.readers.named import LAYOUTS, identify_idx, idx_file, locate, read_idx
 from util.errors import UsageError
@@ -32,6 +33,8 @@ def download(name: str, root: str | Path, mirror: str | None = None) -> None:
         return
     if mirror and not mirror.lower().startswith(("http://", "https://", "file://")):
         raise UsageError(f'--mirror is "{mirror}", but must begin with http://, https:// or file://')
+    if mirror and urlsplit(mirror).username:
+        raise UsageError(f"--mirror takes no login. Download the files of {name} yourself, and put them into {root}")
     from torchvision import datasets  # slow to import, and needed only here
 
     try:
@@ -104,7 +107,8 @@ def _fetch(folders: list[str], target: Path, check: Callable[[Path], object], wa
 
     failures = []
     for folder in folders:
-        url = f"{folder.rstrip('/')}/{target.name}"
+        parts = urlsplit(folder)
+        url = parts._replace(path=f"{parts.path.rstrip('/')}/{target.name}").geturl()
         try:
             target.unlink(missing_ok=True)
             download_url(url, target.parent, target.name)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline import arrow
-from data_pipeline.labels.columns import headed_as_labels, matching
+from data_pipeline.labels.columns import group_columns, headed_as_labels
 from data_pipeline.labels.values import class_name, is_number
 from data_pipeline.manifest import UNLISTED, Column, Listing
 from data_pipeline.names import HELD_OUT, is_placeholder, some
@@ -33,6 +33,8 @@ from data_pipeline.readers.table_search import (
 )
 from data_pipeline.readers.tables import Listed, list_tables, mask_column
 from util.errors import UsageError
+
+_SEVERAL = ("sets", "values")  # kinds of label that folders seldom give
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,14 @@ class FolderTables:
         if listed and self._is_labelled and not self._names_columns:
             if options.images and (options.masks or not self._has_masks):
                 return []
-            if purpose.labels not in ("sets", "values"):
-                tables = self._found() if purpose.needs_labels else []
-                held_out = list(filter(self._held_out_labels, tables))
-                if purpose.needs_labels and not (held_out or purpose.is_resumed):
+            if purpose.labels not in _SEVERAL:
+                tables = self._found()
+                if purpose.needs_labels and (held_out := list(filter(self._held_out_labels, tables))):
+                    return held_out
+                if purpose.needs_labels and not purpose.is_resumed:
                     refuse_leftovers(self.inventory, self.layout, tables, listed, options)
-                return held_out
+                grouping = [table for table in tables if group_columns(table.columns, options)]
+                return one_for_each_split(grouping, self.inventory.root, needs_training=False)
         tables = self._found()
         if purpose.labels == "masks" and not self._has_masks:
             tables = [table for table in tables if mask_column(table, options)]
@@ -140,7 +144,9 @@ class FolderTables:
 
     def _with(self, tables: list[Table]) -> tuple[Layout, list[Listing]]:
         options, listed, wants_masks = self.options, self.listed, self.purpose.labels == "masks"
-        has_labels = any(len(each.columns) > len(matching(options.group_column, each.columns)) for each in tables)
+        has_labels = any(len(each.columns) > len(group_columns(each.columns, options)) for each in tables)
+        if self._is_labelled and not (self.layout.table or self._names_columns or self.purpose.labels in _SEVERAL):
+            has_labels = any(map(self._held_out_labels, tables))  # others were taken only for their groups
         labels_held_out = has_labels and len(self._classes) > 1 and all(each.split in HELD_OUT for each in tables)
         if wants_masks:
             keeps_labels = not any(mask_column(table, options) for table in tables)

@@ -10,7 +10,7 @@ import numpy as np
 
 from data_pipeline import arrow
 from data_pipeline.labels.classes import MIN_IMAGES_TO_JUDGE
-from data_pipeline.labels.columns import headed_as_labels
+from data_pipeline.labels.columns import group_columns, headed_as_labels
 from data_pipeline.manifest import Column
 from data_pipeline.names import HELD_OUT
 from data_pipeline.options import SourceOptions
@@ -40,7 +40,7 @@ def refuse_leftovers(
         )
 
     for table in tables:
-        if has_classes and not _agrees(table, listed):
+        if has_classes and not _agrees(table, listed, options):
             raise refusal(table, "other labels than the folders' names")
     if set(HELD_OUT).isdisjoint(listed.listing.manifest.splits):
         for table in tables:
@@ -58,12 +58,13 @@ def refuse_leftovers(
         )
 
 
-def _agrees(table: Table, listed: Listed) -> bool:
+def _agrees(table: Table, listed: Listed, options: SourceOptions) -> bool:
     """Whether its labels divide the images as the folders do, under whatever names."""
     assert listed.listing.labels is not None
     rows = arrow.positions(table.find(table.images)["path"].chunk(0), listed.candidates.paths)
     folders = arrow.distinct(listed.listing.labels[0].load())[1][rows[rows >= 0]]
-    columns = [column for column in headed_as_labels(table.columns) or table.columns if not _holds_ids(column)]
+    others = [column for column in table.columns if column not in group_columns(table.columns, options)]
+    columns = [column for column in headed_as_labels(others) or others if not _holds_ids(column)]
     for column in columns:
         cells = arrow.distinct(column.load())[1][rows >= 0]
         if len(set(zip(folders.tolist(), cells.tolist(), strict=True))) == len(set(folders)) == len(set(cells)):

@@ -115,7 +115,7 @@ def _listing(name: str, split: str, pixels: np.ndarray | Store, labels: Any, cla
         pixels = TensorStore(torch.from_numpy(np.require(pixels, np.uint8, ["C", "W"])), f"{name}/{split}")
     if not 0 <= min(labels) <= max(labels) < len(classes):
         raise ValueError("a label is out of range")
-    manifest = Manifest.of(pixels, arrow.numerals(0, len(labels)), split="train" if split == "train" else "val")
+    manifest = Manifest.of(pixels, arrow.numerals(0, len(labels)), split="train" if split == "train" else "test")
     column = Column("", partial(arrow.texts(classes).take, np.array(labels)), classes=classes, keeps_empty_classes=True)
     return Listing(manifest, name, labels=[column], label_source="the sample" if name == "sample" else name)
 

@@ -14,13 +14,13 @@ import pyarrow as pa
 from filelock import FileLock
 
 from data_pipeline import arrow
+from data_pipeline.index_cache import Arrays, entry_for, remembered, version_of
 from data_pipeline.labels.columns import column_named, split_column, splits_in
 from data_pipeline.labels.values import as_text, distinct_names, with_names
 from data_pipeline.manifest import Column, Listing
 from data_pipeline.names import some
 from data_pipeline.options import SourceOptions
 from data_pipeline.purpose import Account
-from data_pipeline.readers.index_cache import Arrays, entry_for, remembered, version_of
 from data_pipeline.readers.packed import manifests_of
 from data_pipeline.readers.parquet_files import (
     column_values,

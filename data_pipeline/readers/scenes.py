@@ -18,10 +18,10 @@ def list_scenes() -> list[Listing]:
     listings = []
     with np.load(SAMPLE) as sample:
         info = LabelInfo(source="the sample", classes=("floor", *sample["class_names"].tolist()))
-        for seed, (name, split) in enumerate([("train", "train"), ("test", "val")]):
+        for seed, name in enumerate(["train", "test"]):
             scenes, masks = _scenes(sample[f"{name}_images"][:, 0], sample[f"{name}_labels"], seed)
             names = arrow.numerals(0, len(scenes))
-            manifest = Manifest.of(TensorStore(scenes, f"scenes/{name}", masks), names, split=split)
+            manifest = Manifest.of(TensorStore(scenes, f"scenes/{name}", masks), names, split=name)
             listings.append(Listing(manifest.with_columns(mask=names).with_labels([], info), "built-in scenes"))
     return listings
 

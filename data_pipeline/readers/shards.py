@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from data_pipeline import arrow
 from data_pipeline.decoding.images import SUFFIXES
+from data_pipeline.index_cache import Arrays, entry_for, remembered
+from data_pipeline.labels.columns import group_name
 from data_pipeline.manifest import Column, Listing
 from data_pipeline.names import LABEL_WORDS, is_litter, some
 from data_pipeline.options import SourceOptions
 from data_pipeline.purpose import Account
-from data_pipeline.readers.index_cache import Arrays, entry_for, remembered
 from data_pipeline.readers.packed import manifests_of
 from data_pipeline.readers.sheets import parse_json
 from util.errors import UsageError
@@ -55,6 +56,7 @@ def list_shards(files: list[Path], root: Path, options: SourceOptions, account: 
     choice = f"--label_key can be {known}" if known else "its samples hold only an image"
     if known and not (asked or index(files[0], None)["labels"].any()):
         account.note(f"{files[0]} is read as unlabelled: {choice}")
+    group = group_name(_unpacked(index(files[0], keys[0])["keys"]), options)
     indexes = [index(file, keys[0]) for file in files]
     shards = [
         _Shard(file, each["places"], arrow.unpacked(each["names"].tobytes()))
@@ -66,7 +68,7 @@ def list_shards(files: list[Path], root: Path, options: SourceOptions, account: 
         Listing(
             manifest,
             str(file),
-            [Column(key, partial(values, file, key)) for key in [options.group_column] if key],
+            [Column(key, partial(values, file, key)) for key in [group] if key],
             [Column(key or "", partial(values, file, key)) for key in keys],
             source,
         )

@@ -44,8 +44,6 @@ def assign(
         if is_labelled[is_training].any() and not is_labelled[is_held].any():
             account.note(f"the {used.pop()} split of {where} is not used: unlike the training images, it has no labels")
             is_held[:] = False
-        elif used[1] == "test" and not purpose.keeps_made_split:
-            account.note(f"{where}: the test split is used as the held-out split")
     if not purpose.needs_labels or is_labelled[manifest.in_split(UNLISTED)].any():
         is_training |= manifest.in_split(UNLISTED)
         used.append(UNLISTED)

@@ -4,26 +4,31 @@ import numpy as np
 
 from util.errors import UsageError
 
+_OTHER_GROUPS = "Name other groups with --group_column, or give --ignore_groups in its place"
 
-def held_out_indices(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """`share` of each class, to within one image.
+
+def held_out_indices(labels: np.ndarray, share: float) -> np.ndarray:
+    """The first `share` of each class, to within one image, of labels that are in a random order.
 
     Every class keeps a training image, and at least one image is held out if there are two. Only where each class
     has a single image can these not both hold; one of them is then held out.
     """
-    order, rank, size = _shuffle_within_classes(labels, seed)
+    rank, size = _ranks_within_classes(labels)
     spare = rank < size - 1
     count = min(max(round(share * len(labels)), 1), max(int(spare.sum()), 1), max(len(labels) - 1, 0))
     # First each class's whole images, then its last fraction of one, the largest fractions first.
     surplus = np.where(spare, rank - share * size, np.inf)
-    return np.sort(order[np.argsort(surplus, kind="stable")[:count]])
+    return np.sort(np.argsort(surplus, kind="stable")[:count])
 
 
-def held_out_groups(groups: np.ndarray, labels: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """The indices of whole groups that come near `share` of each class. Every class keeps a training image."""
-    names, numbers = np.unique(groups.astype(str), return_inverse=True)
+def held_out_groups(groups: np.ndarray, labels: np.ndarray, share: float) -> np.ndarray:
+    """The indices of whole groups that come near `share` of each class. Every class keeps a training image.
+
+    The groups are tried in the order of their numbers, which is a random one.
+    """
+    names, numbers = np.unique(groups, return_inverse=True)
     if len(names) < 2:
-        raise UsageError(f'every image is of the group "{names[0]}", so none can be held out: change --group_column')
+        raise UsageError(f"all the images are of one group, so none can be held out. {_OTHER_GROUPS}")
     members = np.split(np.argsort(numbers, kind="stable"), np.bincount(numbers).cumsum()[:-1])
     makeup = [np.unique(labels[images], return_counts=True) for images in members]
     sizes = np.bincount(labels)
@@ -41,8 +46,7 @@ def held_out_groups(groups: np.ndarray, labels: np.ndarray, share: float, seed: 
         is_taken[group] = True
         held[makeup[group][0]] += makeup[group][1]
 
-    order = np.random.default_rng(seed).permutation(len(names)).tolist()
-    for group in order:
+    for group in range(len(names)):
         if harm(group) < 0:
             take(group)
     for label in np.flatnonzero((held == 0) & (sizes > 0)):  # a rare class is scored too, where a group can be spared
@@ -50,9 +54,7 @@ def held_out_groups(groups: np.ndarray, labels: np.ndarray, share: float, seed: 
         if not held[label] and harm(best) < np.inf and (not held.any() or share * sizes[label] >= 0.5):
             take(best)
     if not held.any():
-        raise UsageError(
-            "no group can be held out, since each has all the images of a class. Is --group_column the labels' column?"
-        )
+        raise UsageError(f"no group can be held out, since each has all the images of a class. {_OTHER_GROUPS}")
     return np.flatnonzero(is_taken[numbers])
 
 
@@ -65,7 +67,8 @@ def balanced_indices(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     """`count` sorted indices, as many of each class as of any other until a class runs out."""
     if not 0 <= count <= len(labels):
         raise UsageError(f"cannot take {count:,} images from a set of {len(labels):,}")
-    order, rank, _ = _shuffle_within_classes(labels, seed)
+    order = np.random.default_rng(seed).permutation(len(labels))
+    rank, _ = _ranks_within_classes(labels[order])
     return np.sort(order[np.argsort(rank, kind="stable")[:count]])
 
 
@@ -77,10 +80,9 @@ def drawn_by_share(shares: np.ndarray, seed: int) -> np.ndarray:
     return order[np.searchsorted(ends, np.arange(len(shares)) + generator.random()).clip(max=len(shares) - 1)]
 
 
-def _shuffle_within_classes(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A random order of the images and, in that order, each one's rank within its class and that class's size."""
-    order = np.random.default_rng(seed).permutation(len(labels))
-    _, classes, sizes = np.unique(labels[order], return_inverse=True, return_counts=True)
+def _ranks_within_classes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's rank within its class, and that class's size."""
+    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     rank = np.empty(len(labels), np.int64)
     rank[np.argsort(classes, kind="stable")] = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    return order, rank, sizes[classes]
+    return rank, sizes[classes]

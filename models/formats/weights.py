@@ -9,6 +9,16 @@ from ..record import Record
 
 
 @dataclass(frozen=True)
+class History:
+    """What a source says of how its weights came about."""
+
+    source: str
+    record: Record | None = None
+    run: dict[str, Any] | None = None  # the `recipe`, `args`, `data`, `step` and `spent` of a checkpoint of ours
+    had_labels: bool = False  # in that run
+
+
+@dataclass(frozen=True)
 class Weights:
     config: Config
     state: dict[str, Tensor]
@@ -16,5 +26,4 @@ class Weights:
     source: str
     notes: tuple[str, ...] = ()  # choices made in reading, which the user should hear of
     keeps_pooling: bool = False  # a probe does not turn to the class token
-    run: dict[str, Any] | None = None  # the `recipe`, `args` and `data` of the run of ours that saved them
-    record: Record | None = None  # None where it is not known what they were trained on
+    history: History | None = None

@@ -165,6 +165,12 @@ def test_without_a_mirror_the_published_address_is_used(tmp_path, monkeypatch, s
     assert set(server.requests) == {"/origin/cifar-10-python.tar.gz"}
 
 
+def test_a_mirrors_query_follows_the_files_name(tmp_path, monkeypatch, server):
+    server.files = {f"{file}?key=1": content for file, content in fabricate("cifar10", monkeypatch).items()}
+    download("cifar10", tmp_path, f"{server.mirror}?key=1")
+    assert len(opened(tmp_path).val) == 8
+
+
 def test_fashion_mnist_is_never_taken_for_mnist(tmp_path, monkeypatch, server):
     server.files = fabricate("fashion_mnist", monkeypatch)
     with pytest.raises(UsageError, match="files of fashion_mnist, not of mnist"):

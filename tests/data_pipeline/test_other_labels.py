@@ -11,11 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from layouts import greys, groups, make, opened, png, shard
-from support import TINY_KEYWORDS, main, train
+from support import TINY_KEYWORDS, main
 from test_datasets import opened as opened_dataset
 
-from data_pipeline.options import DataOptions
-from data_pipeline.splits.held_out import make_split
 from data_pipeline.splits.selection import held_out_groups
 from training.labels import with_targets
 from training.tasks import TASKS
@@ -137,7 +135,7 @@ def test_the_hubs_lists_of_classes_get_their_names():
         ("multilabel", "label", ["0.5", "1.5", "2.5"], "--task regression"),
         ("multilabel", "a,b", ["1,0", "0,0.5", "1,1"], 'line 3: "b" is "0.5".*--task regression'),
         ("multilabel", "a,b", ["1,0", "0,", "1,1"], 'line 3: "b" is missing'),
-        ("multilabel", "a,patient,b", ["1,7,0", "0,8,1", "1,7,1"], "--label_column a,b"),
+        ("multilabel", "a,fold,b", ["1,7,0", "0,8,1", "1,7,1"], "--label_column a,b"),
         ("regression", "label", ["cat", "dog", "cat"], "--task single"),
         ("regression", "label", ["cat|dog", "dog", "cat"], "--task multilabel"),
         ("regression", "age", ["1", "1e999", "3"], "line 3"),
@@ -185,7 +183,12 @@ def test_a_named_task_is_trusted_and_a_likelier_one_is_mentioned(task, header, r
 def test_a_made_split_of_numbers_takes_its_share_whether_or_not_a_group_has_one_value():
     listed("age,patient", [f"{number // 10}.5,p{number // 10}" for number in range(100)])
     for options in ({"label_column": "age"}, {"group_column": "patient"}):
-        assert len(make_split(opened("data", "values", **options), DataOptions(val_share=0.2), None, None)[1]) == 20
+        assert (
+            api.finetune("data", task="regression", val_share=0.2, max_steps=1, **TINY_KEYWORDS["finetune"], **options)[
+                "n"
+            ]
+            == 20
+        )
 
 
 def test_no_group_is_divided_every_class_trains_and_the_share_is_near():
@@ -193,7 +196,7 @@ def test_no_group_is_divided_every_class_trains_and_the_share_is_near():
         generator = np.random.default_rng(seed)
         groups = generator.integers(60, size=400)
         labels = generator.choice(3, 400, p=[0.8, 0.15, 0.05]) if seed % 2 else np.digitize(groups, [45, 57])
-        is_held = np.isin(np.arange(400), held_out_groups(groups, labels, 0.2, seed))
+        is_held = np.isin(np.arange(400), held_out_groups(groups, labels, 0.2))
         assert set(groups[is_held]).isdisjoint(groups[~is_held]) and abs(is_held.mean() - 0.2) < 0.05
         assert set(labels[is_held]) == set(labels[~is_held]) == {0, 1, 2}
 
@@ -213,28 +216,13 @@ def test_groups_come_from_every_layout_and_missing_ones_are_refused():
         opened(make(Path("folders"), "a/0.png", "b/0.png"), "classes", group_column="site")
 
 
-def test_a_given_split_that_divides_a_group_is_reported_and_a_made_one_is_listed(capsys):
-    rows = [f"{'ab'[number % 2]},p{number // 4},{'val' if number > 21 else 'train'}" for number in range(24)]
-    flags = "--group_column patient --input_size 8 --depth 1 --max_steps 1"
-    train("linprobe", listed("label,patient,split", rows), "given", flags)
-    assert '1 group(s) of --group_column are in both splits, such as "p5"' in capsys.readouterr().err
-    train(
-        "linprobe",
-        listed("label,patient", [row.rpartition(",")[0] for row in rows]),
-        "made",
-        f"{flags} --val_share 0.3",
-    )
-    held = [int(Path(line).stem) // 4 for line in Path("made/held_out.txt").read_text().split()]
-    assert len(held) == 8 and len(set(held)) == 2 and "both splits" not in capsys.readouterr().err
-
-
 def test_val_data_is_matched_by_heading_and_its_groups_are_compared():
     listed("age,mass,patient", ["1,10,a", "3,30,b"])
     make(Path("other"), "0.png")
     Path("other/list.csv").write_text("patient,mass,path,age\nb,40,0.png,1")
-    splits = opened("data", "values", val_data="other/list.csv", group_column="patient")
+    splits = opened("data", "values", val_data="other/list.csv", group_column="patient", ignore_groups=True)
     splits = with_targets(splits, "regression", None, may_lack=False)
-    assert splits.val.labels.tolist() == [[-1, 2]] and 'both splits, such as "b"' in "".join(splits.account.notes)
+    assert splits.val.labels.tolist() == [[-1, 2]] and 'such as "b", are in both' in "".join(splits.account.notes)
 
 
 class Items(list):

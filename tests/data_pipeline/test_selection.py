@@ -12,9 +12,9 @@ def uneven_labels(rng, smallest):
 
 def test_holding_out_leaves_every_class_in_training():
     rng = np.random.default_rng(0)
-    for seed in range(200):
+    for _ in range(200):
         labels, sizes = uneven_labels(rng, 1)
-        held = held_out_indices(labels, rng.uniform(0.001, 0.999), seed)
+        held = held_out_indices(labels, rng.uniform(0.001, 0.999))
         assert (np.diff(held) > 0).all()
         if sizes.max() > 1:
             assert len(held) > 0 and set(np.delete(labels, held)) == set(labels)
@@ -22,15 +22,10 @@ def test_holding_out_leaves_every_class_in_training():
 
 def test_each_class_gives_its_share_to_within_one_image():
     rng = np.random.default_rng(1)
-    for seed in range(200):
+    for _ in range(200):
         (labels, sizes), share = uneven_labels(rng, 4), rng.uniform(0.05, 0.5)
-        held = held_out_indices(labels, share, seed)
+        held = held_out_indices(labels, share)
         assert np.abs(np.bincount(labels[held], minlength=len(sizes)) - share * sizes).max() < 1
-
-
-def test_the_seed_alone_decides_what_is_held_out():
-    first, again, other = (held_out_indices(np.zeros(100, int), 0.1, seed).tolist() for seed in (3, 3, 4))
-    assert len(first) == 10 and first == again != other
 
 
 def test_a_balanced_choice_is_even_until_a_class_runs_out():

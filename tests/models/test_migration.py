@@ -23,9 +23,9 @@ STORED = ROOT / "tests/compatibility"
 def test_a_version_1_checkpoint_is_read_with_every_key_that_a_new_one_has(recipe, photos):
     train(recipe, photos, "run", "--max_steps 1")
     new, old = checkpoint("run"), read_file(STORED / "v1" / recipe / "checkpoint-last.pth")
-    assert new["format_version"] == yaml.safe_load(Path("run/config.yaml").read_text())["format_version"] == 2
-    assert old.keys() == new.keys() and old["format_version"] == 2
-    for entry in ("progress", "optimizer", "task"):
+    assert new["format_version"] == yaml.safe_load(Path("run/config.yaml").read_text())["format_version"] == 3
+    assert old.keys() == new.keys() - {"also_named"} and old["format_version"] == 3
+    for entry in ("progress", "optimizer", "task", "data"):
         assert old[entry].keys() == new[entry].keys()
 
 
@@ -41,7 +41,7 @@ def test_a_resumed_run_keeps_such_a_value_through_later_saves_and_a_new_run_does
     flags = f"--config {STORED}/v1/pretrain/config.yaml --data_path {photos}"
     shutil.copytree(STORED / "v1/pretrain", "run")
     for steps in (4, 5):
-        main("pretrain", f"{flags} --output_dir run --resume auto --max_steps {steps}")
+        main("pretrain", f"{flags} --output_dir run --resume {'auto' if steps > 4 else 'run'} --max_steps {steps}")
         assert checkpoint("run")["args"]["lenient_data"] is True
     assert parse_options(PretrainOptions, flags.split(), "mae").lenient_data is False
 
@@ -66,9 +66,9 @@ def test_a_groups_own_state_is_still_known_as_state():
 @pytest.mark.parametrize("read", ["load", "config", "compare"])
 def test_a_newer_format_is_refused_with_the_way_out(read):
     Path("run").mkdir()
-    torch.save(checkpoint(STORED / "v1/pretrain") | {"format_version": 3}, "run/checkpoint-last.pth")
-    Path("run/config.yaml").write_text("format_version: 3\nan_option_to_come: 1")
-    with pytest.raises(ValueError, match=r"run.* has format version 3, .*upgrade vision-recipes"):
+    torch.save(checkpoint(STORED / "v1/pretrain") | {"format_version": 99}, "run/checkpoint-last.pth")
+    Path("run/config.yaml").write_text("format_version: 99\nan_option_to_come: 1")
+    with pytest.raises(ValueError, match=r"run.* has format version 99, .*upgrade vision-recipes"):
         if read == "load":
             models.load("run")
         else:

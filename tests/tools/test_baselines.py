@@ -10,6 +10,7 @@ import torch
 from layouts import opened
 from scipy import stats
 from support import REGRESSION, TEACHER, checkpoint, main, train
+from tools.baselines.lineage import lineage_of, seen_by
 from torchvision.datasets import ImageFolder
 from upath import UPath
 
@@ -18,7 +19,6 @@ from data_pipeline.options import DataOptions
 from evaluation.metric import Metric
 from models import ModelError
 from tools.baselines import experiment as experiments
-from tools.baselines.lineage import lineage_of, seen_by
 from tools.baselines.methods import Method, Speed, fastnet_schedule
 from tools.baselines.significance import Scores, conclude, lead, sentence
 from tools.runs import RunRecord

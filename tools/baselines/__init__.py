@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,16 +10,20 @@ from typing import Any
 from data_pipeline.image_set import Splits
 from data_pipeline.loading.in_memory import SMALL_SIDE, in_memory
 from data_pipeline.loading.ready import at_most, native_size
-from data_pipeline.opening import open_splits
 from data_pipeline.options import DataOptions
 from data_pipeline.purpose import Purpose
-from data_pipeline.splits.held_out import fingerprint, make_split, needs_split
+from data_pipeline.splits.held_out import fingerprint
+from data_pipeline.splits.overlap import count_seen
 from evaluation.metric import Metric
 from models.formats.remote import as_path
+from models.record import Record
+from models.secrets import without_secrets
 from tools.baselines.experiment import Experiment, duration
-from tools.baselines.lineage import Lineage, lineage_of, seen_by
 from tools.baselines.methods import Method, fastnet_schedule, folder_name
 from tools.baselines.report import report
+from training.data import open_identified, split_for_training
+from training.history import read_histories, record_of
+from training.identity import digest_of_weights
 from training.labels import require_classes
 from training.tasks import TASKS
 from util.config import parse_options
@@ -27,16 +32,17 @@ from util.errors import Interrupted, UsageError, did_you_mean
 from util.given_data import is_given
 from util.launch import DeviceOptions
 from util.options import option, specs
+from util.outputs import OutputFiles, OutputOptions
 
 _PUBLIC = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
 _PUBLIC_SIDE = 112  # for small images, on which 224 pixels take four times as long
 # A config may not choose the images, so these reach every run even at their defaults.
 _CHOOSE_IMAGES = {"dataset", "data_path", "val_data", "val_share", "hold_out", "split_seed", "task"}
-_CHOOSE_IMAGES |= {"path_column", "label_column", "label_key", "group_column"}
+_CHOOSE_IMAGES |= {"path_column", "label_column", "label_key", "group_column", "ignore_groups"}
 
 
 @dataclass(frozen=True)
-class BaselinesOptions(DataOptions, DeviceOptions):
+class BaselinesOptions(OutputOptions, DataOptions, DeviceOptions):
     """Was pretraining worth it? Compare checkpoints with training from scratch. Run it again to continue."""
 
     checkpoint: tuple[str, ...] = option((), "pretrained weights, as --finetune takes them", required=True)
@@ -65,6 +71,9 @@ class BaselinesOptions(DataOptions, DeviceOptions):
         declared, flags = specs(BaselinesOptions), list[str]()
         for name in [*specs(DataOptions), *specs(DeviceOptions), "task"]:
             value = getattr(self, name)
+            value = (
+                (*self.checkpoint, *value) if name == "split_from" else value
+            )  # so all are scored on the same images
             if name != "train_images" and (name in _CHOOSE_IMAGES or value != declared[name].default):
                 flags += [f"--{name}", *value] if isinstance(value, tuple) else [f"--{name}={value}"]
         return flags
@@ -78,16 +87,17 @@ class BaselinesOptions(DataOptions, DeviceOptions):
         return ["--config", str(find_config(name, family=family)), *self.shared_flags]
 
 
-def _open(options: BaselinesOptions) -> tuple[Splits, list[str] | None]:
-    """The splits that every run will find, and the list of a made one."""
-    kind = TASKS[options.task].label_kind
-    splits = open_splits(options, Purpose(kind, options.in_chans, full_precision=None)).only_labelled()
-    if kind == "classes":
+def _open(options: BaselinesOptions) -> tuple[Splits, dict[str, Record]]:
+    """The splits that every run will find, and each checkpoint's record."""
+    purpose = Purpose(TASKS[options.task].label_kind, options.in_chans, full_precision=None, is_task_named=True)
+    splits = open_identified(options, purpose)
+    if purpose.labels == "classes":
         require_classes(splits)
-    if not needs_split(splits, options):
-        return splits, None
-    made = make_split(splits, options, None, None)
-    return replace(splits, train=made.train, val=made.val), made.listed
+    sources = list(dict.fromkeys((*options.checkpoint, *options.split_from)))
+    records = {
+        each: record_of(found, splits, options) for each, found in zip(sources, read_histories(sources), strict=True)
+    }
+    return split_for_training(splits, options, Record.merged(list(records.values())), purpose), records
 
 
 def _metric(options: BaselinesOptions, splits: Splits) -> Metric:
@@ -98,13 +108,17 @@ def _metric(options: BaselinesOptions, splits: Splits) -> Metric:
     return metrics[name]
 
 
-def _pretrained(source: str, minutes: float | None, options: BaselinesOptions, splits: Splits) -> list[Method]:
+def _pretrained(
+    source: str, record: Record, minutes: float | None, options: BaselinesOptions, splits: Splits
+) -> list[Method]:
     """The checkpoint, and its architecture from scratch."""
-    lineage, start = lineage_of(source), [f"--finetune={source}"]
-    spent = lineage.spent if minutes is None else {"": 60 * minutes}
-    folder, flags = f"{folder_name(source)}-{lineage.digest[:8]}", options.config(options.finetune_config, "finetune")
+    start, spent = [f"--finetune={source}"], _spent(record) if minutes is None else {"": 60 * minutes}
+    folder, flags = (
+        f"{folder_name(source)}-{digest_of_weights(source, options.cache_path)[:8]}",
+        options.config(options.finetune_config, "finetune"),
+    )
     tuned = Method(source, "checkpoint", folder, "finetune", [*flags, *start], options.shared_keywords, spent=spent)
-    tuned = _with_leakage_notes(tuned, lineage, options, splits)
+    tuned = _with_leakage_notes(tuned, record, splits)
     pretraining, extra_seconds = sum((spent or {}).values()), 60 * options.max_minutes
     name = f"the architecture of {source} from scratch"
     if spent is None:
@@ -123,36 +137,34 @@ def _pretrained(source: str, minutes: float | None, options: BaselinesOptions, s
     return [tuned, replace(control, control_for=tuned, extra_seconds=extra_seconds)]
 
 
-def _with_leakage_notes(tuned: Method, lineage: Lineage, options: BaselinesOptions, splits: Splits) -> Method:
-    caveats, saw_val_labels, total = [], False, len(splits.held_out)
-    if not lineage.stages:
-        tuned.notes.append(f"{tuned.name} does not say what it was trained on, which may include the held-out images")
-    elif lineage.outside:
-        tuned.notes.append(f"{tuned.name} learnt from {lineage.outside}, whose time and images are not counted")
-        caveats.append(f"it learnt from {lineage.outside}")
-    for stage in lineage.stages:
-        name = stage.origin.name
-        try:
-            seen, is_complete = seen_by(stage, splits.held_out, options)
-        except UsageError as error:
-            tuned.notes.append(f"whether {name} was trained on held-out images cannot be checked: {error}")
-            seen, is_complete = 0, True
-        if not is_complete:
-            tuned.notes.append(
-                f"the images of {name} are many: renamed copies of held-out ones were sought in a sample"
-            )
+def _spent(record: Record) -> dict[str, float] | None:
+    """Seconds by hardware, over all the runs behind the weights."""
+    if not record.stages or any(stage["spent"] is None for stage in record.stages):
+        return None
+    return dict(sum((Counter(stage["spent"]) for stage in record.stages), Counter()))
+
+
+def _with_leakage_notes(tuned: Method, record: Record, splits: Splits) -> Method:
+    """Images whose labels it has learnt are not among the held-out ones."""
+    caveats, name = [], tuned.name
+    if not (len(record.labelled) or len(record.unlabelled)):
+        tuned.notes.append(f"{name} does not say what it was trained on, which may include the held-out images")
+    if outside := " and ".join(dict.fromkeys(filter(None, (stage["outside"] for stage in record.stages)))):
+        tuned.notes.append(f"{name} learnt from {outside}, whose time and images are not counted")
+        caveats.append(f"it learnt from {outside}")
+    for kind, seen in count_seen(splits, record).items():
         if seen:
-            how = f"{seen:,} of the {total:,} held-out images, {'with' if stage.had_labels else 'without'} their labels"
+            labels = "without" if "without" in kind else "with"
+            how = f"{seen:,} of the {len(splits.held_out):,} held-out images, {labels} their labels"
             tuned.notes.append(f"{name} was trained on {how}. For a clean answer, give other images as --val_data")
             caveats.append(f"it was trained on {how}")
-            saw_val_labels |= stage.had_labels
-        elif stage.had_labels:
-            tuned.notes.append(f"{name} was trained with labels, which the runs from scratch do not get")
-            caveats.append("it had learnt from further labels")
-    return replace(tuned, caveat=" and ".join(dict.fromkeys(caveats)), saw_val_labels=saw_val_labels)
+    if len(record.labelled):
+        tuned.notes.append(f"{name} was trained with labels, which the runs from scratch do not get")
+        caveats.append("it had learnt from further labels")
+    return replace(tuned, caveat=" and ".join(caveats))
 
 
-def _methods(options: BaselinesOptions, splits: Splits, counts: list[int]) -> list[Method]:
+def _methods(options: BaselinesOptions, splits: Splits, records: dict[str, Record], counts: list[int]) -> list[Method]:
     schedules = {count: fastnet_schedule(count, splits.has_classes) for count in counts if not options.fastnet_config}
     flags = [*options.config(options.fastnet_config or "cifar/quickstart", "cifar"), "--model=fastnet"]
     is_small = _is_small(splits)
@@ -160,11 +172,11 @@ def _methods(options: BaselinesOptions, splits: Splits, counts: list[int]) -> li
     methods = [Method("fastnet from scratch", "scratch", "fastnet", "cifar", flags, options.shared_keywords, schedules)]
     minutes = options.pretraining_minutes or [None] * len(options.checkpoint)
     for source, given in dict(zip(options.checkpoint, minutes, strict=True)).items():
-        methods += _pretrained(source, given, options, splits)
+        methods += _pretrained(source, records[source], given, options, splits)
     for source in dict.fromkeys(options.public):
         flags = [*options.config(options.public_config, "linprobe"), f"--finetune={source}"]
         flags += [f"--input_size={_PUBLIC_SIDE}"] if source in _PUBLIC and is_small else []
-        folder = f"public-{folder_name(source)}-{_digest(source)}"
+        folder = f"public-{folder_name(source)}-{_digest(without_secrets(source))}"
         methods.append(Method(f"a probe of {source}", "public", folder, "linprobe", flags, options.shared_keywords))
     return methods
 
@@ -182,7 +194,7 @@ def run(options: BaselinesOptions) -> dict[str, Any]:
     """Returns the contents of baselines.json: the `sentence`, the `answers` by labels, the `rows` and the `notes`."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("baselines starts its runs itself: leave out torchrun or srun, and give --nproc or --xla")
-    splits, listed = _open(options)
+    splits, records = _open(options)
     counts, metric = sorted(set(options.train_images)) or [len(splits.train)], _metric(options, splits)
     if counts[-1] > len(splits.train):
         raise UsageError(f"--train_images {counts[-1]:,} is more than the {len(splits.train):,} that can be trained on")
@@ -190,16 +202,18 @@ def run(options: BaselinesOptions) -> dict[str, Any]:
         raise UsageError(f"--train_images {counts[0]} is less than one for each of {len(splits.class_names)} classes")
     data = _digest(fingerprint(splits), fingerprint(replace(splits, val=splits.train)), options.task)
     folder = as_path(options.output_dir or f"output_dir/baselines-{data}")
-    methods = _methods(options, splits, counts)
+    methods = _methods(options, splits, records, counts)
     print(f"data: {splits.description}, {len(splits.train):,} training and {len(splits.held_out):,} held-out images")
-    experiment = Experiment(folder, data, listed, counts, list(dict.fromkeys(options.seeds)))
+    outputs = OutputFiles("baselines", options.overwrite, (options.data_path, options.val_data))
+    experiment = Experiment(folder, data, counts, list(dict.fromkeys(options.seeds)), outputs)
+    held_out = len(splits.held_out)
     del splits
     try:
         experiment.add_methods(methods)
         experiment.run()
     except Interrupted as stop:
         raise Interrupted(f"stopped. The same command continues in {folder}", stop.exit_status) from None
-    return report(experiment, metric)
+    return report(experiment, metric, held_out)
 
 
 def main(argv: Sequence[object] | None = None) -> dict[str, Any]:

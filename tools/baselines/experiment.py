@@ -9,12 +9,14 @@ from typing import Any
 from upath import UPath
 
 from models import ModelError
+from models.secrets import without_secrets
 from tools.baselines.methods import MAX_EPOCHS, Method, Speed, measure, quietly
 from tools.runs import RunRecord, read_run
-from tools.sweep import pending_runs, try_run
+from tools.sweep import Identifier, pending_runs, try_run
 from util.errors import RunError, UsageError
 from util.files import to_json, write_text
-from util.storage import is_file, reading, write_to, writing
+from util.outputs import OutputFiles
+from util.storage import is_file, reading, writing
 from util.text import printable
 
 PLAN = "plan.json"
@@ -25,14 +27,19 @@ _MIN_CORRECTED_SECONDS = 20  # a shorter run's time is mostly noise
 class Experiment:
     """plan.json keeps what was measured or decided, so that a second start goes on with the same runs."""
 
-    def __init__(self, folder: UPath, data: str, listed: list[str] | None, counts: list[int], seeds: list[int]):
-        """`data` is a digest of the images, and `listed` the held-out ones of a made split."""
-        self.folder, self.counts, self.seeds, self._listed = folder, counts, seeds, listed
+    def __init__(self, folder: UPath, data: str, counts: list[int], seeds: list[int], outputs: OutputFiles):
+        """`data` is a digest of the images."""
+        self.folder, self.counts, self.seeds = folder, counts, seeds
         self.methods: list[Method] = []
         self.notes: list[str] = []
+        self._identify = Identifier("finetune")  # the other classifiers read data as it does
         self._speeds: dict[str, Speed] = {}
+        self._outputs = outputs
+        outputs.check(folder / f"baselines.{kind}" for kind in ("csv", "png", "json"))
         with reading(file := folder / PLAN):
             self._plan: dict[str, Any] = dict(json.loads(file.read_bytes())) if is_file(file) else {}
+        if "data" not in self._plan:
+            outputs.check([file])
         if self._plan.get("data", data) != data:
             raise UsageError(f"{folder} holds runs on other images, labels or splits: choose another --output_dir")
         self._save_in_plan("data", data)
@@ -89,7 +96,7 @@ class Experiment:
     def _is_pending(self, method: Method, labels: int, seed: int) -> bool:
         folder, argv = self._run_folder(method, labels, seed), self._argv(method, labels, seed)
         with quietly():
-            pending, _ = pending_runs(method.recipe, {folder: argv})
+            pending, _ = pending_runs(method.recipe, {folder: argv}, self._identify)
         return bool(pending)
 
     def _run_folder(self, method: Method, labels: int, seed: int) -> UPath:
@@ -103,10 +110,10 @@ class Experiment:
     # Time
 
     def _speed(self, method: Method) -> Speed:
-        key = f"speed of {method.folder} with {' '.join(method.flags)}"
+        key = f"speed of {method.folder} with {without_secrets(' '.join(method.flags))}"
         if key not in self._plan:
             tuning = self._speeds[method.control_for.folder] if method.control_for else None
-            self._save_in_plan(key, asdict(measure(method, self.counts[-1], self._listed, tuning)))
+            self._save_in_plan(key, asdict(measure(method, self.counts[-1], tuning)))
         return Speed(**self._plan[key])
 
     def _estimate(self, method: Method, labels: int) -> float:
@@ -145,7 +152,7 @@ class Experiment:
 
     def write(self, name: str, writer: Callable[[Path], None]) -> None:
         with writing(self.folder):
-            write_to(self.folder / name, writer)
+            self._outputs.write(self.folder / name, writer)
 
 
 def _epochs_key(control: Method, labels: int) -> str:

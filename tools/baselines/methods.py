@@ -9,10 +9,9 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
+from models.secrets import without_secrets
 from tools.baselines.significance import Role
 from tools.runs import RECIPES, recipe_options
-from training.data import list_beside
-from util.errors import UsageError
 
 _TRIAL_STEPS, _TRIAL_SECONDS = 12, 20
 MAX_EPOCHS = 1_000_000
@@ -43,8 +42,7 @@ class Method:
     control_for: "Method | None" = None  # the checkpoint whose time this run from scratch matches
     extra_seconds: float = 0.0  # what such a control gets in place of pretraining
     notes: list[str] = field(default_factory=list)
-    caveat: str = ""  # these two as in `Scores`
-    saw_val_labels: bool = False
+    caveat: str = ""  # as in `Scores`
 
     def argv(self, labels: int, seed: int, epochs: int | None = None) -> list[object]:
         """With other `epochs`, the warm-up keeps its share."""
@@ -60,7 +58,7 @@ class Method:
 
 
 def folder_name(source: str) -> str:
-    return re.sub(r"[^\w.+-]+", "_", source, flags=re.ASCII)[-40:].strip("._") or "weights"
+    return re.sub(r"[^\w.+-]+", "_", without_secrets(source), flags=re.ASCII)[-40:].strip("._") or "weights"
 
 
 def fastnet_schedule(labels: int, has_classes: bool) -> list[str]:
@@ -94,8 +92,8 @@ def _epoch_images(labels: int, at_least: int) -> int:
     return labels * math.ceil(at_least / labels)
 
 
-def measure(method: Method, labels: int, listed: list[str] | None, tuning: Speed | None) -> Speed:
-    """Trains for a few steps and scores, which also shows at once whether the run can start, and on which split.
+def measure(method: Method, labels: int, tuning: Speed | None) -> Speed:
+    """Trains for a few steps and scores, which also shows at once whether the run can start.
 
     A control that will run for long is timed for longer, with what its epochs cost beside their steps.
     `tuning` is the speed of its checkpoint's fine-tuning.
@@ -107,11 +105,6 @@ def measure(method: Method, labels: int, listed: list[str] | None, tuning: Speed
         argv = [*method.argv(labels, 0, MAX_EPOCHS), f"--max_hours={seconds / 3600}"]
     with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder, quietly():
         results = RECIPES[method.recipe].script.main([*argv, "--output_dir", folder])
-        if list_beside(folder) != listed:
-            raise UsageError(
-                "it has learnt labels of this data under another split, which fine-tuning keeps. "
-                "Give that run's --val_share and --split_seed, or other images as --val_data"
-            )
     options = method.options(labels)
     at_least = getattr(options, "min_epoch_images", 1)  # of the recipes, only fine-tuning has it
     batch = options.effective_batch_size or options.batch_size * options.accum_iter * results["devices"]

@@ -19,7 +19,7 @@ from util.storage import is_file, read_text, reading
 from util.text import printable
 
 
-def report(experiment: Experiment, metric: Metric) -> dict[str, Any]:
+def report(experiment: Experiment, metric: Metric, held_out: int) -> dict[str, Any]:
     methods, notes = sorted(experiment.methods, key=lambda each: ROLES.index(each.role)), list(experiment.notes)
     scores = {
         count: [_scores(experiment, each, count, metric, notes) for each in methods] for count in experiment.counts
@@ -50,6 +50,7 @@ def report(experiment: Experiment, metric: Metric) -> dict[str, Any]:
             "model": [printable(each.name) for each in listed],
             "seeds": [str(len(each.by_seed)) for each in listed],
             metric: [_cell(each) for each in listed],
+            "n": [f"{held_out:,}"] * len(listed),
             "time": ["-" if each.seconds is None else duration(each.seconds) for each in listed],
         }
     )
@@ -77,7 +78,7 @@ def _scores(experiment: Experiment, method: Method, labels: int, metric: Metric,
             caveat = f"{pretrained.name} was pretrained on other hardware"
     by_seed = {seed: run.metrics[metric] for seed, run in runs.items()}
     hits = {seed: _hits(run) for seed, run in runs.items()} if metric == "acc1" else {}
-    return Scores(method.name, method.role, labels, by_seed, seconds, hits, caveat, method.saw_val_labels)
+    return Scores(method.name, method.role, labels, by_seed, seconds, hits, caveat)
 
 
 def _seconds(experiment: Experiment, method: Method, labels: int) -> float | None:

@@ -26,7 +26,6 @@ class Scores:
     seconds: float | None = None  # of a run, with its pretraining
     hits: dict[int, np.ndarray] = field(default_factory=dict)  # by seed: whether each held-out image was right
     caveat: str = ""  # why a lead of this checkpoint, or over this control, proves less than it seems to
-    saw_val_labels: bool = False  # its checkpoint was trained on held-out images with their labels
 
     @property
     def mean(self) -> float:
@@ -60,16 +59,14 @@ def lead(ours: Scores, theirs: Scores, metric: Metric) -> tuple[float, float]:
 def conclude(scores: Sequence[Scores], metric: Metric) -> tuple[Answer, str]:
     """For one number of labels: the best checkpoint against every control from scratch, and a clause that says so."""
     sign = 1 if metric.higher_is_better else -1
-    ranked = sorted(
-        (each for each in scores if each.by_seed), key=lambda each: (each.saw_val_labels, -sign * each.mean)
-    )
+    ranked = sorted((each for each in scores if each.by_seed), key=lambda each: -sign * each.mean)
     checkpoints, controls, public = ([each for each in ranked if each.role == role] for role in ROLES)
     opening = f"with {scores[0].labels:,} labels"
     if not checkpoints or not controls:
         return "cannot tell", f"{opening}, no run {'from scratch' if checkpoints else 'of a checkpoint'} has a result"
     best, leads = checkpoints[0], [lead(checkpoints[0], control, metric) for control in controls]
     answer: Answer = "cannot tell"
-    if not best.saw_val_labels and all(gain > margin for gain, margin in leads):
+    if all(gain > margin for gain, margin in leads):
         answer = "yes"
     elif any(-gain > margin for gain, margin in leads):
         answer = "no"
@@ -84,12 +81,12 @@ def conclude(scores: Sequence[Scores], metric: Metric) -> tuple[Answer, str]:
     else:
         clause += f", a {'lead' if gain > 0 else 'lag'} of {abs(gain):.3g} ± {margin:.3g}"
         clause += " that chance could explain" if abs(gain) <= margin else ""
-    caveats = [best.caveat] if answer == "yes" or best.saw_val_labels else []
+    caveats = [best.caveat] if answer == "yes" else []
     if answer == "yes":  # a caveat favours the checkpoint, so it cannot weaken a no
         caveats += [each.caveat if each.by_seed else f"{each.name} failed" for each in scores if each.role == "scratch"]
     if public and sign * public[0].mean > sign * best.mean:
         caveats.append(f"{public[0].name} reaches {public[0].mean:.3g}")
-    link = "though" if answer == "yes" or best.saw_val_labels else "while"
+    link = "though" if answer == "yes" else "while"
     return answer, clause + (f", {link} {' and '.join(filter(None, caveats))}" if any(caveats) else "")
 
 

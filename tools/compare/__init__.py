@@ -19,18 +19,19 @@ from util.config import parse_options
 from util.errors import UsageError
 from util.files import write_csv, write_picture
 from util.options import option
-from util.storage import write_to, writing
+from util.outputs import OutputFiles, OutputOptions
+from util.storage import writing
 from util.text import printable
 
 # These come first, and then every other number that a run reports.
 METRICS: tuple[str, ...] = ("val_loss", "probe_acc1", "acc1", "acc1_flips", "ema_acc1", "f1", "loss", "miou")
-METRICS += ("fid", "inception_score", "dinov2_distance", "pixel_distance", "steps", "images_per_second")
+METRICS += ("fid", "inception_score", "dinov2_distance", "pixel_distance", "n", "steps", "images_per_second")
 _NOT_DRAWN = re.compile(r"epoch|partial|xla_compiles|(ema_)?(acc5|precision|recall)(_flips)?")
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class CompareOptions:
+class CompareOptions(OutputOptions):
     """Show the options in which runs differ, their results as mean and spread over seeds, and their curves."""
 
     runs: tuple[str, ...] = option((), "run folders, or folders of them", required=True, positional=True)
@@ -47,12 +48,19 @@ def _with_results(runs: list[RunRecord]) -> list[RunRecord]:
     return [run for run in runs if run.results]
 
 
-def compare(paths: Sequence[str | UPath], picture: UPath) -> list[Row]:
+def checked_outputs(picture: UPath, overwrite: bool, runs: Sequence[UPath] = ()) -> OutputFiles:
+    outputs = OutputFiles("compare", overwrite, tuple(runs))
+    outputs.check([picture, picture.parent / f"{picture.stem}.csv"])
+    return outputs
+
+
+def compare(paths: Sequence[str | UPath], picture: UPath, overwrite: bool) -> list[Row]:
     """A row for each set of options. A metric `x` has its mean there, and `x_std` its sample deviation.
 
     Runs without results have rows in the table, but not in what is returned.
     """
     runs = [read_run(folder) for folder in find_runs(paths)]
+    outputs = checked_outputs(picture, overwrite, [run.folder for run in runs])
     reported = dict.fromkeys(name for run in _with_results(runs) for name in run.metrics)
     groups = pool(runs)
     differing = _differing(groups)
@@ -74,7 +82,7 @@ def compare(paths: Sequence[str | UPath], picture: UPath) -> list[Row]:
                 f"{name}={columns[name][index]}" for name in (*differing, *marks) if rows[index][name] is not None
             )
             curves[f"{index + 1}: {label or 'all runs'}"] = histories
-    _write(rows, curves, picture)
+    _write(rows, curves, picture, outputs)
     return [row for row, group in zip(rows, groups, strict=True) if group[0].run.results]
 
 
@@ -88,7 +96,8 @@ def _differing(groups: list[list[Member]]) -> list[str]:
     for name, found in values.items():  # these list only what is not a default
         if any(name in member.settings for member in evaluations):
             found.update((None, "None") for member in evaluations if name not in member.settings)
-    return [name for name, found in values.items() if len(found) > 1 or name == "folder"]
+    differing = [name for name, found in values.items() if len(found) > 1 or name == "folder"]
+    return [name for name in differing if name != "label_digest" or "image_digest" not in differing]
 
 
 def _setting(group: list[Member], name: str) -> Any:
@@ -149,13 +158,13 @@ def _padded(cells: list[str]) -> list[str]:
     return [cell.ljust(width) for cell in cells]
 
 
-def _write(rows: list[Row], curves: dict[str, list[Any]], picture: UPath) -> None:
+def _write(rows: list[Row], curves: dict[str, list[Any]], picture: UPath, outputs: OutputFiles) -> None:
     logged = (name for runs in curves.values() for history in runs for line in history for name in line)
     names = [name for name in dict.fromkeys([*CURVES, *logged]) if not _NOT_DRAWN.fullmatch(name)]
     table = picture.parent / f"{picture.stem}.csv"
     with writing(picture):
-        write_to(table, lambda file: write_csv(file, [list(rows[0]), *(list(row.values()) for row in rows)]))
-        write_to(picture, lambda file: write_picture(file, plot_curves(curves, names)))
+        outputs.write(table, lambda file: write_csv(file, [list(rows[0]), *(list(row.values()) for row in rows)]))
+        outputs.write(picture, lambda file: write_picture(file, plot_curves(curves, names)))
     if len(curves) > MAX_LINES:
         print(f"the picture has the first {MAX_LINES} of {len(curves)} curves")
     print(printable(f"wrote {picture} and {table}"))
@@ -164,7 +173,7 @@ def _write(rows: list[Row], curves: dict[str, list[Any]], picture: UPath) -> Non
 def run(options: CompareOptions) -> list[Row]:
     if not options.output.lower().endswith(".png"):
         raise UsageError(f"--output must end in .png, and is {options.output}")
-    return compare(options.runs, as_path(options.output))
+    return compare(options.runs, as_path(options.output), options.overwrite)
 
 
 def main(argv: Sequence[object] | None = None) -> list[Row]:

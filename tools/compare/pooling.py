@@ -5,25 +5,17 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from upath import UPath
-
-from models.errors import ModelError
-from models.formats.remote import as_path, is_url
-from tools.runs import RunRecord, declared_options, read_run
+from tools.runs import RunRecord, declared_options
 from training.checkpoints import LAST
-from util.errors import UsageError
-from util.storage import is_file, reading
+from training.identity import PLACES, WEIGHT_OPTIONS
 
-_WEIGHT_OPTIONS = ("finetune", "init", "checkpoint", "teacher")
+_WEIGHT_OPTIONS = (*WEIGHT_OPTIONS, "checkpoint")
 # A `runtime` option is about logging, saving or workers, and is ignored, unless it can move a metric as these can.
 _MOVE_METRICS = {"eval", "lr_find", "on_nonfinite", "precision", "G_fp16", "D_fp16", "extractor_weights"}
 _MOVE_METRICS |= {"device", "xla", "spmd", "tensor_parallel", "nproc", "fsdp", "compile", "device_augment"}
-_MAX_ANCESTORS = 8
 
 
 @dataclass(frozen=True)
@@ -36,9 +28,8 @@ class Member:
 
 def pool(runs: Sequence[RunRecord]) -> list[list[Member]]:
     """Groups of runs that differ in nothing but the seed, and the weights which that seed pretrained."""
-    lineage = _Lineage()
     groups: dict[str, list[Member]] = defaultdict(list)
-    for member in map(lineage.member, runs):
+    for member in map(_member, runs):
         groups[_key(member)].append(member)
     return [part for group in groups.values() for part in _split_by_weights(group)]
 
@@ -51,7 +42,8 @@ def _split_by_weights(group: list[Member]) -> list[list[Member]]:
     """Where one seed began from several weights, these are not that seed's own, and each is an experiment."""
     by_weights = defaultdict(list)
     for member in group:
-        files = [_file_of(member.settings.get(name)) for name in _WEIGHT_OPTIONS]
+        known = member.run.results.get("identity")
+        files = known["weights"] if known else [_file_of(member.settings.get(name)) for name in _WEIGHT_OPTIONS]
         # A checkpoint may be written again between two evaluations.
         step = member.run.results.get("steps") if member.run.options.get("eval") else None
         by_weights[repr((files, step))].append(member)
@@ -83,44 +75,20 @@ def _settings(run: RunRecord) -> dict[str, Any]:
         settings |= {"scored_on": run.results["scored_on"], "devices": run.results.get("devices")}
         settings |= {"left_out": len(run.results.get("left_out") or ())}  # held-out images that could not be read
         settings |= {"checkpoint": run.results.get("checkpoint") if run.options.get("eval") else None}
+    if known := run.results.get("identity"):
+        settings |= {"image_digest": known["images"], "label_digest": known["labels"]}
+        settings |= {"changed": "on resuming" if "changed" in known["lineage"] else None}
     return settings
 
 
-class _Lineage:
-    """Follows weights back to the runs that made them, reading each folder once."""
-
-    def __init__(self) -> None:
-        self._read = cache(_run_in)
-
-    def member(self, run: RunRecord, depth: int = 0) -> Member:
-        settings, seed = _settings(run), str(run.options.get("seed"))
-        identity = {name: repr(value) for name, value in settings.items() if value is not None}
-        for name in [name for name in _WEIGHT_OPTIONS if name in identity]:
-            weights = str(settings[name])
-            if depth < _MAX_ANCESTORS and (found := self._parent_run(weights, run.folder)):
-                parent = self.member(found[0], depth + 1)
-                identity[name] = f"{found[1]} of {_key(parent)}"
-                seed = parent.seed if run.options.get("eval") else seed  # scoring draws nothing
-            else:  # the folder is gone, so the path must say that it is this seed's
-                identity[name] = re.sub(rf"(?i)(seed[=_-]?){re.escape(seed)}(?!\d)", r"\1*", _file_of(weights))
-        return Member(run, settings, identity, seed)
-
-    def _parent_run(self, weights: str, used_in: UPath) -> tuple[RunRecord, str] | None:
-        """The run that wrote the weights, and their file's name."""
-        if is_url(weights):
-            return None
-        with suppress(UsageError, ModelError), reading(used_in):
-            places = [as_path(weights)]
-            if not (places[0].protocol or used_in.protocol or weights.startswith(("/", "~"))):
-                # The path is relative to where the run was started, which is most likely a folder above it.
-                places = [above / weights for above in used_in.resolve().parents] + places
-            for place in places:
-                if run := self._read(place):
-                    return run, LAST
-                if place.name.endswith(".pth") and (run := self._read(place.parent)):
-                    return run, place.name
-        return None
-
-
-def _run_in(folder: UPath) -> RunRecord | None:
-    return read_run(folder) if is_file(folder / "config.yaml") else None
+def _member(run: RunRecord) -> Member:
+    settings, seed, known = _settings(run), str(run.options.get("seed")), run.results.get("identity")
+    identity = {name: repr(value) for name, value in settings.items() if value is not None}
+    weights = [name for name in _WEIGHT_OPTIONS if name in identity]
+    if not known:  # so the path must say that the weights are this seed's
+        own_seed = re.compile(rf"(?i)(seed[=_-]?){re.escape(seed)}(?!\d)")
+        return Member(run, settings, identity | {n: own_seed.sub(r"\1*", _file_of(settings[n])) for n in weights}, seed)
+    identity = {name: value for name, value in identity.items() if name not in {*PLACES, "checkpoint"}}
+    identity |= known["lineage"]
+    # Scoring draws nothing, so its seed is that of the weights.
+    return Member(run, settings, identity, seed if known["seed"] is None else str(known["seed"]))
