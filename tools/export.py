@@ -16,7 +16,7 @@ from util.config import parse_options
 from util.errors import UsageError
 from util.files import PARTIAL_PREFIX, needing_room
 from util.options import option
-from util.storage import is_file, move, names_in, publish, writing
+from util.storage import has_atomic_writes, is_file, move, names_in, publish, remove, writing
 
 EXPORTED_FILES = {
     "config.json",
@@ -61,15 +61,21 @@ def run(options: ExportOptions) -> Path | str:
                 "choose another --output, or replace it with --overwrite"
             )
         with writing(output):
-            _publish(files, output, stale)
+            _publish(files, output)
+            for name in stale:
+                remove(output / name)
         for file in files:
             outputs.remember(output / file.name, file)
     print(*notes, f"wrote {', '.join(sorted(file.name for file in files))} to {output}", sep="\n")
     return str(output) if output.protocol else Path(str(output))
 
 
-def _publish(files: list[Path], output: UPath, stale: set[str]) -> None:
-    """No file gets its name before all of them have arrived."""
+def _publish(files: list[Path], output: UPath) -> None:
+    """No file gets its name before all of them have arrived, except in a store that cannot rename."""
+    if has_atomic_writes(output):
+        for file in files:
+            publish(file, output / file.name)
+        return
     partials = [output / f"{PARTIAL_PREFIX}{file.name}" for file in files]
     try:
         for file, partial in zip(files, partials, strict=True):
@@ -77,10 +83,8 @@ def _publish(files: list[Path], output: UPath, stale: set[str]) -> None:
     except BaseException:
         for partial in partials:
             with suppress(Exception):  # the first failure is the cause
-                partial.unlink()
+                remove(partial)
         raise
-    for name in stale:
-        (output / name).unlink()
     for file, partial in zip(files, partials, strict=True):
         move(partial, output / file.name)
 

@@ -18,7 +18,7 @@ from models.secrets import without_secrets
 from util.cache import cache_folder
 from util.errors import UsageError
 from util.options import option
-from util.storage import is_file, names_in, write_to, writing
+from util.storage import is_file, names_in, require_bucket, write_to, writing
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class OutputFiles:
         if files[0].protocol and "?" in str(files[0].parent):
             raise UsageError(f"the query string of {flag} would become part of a folder's name: leave it out")
         with writing(files[0]):
+            require_bucket(files[0])
             listed = {folder: set(names_in(folder)) for folder in {file.parent for file in files}}
             # A disk may ignore case, so it is asked for each name.
             present = [f for f in files if (f.name in listed[f.parent] if f.protocol else os.path.lexists(str(f)))]

@@ -5,7 +5,6 @@ import errno
 import os
 import resource
 import shutil
-import uuid
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
@@ -68,8 +67,8 @@ TOOLS = {  # a call that writes into the folder `out`, and one of its files
 
 @pytest.mark.parametrize("in_bucket", [False, True])
 @pytest.mark.parametrize("tool", TOOLS)
-def test_a_tool_replaces_its_own_output_but_an_edited_one_only_with_overwrite(tool, in_bucket, runs, data):
-    (call, name), out = TOOLS[tool], f"memory://{uuid.uuid4().hex}/out" if in_bucket else "out"
+def test_a_tool_replaces_its_own_output_but_an_edited_one_only_with_overwrite(tool, in_bucket, runs, data, request):
+    (call, name), out = TOOLS[tool], f"{request.getfixturevalue('s3').url}/out" if in_bucket else "out"
     call(runs, out)
     written = contents(out).keys()
     call(runs, out)
@@ -137,11 +136,12 @@ def test_overwrite_leaves_no_part_of_another_kind_of_export(runs):
     assert {file.name for file in Path("out").iterdir()} == {"README.md", *(file.name for file in fresh.iterdir())}
 
 
-def test_the_refusal_comes_before_any_image_is_run(runs, data):
+@pytest.mark.parametrize(("output", "message"), [("p.csv", "--overwrite"), ("s3://mistyped/p.csv", "no bucket")])
+def test_the_refusal_comes_before_any_image_is_run(output, message, runs, data, s3):
     Path("p.csv").write_text("mine")
     hook = torch.nn.modules.module.register_module_forward_hook(lambda module, *_: pytest.fail(f"ran {module}"))
-    with hook, pytest.raises(UsageError, match="--overwrite"):
-        api.predict(runs / "finetune", "data", output="p.csv")
+    with hook, pytest.raises(UsageError, match=message):
+        api.predict(runs / "finetune", "data", output=output)
 
 
 @contextmanager
