@@ -24,7 +24,7 @@ def read_tiff(stream: IO[bytes], channels: int | None, frame: int | None) -> Ras
     with tifffile.TiffFile(stream, name="image") as tiff:
         if not tiff.pages:
             raise OSError("it is truncated, or holds no image")
-        page = tiff.pages.first
+        page: Any = tiff.pages.first
         check_size(page.imagelength, page.imagewidth, page.samplesperpixel * page.imagedepth)
         check_size(page.tilelength, page.tilewidth, page.samplesperpixel * page.tiledepth)
         is_jpeg_map = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG
@@ -96,17 +96,15 @@ def _full_pages(tiff: Any) -> list[Any]:
 def _samples(tiff: Any, channels: int | None, frame: int | None) -> np.ndarray:
     """[height, width, bands] of one frame."""
     first, pages = tiff.pages.first, _full_pages(tiff)  # before `series`, which leaves pages without their tags
-    series = tiff.series[0] if tiff.pages.is_multipage or tiff.is_imagej else None
-    if series is None or series.size == first.size:
-        axes, shape = "", ()
-    else:
-        axes, shape = series.axes, series.shape
+    series: Any = tiff.series[0] if tiff.pages.is_multipage or tiff.is_imagej else None
+    is_stack = series is not None and series.size > first.size
+    axes, shape = (series.axes, series.shape) if is_stack else ("", first.shape)
     is_bare = axes == "QYX" and frame in (None, 0)
     if is_bare and shape[2] < min(shape[:2]) and (shape[0] == shape[1] or shape[0] > 4 * shape[2]):
         check_size(*shape)  # tifffile, unless told otherwise, writes [height, width, bands] with a page for each row
         return series.asarray()
 
-    is_one_block = bool(axes) and series.is_truncated  # as ImageJ stores large stacks
+    is_one_block = is_stack and series.is_truncated  # as ImageJ stores large stacks
     count = series.size // first.size if is_one_block else len(pages) * first.imagedepth
 
     def plane(number: int) -> np.ndarray:

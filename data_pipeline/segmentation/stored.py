@@ -97,7 +97,7 @@ def read_mask(file: str, ignore_exif: bool, frame: int | None = None) -> StoredM
             raster = replace(raster, orientation=orientation)
         if raster.missing is None:
             return replace(mask_from(raster.values), orientation=raster.orientation)
-        missing = raster.missing.all(axis=2)
+        missing = np.asarray(raster.missing.all(axis=2))
         mask = mask_from(np.where(missing[..., None], 0, raster.values))
         return replace(mask, orientation=raster.orientation).without(missing)
 

@@ -127,7 +127,7 @@ class TensorStore(Store):
     def __init__(self, pixels: Tensor, source: str = "", masks: np.ndarray | None = None, depth: str = "") -> None:
         self.pixels, self.source, self.masks = pixels, source, masks  # [images, channels, height, width]
         self.channels, self.is_high_bit_depth = pixels.shape[1], pixels.is_floating_point()
-        self.depth = depth if self.is_high_bit_depth else BYTES
+        self.depth = depth if depth or self.is_high_bit_depth else BYTES
 
     def prepared(self, reading: Reading, rows: np.ndarray, note: Note) -> "TensorStore":
         if self.depth:
