@@ -44,7 +44,7 @@ def check_unreadable(errors: list[str], total: int, allowed_share: float) -> Non
     count = len(errors)
     if count > math.ceil(allowed_share * total) or count >= total:
         raise UsageError(
-            f"{count} of {total} training images cannot be read, which is more than --max_unreadable "
+            f"{count} of {total} images cannot be read, which is more than --max_unreadable "
             f"{allowed_share}. One of them: {errors[0]}. `check-data` lists them all"
         )
 
