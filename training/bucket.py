@@ -60,7 +60,9 @@ class Uploads:
 
     def report(self) -> None:
         """For the training thread, which alone knows its rank."""
-        self._is_stopping |= bool(requested_stop())  # which is forgotten before `close`
+        if requested_stop() and not self._is_stopping:  # the request is forgotten before `close`
+            self._is_stopping = True
+            self._wake.set()  # so that the waits for a run's folder and for its events overlap
         if self._is_taken_over:
             raise RunError(f"another run has started in {self.bucket}, so this one stops writing there")
         if self._denied_delete and not self._has_warned_of_deletes:
