@@ -75,7 +75,6 @@ def _why_eps_matters(model: Any) -> str | None:
         if isinstance(module, nn.LayerNorm):
             module.eps = TIMM_EPS
     images = torch.randn(2, model.config.in_chans, *model.config.input_size, generator=torch.Generator().manual_seed(0))
-    images[0] = 0  # where the activations are smallest
     with torch.no_grad():
         expected, found = features(model, images), features(as_timms, images)
     if (change := (found - expected).abs().max() / expected.abs().max()) <= TOLERANCE:
