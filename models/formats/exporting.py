@@ -21,6 +21,7 @@ from ..probe import probe_kind
 from ..protocols import features
 from ..record import RECORD_FILE
 from ..segmenter import SegmenterConfig
+from .folders import PROCESSOR_FILE
 from .onnx_export import TOLERANCE, write_onnx
 from .transformers_dinov2 import dinov2_to_transformers
 from .transformers_vit import to_transformers
@@ -145,7 +146,9 @@ def _write_transformers(model: Any, folder: Path) -> list[str]:
     config |= _task(model.card)
     if model.card.task in _PROBLEM_TYPES:
         config["problem_type"] = _PROBLEM_TYPES[model.card.task]
-    _write_files(folder, tensors, {"config.json": config, "preprocessor_config.json": preprocessor})
+    _write_files(folder, tensors, {"config.json": config, PROCESSOR_FILE: preprocessor})
+    if model.card.crop_mode == "center" and "shortest_edge" not in preprocessor["size"]:
+        return ["transformers' processor squeezes an image of another shape than the model's: crop it to that first"]
     return []
 
 
