@@ -13,6 +13,7 @@ from data_pipeline.loading.loaders import EvalLoader
 from data_pipeline.normalisation import normalise
 from data_pipeline.options import ReadingOptions
 from data_pipeline.views import CentreView
+from models.first_layer import keep_input_precision
 from models.protocols import features
 from util import misc
 from util.backends.eager import is_sharded
@@ -29,6 +30,7 @@ class Outputs:
 
 @contextmanager
 def evaluating(model: nn.Module, precision: str = "fp32") -> Iterator[None]:
+    keep_input_precision(model)
     was_training, backend = model.training, misc.backend()
     model.eval()
     try:

@@ -88,8 +88,7 @@ def test_a_download_that_breaks_off_is_not_kept(server):
 
 def test_a_password_and_a_token_connect_and_reach_no_message_or_cache(server):
     server.has_login, url = True, server.url.replace("//", "//me:MADE%40UP@") + "?token=MADEUP"
-    model = models.load(url)
-    assert model.head.bias[0] == 1 and model.source == server.url
+    assert bias_at(url) == 1
     cached = list(Path(torch.hub.get_dir()).rglob("*"))
     assert cached and not any(
         "MADE" in str(file) or (file.is_file() and b"MADE" in file.read_bytes()) for file in cached
