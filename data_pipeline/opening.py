@@ -171,7 +171,7 @@ def _rows(found: list[_Found], options: SourceOptions, purpose: Purpose, account
     own.unlabelled = int((is_used & ~is_labelled).sum()) if is_labelled[is_used].any() else 0
     rows = _Rows(manifest, np.flatnonzero(is_training), np.flatnonzero(is_held))
     if purpose.labels != "masks" and is_labelled[is_training].any():
-        raw = RawLabels.of(manifest, np.flatnonzero(is_used & is_labelled), options.lenient_data)
+        raw = RawLabels.of(manifest, np.flatnonzero(is_used & is_labelled), options.lenient_data or purpose.is_resumed)
         rows = replace(rows, raw=raw)
         if purpose.labels in ("classes", "optional"):
             labels = np.full(len(manifest), NO_CLASS)

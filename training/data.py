@@ -9,7 +9,7 @@ from data_pipeline.digests import image_digests
 from data_pipeline.image_set import Splits
 from data_pipeline.labels.columns import require_learnt_columns
 from data_pipeline.loading.ready import ready_splits
-from data_pipeline.names import split_mentioned
+from data_pipeline.names import HELD_OUT, split_mentioned
 from data_pipeline.opening import open_splits
 from data_pipeline.options import DataOptions, MaskOptions
 from data_pipeline.purpose import Account, LabelKind, Purpose
@@ -144,8 +144,9 @@ def _to_score(run: Run, purpose: Purpose, ancestry: Ancestry, limit: int | None)
         splits = open_identified(options, replace(purpose, scoring=True))
         record = ancestry.record(splits, options)
     _shown(splits, purpose.needs_labels)
-    is_asked = options.score_training_images or split_mentioned(Path(str(options.data_path)).name) == "train"
-    if not is_asked:
+    names_train = split_mentioned(Path(str(options.val_data or options.data_path)).name) == "train"
+    is_own_split = splits.held_out.manifest.in_splits(HELD_OUT)[splits.held_out.entries].any()
+    if not (options.score_training_images or (names_train and not is_own_split)):
         splits = without_learnt(splits, ancestry.for_split(record, splits, options), purpose.needs_labels)
     if ancestry.own and not any(map(len, (record.labelled, record.unlabelled))) and not purpose.is_resumed:
         misc.say(f"{ancestry.own.source} does not say what it was trained on: leave any such images out of --data_path")

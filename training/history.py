@@ -60,6 +60,9 @@ class Ancestry:
 
     @property
     def learnt_columns(self) -> tuple[str, ...]:
+        if self.own and self.own.run and not self.own.record:  # which kept only the option
+            named = (self.own.run["args"].get("label_column") or "").split(",")
+            return tuple(name.strip() for name in named if name.strip() and not name.strip().isdigit())
         return tuple(_latest(self.own).get("columns", ()))
 
     def record(self, splits: Splits, options: DataOptions) -> Record:

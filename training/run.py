@@ -29,7 +29,7 @@ from training.report import optional_picture, provenance
 from training.resuming import NO_DATA, Progress, require_same_run, resume
 from training.scoring import Best, Evaluations, Metrics
 from training.state import TrainingState
-from training.summary import opening_lines, warn_of_unlabelled_classes
+from training.summary import opening_lines
 from training.timing import Clock, Stopwatch
 from util import misc
 from util.errors import Diverged, Interrupted, NotFinite, RunError, UsageError
@@ -113,8 +113,6 @@ class Run(Monitor):
         )
         if self.is_scored_on_test and not self.options.eval:
             misc.say("held out: the test split, so the best checkpoint is simply the last")
-        if model.card.class_names and not splits.masks:
-            warn_of_unlabelled_classes(splits)
 
     def track(self, metrics: Sequence[Metric], **parts: Any) -> None:
         """Names what checkpoints hold: modules, optimizers, anything with a state dict. The first is the model.

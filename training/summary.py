@@ -1,6 +1,5 @@
 """What a run says before its first step, so that a user can see at once whether it read the data as meant."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,6 @@ from util import misc
 from util.text import printable
 
 _LISTED_CLASSES = 20
-_NO_CLASS = re.compile(
-    r"(un|no|not)(label+(ed)?s?|annotated|classified|sorted|supervised|sup)|unknown|nan|none|null|na"
-)
 
 
 def opening_lines(splits: Splits, model: Any, batches: Batches, rates: str, precision: str) -> str:
@@ -56,14 +52,3 @@ def labels_line(splits: Splits) -> str:
         listed += f", and {len(rest):,} more of {rest.min():,} to {rest.max():,} images"
     source = f", from {printable(splits.label_source)}" if splits.label_source else ""
     return f"classes{source}: {listed}\n"
-
-
-def warn_of_unlabelled_classes(splits: Splits) -> None:
-    for name in splits.class_names:
-        words = re.findall(r"[a-z]+", name.casefold())
-        is_sign = name == "-1" and {*splits.class_names} == {"-1", "1"}
-        if (name.strip() in ("-1", "?") and not is_sign) or _NO_CLASS.fullmatch("".join(words)):
-            misc.warn(
-                f'"{printable(name)}" is trained on and scored as a class like any other. '
-                "If those images have no label, leave it blank, or call it unlabelled"
-            )

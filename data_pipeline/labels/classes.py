@@ -1,7 +1,6 @@
 """One class for each image: numbering the classes, and matching them between splits and with a checkpoint's."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,13 +8,14 @@ import numpy as np
 
 from data_pipeline.decoding.images import SUFFIXES
 from data_pipeline.labels.raw import RawLabels
-from data_pipeline.labels.values import NO_CLASS, class_name, in_order, is_number
+from data_pipeline.labels.values import NO_CLASS, class_name, in_order, is_number, other_spellings
 from data_pipeline.manifest import LabelInfo
-from data_pipeline.names import names_unlabelled, some
+from data_pipeline.names import names_unlabelled, some, words
 from data_pipeline.purpose import Account, DoubtfulLabels, Purpose
 from util.errors import UsageError, did_you_mean
 
 _MAX_FRACTIONS = 20  # a few, such as ratings from 0.5 to 5, are classes
+_MAY_BE_NO_CLASS = re.compile(r"(un|no|not)(label+(ed)?s?|annotated|classified|sorted|supervised|sup)|nan|null")
 MIN_IMAGES_TO_JUDGE = 20  # below this, a class for each image may be a small trial
 
 
@@ -29,6 +29,7 @@ def number_classes(
     found = {names[text] for text in set(texts[is_training])}
     if not (info.keeps_empty_classes or purpose.scoring or purpose.is_resumed or raw.lenient):
         distinct = in_order(names.values())
+        _refuse_doubtful_names(distinct, raw.source)
         if not info.classes or _is_nearly_unique(distinct, len(texts)):  # folders' names may look like anything
             _refuse_other_labels(distinct, len(texts), raw.source, purpose.is_task_named, account)
     keeps_all = info.keeps_empty_classes and not purpose.scoring
@@ -120,10 +121,18 @@ def _remark_on(classes: Sequence[str], held_out: set[str], source: str, account:
         account.note(f'every held-out image has the label "{min(held_out)}". Is that a placeholder?')
     if len(text := [name for name in classes if not is_number(name)]) == 1 and len(classes) > 2:
         account.note(f'every label in {source} is a number but "{text[0]}", which counts as a class too')
-    first_spelling: dict[str, str] = {}
-    for name in classes:
-        if (first := first_spelling.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)) != name:
-            account.note(f'"{first}" and "{name}" in {source} differ only in case or form, and count as two classes')
+
+
+def _refuse_doubtful_names(names: Sequence[str], source: str) -> None:
+    for name in names:
+        is_sign = {*names} == {"-1", "1"}
+        if (name in ("-1", "?") and not is_sign) or _MAY_BE_NO_CLASS.fullmatch("".join(words(name))):
+            raise DoubtfulLabels(
+                f'"{name}" in {source} may mean that those images have no label. If so, leave it blank or call it '
+                "unlabelled. If it is a class, give --lenient_data"
+            )
+    if twins := other_spellings(names):
+        raise DoubtfulLabels(f"the labels in {source} {twins}. If they are two classes, give --lenient_data")
 
 
 def require_same_classes(found: Sequence[str], expected: Sequence[str], source: str) -> None:

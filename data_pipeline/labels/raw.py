@@ -166,7 +166,7 @@ class RawLabels:
         if not commas or not (doubtful := doubtful if commas <= doubtful else doubtful - commas):
             return
         doubt = f'{self.source} has numbers such as "{min(doubtful)}", whose comma or point may mark thousands'
-        if commas != numbers and not self.lenient:
+        if not self.lenient:
             raise UsageError(f"{doubt}. If so, remove those marks. If they are decimal, give --lenient_data")
         misc.warn(f"{doubt}. It is read as decimal")
 

@@ -47,6 +47,16 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(classes, key=int) if all(re.fullmatch(r"-?\d{1,99}", name) for name in classes) else classes)
 
 
+def other_spellings(names: Iterable[str]) -> str:
+    """Ends "the labels…" if two differ only in case or form. Single letters may well, as in an alphabet."""
+    firsts: dict[str, str] = {}
+    for name in names:
+        first = firsts.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+        if first != name and not (len(name) == 1 and name.isalpha()):
+            return f'have "{first}" and "{name}", which differ only in case or form: spell them alike'
+    return ""
+
+
 def distinct_names(stored: Sequence[Any]) -> tuple[str, ...]:
     """Classes that share a name, as ImageNet's two cranes do, stay apart. torchvision gives each several names."""
     names = [class_name(name[0] if isinstance(name, list) else name) for name in stored]

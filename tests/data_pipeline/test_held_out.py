@@ -122,12 +122,14 @@ def test_the_same_names_with_other_pixels_are_other_images(data):
     assert train("linprobe", data, "c", "--max_steps 1")["scored_on"] != first
 
 
-def test_the_classes_are_listed_and_doubtful_ones_and_useless_models_warned_of(photos, capsys):
+def test_the_classes_are_listed_doubtful_ones_refused_and_useless_models_warned_of(photos, capsys):
     write_photos(Path("data"), {"cat": 20, "Unsorted_2024": 4})
-    train("linprobe", "data", "run", "--val_share 0.25 --lr 0")
+    with pytest.raises(UsageError, match=r'"Unsorted_2024" .* no label.*--lenient_data'):
+        train("linprobe", "data", "run")
+    train("linprobe", "data", "run", "--val_share 0.25 --lr 0 --lenient_data")
     shown = capsys.readouterr()
     assert "classes, from folder names: Unsorted_2024 3, cat 15\n" in shown.out
-    assert '"Unsorted_2024" is trained on' in shown.err and "no better than always guessing" in shown.err
+    assert "no better than always guessing" in shown.err
     train("cifar", photos, "good", "--epochs 4")
     assert not capsys.readouterr().err
 

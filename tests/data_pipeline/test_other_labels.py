@@ -83,9 +83,10 @@ def test_every_spelling_of_numbers_gives_the_same_targets(header, rows, separato
     assert read(listed(header, rows, separator), "regression", **options) == (["age", "mass"], SIZES)
 
 
-def test_three_decimals_after_every_comma_are_read_and_remarked_on_once(capsys):
-    assert read(listed("size", ["1,250", "12,500"], ";"), "regression") == (["size"], [[1.25], [12.5]])
-    assert capsys.readouterr().err.count("read as decimal") == 1
+def test_three_digits_after_every_comma_are_decimals_only_if_the_user_says_so():
+    with pytest.raises(UsageError, match=r"may mark thousands.*--lenient_data"):
+        read(listed("size", ["1,250", "12,500"], ";"), "regression")
+    assert read("data", "regression", lenient_data=True) == (["size"], [[1.25], [12.5]])
 
 
 def test_a_held_out_table_is_matched_by_heading_and_one_without_labels_is_not_used():

@@ -115,7 +115,14 @@ def test_an_unusual_header_is_not_taken_for_data(tmp_path, header):
 
 def test_a_stray_spelling_among_numbered_classes_is_pointed_out(tmp_path):
     assert '"about 0"' in notes(listed(tmp_path, ["0", "1", "about 0"]))
-    assert "differ only in" in notes(listed(tmp_path, ["0", "1", "\N{FULLWIDTH DIGIT ZERO}"]))
+
+
+@pytest.mark.parametrize("names", [["0", "1", "\N{FULLWIDTH DIGIT ZERO}"], ["Cat", "cat", "dog"]])
+def test_two_spellings_of_a_name_are_refused_unless_they_are_letters(tmp_path, names):
+    with pytest.raises(UsageError, match=r"differ only in.*--lenient_data"):
+        opened(listed(tmp_path, names))
+    assert len(opened(listed(tmp_path, names), lenient_data=True).class_names) == 3
+    assert opened(listed(tmp_path, "aAb")).class_names == ("A", "a", "b")
 
 
 def test_a_named_column_beats_class_folders(tmp_path):

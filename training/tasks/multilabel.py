@@ -8,7 +8,7 @@ from torch import Tensor
 
 from data_pipeline.labels.classes import MIN_IMAGES_TO_JUDGE
 from data_pipeline.labels.raw import RawLabels
-from data_pipeline.labels.values import class_name, in_order, is_number
+from data_pipeline.labels.values import class_name, in_order, is_number, other_spellings
 from data_pipeline.names import some
 from evaluation.metric import Metric
 from evaluation.plots import plot_by_class
@@ -41,8 +41,8 @@ class Multilabel(Task):
             labels.doubt("are lists of numbers. That looks like regression: give --task regression")
         elif len(lists) >= MIN_IMAGES_TO_JUDGE and len(self.names) > len(lists):
             labels.doubt(f"have {len(self.names):,} names for {len(lists):,} images. That looks like captions")
-        if len({name.casefold() for name in self.names}) < len(self.names):
-            misc.warn(f"some names in {labels.source} differ only in case, and count as different classes")
+        if twins := other_spellings(self.names):
+            labels.doubt(twins)
 
     def targets(self, labels: RawLabels) -> np.ndarray:
         if (columns := labels.flag_columns()) is not None:
