@@ -75,14 +75,12 @@ def write_array(file: Path, count: int) -> Path:
 
 
 def write_files(root: Path, count: int) -> Path:
-    """Small JPEGs, a thousand to a folder. A folder's are hard links to one, which are quick to make and to delete."""
+    """Small JPEGs, a thousand to a folder. They differ only after the picture's end."""
     Image.effect_noise((16, 16), 40).convert("RGB").save(content := io.BytesIO(), "JPEG")
     for index in range(count):
         if index % 1000 == 0:
             (folder := root / f"n{index // 1000:04}").mkdir(parents=True)
-            (first := folder / f"{index:07}.jpg").write_bytes(content.getvalue())
-        else:
-            (folder / f"{index:07}.jpg").hardlink_to(first)
+        (folder / f"{index:07}.jpg").write_bytes(content.getvalue() + b"%d" % index)
     return root
 
 

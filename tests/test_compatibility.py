@@ -22,7 +22,7 @@ import models
 from tools.runs import read_run
 
 RUNS = sorted(ROOT.glob("tests/compatibility/v1/*/checkpoint-last.pth"))
-FOLDERS = {1: "v1_folders", 2: "v2"}
+FOLDERS = {1: "v1_folders", 2: "v2", 3: "v3"}
 
 
 @pytest.mark.parametrize("recipe", TINY)

@@ -140,6 +140,7 @@ def _config_layers(
         declared = specs(options_class)
         runtime = {name: values.pop(name) for name in list(values) if declared[name].declared.runtime}
         kept = runtime.keys() - _FOR_ONE_START - given.keys()
+        kept -= {"cache_dir"} if config or names_data else set()  # a whole command keeps its machine's unsent saves
         return [values, *files], {name: runtime[name] for name in kept}
     quickstart = SHIPPED / family / "quickstart.yaml"  # a user's own recipe has only its defaults
     return read_config(options_class, quickstart) if quickstart.is_file() and not (config or names_data) else files, {}

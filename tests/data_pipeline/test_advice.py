@@ -37,7 +37,7 @@ def test_lists_of_splits_beside_class_folders():
     assert rows_of(**by_lists) == [
         ("cat/1.png", "cat", "train"),
         ("dog/3.png", "dog", "train"),
-        ("cat/2.png", "cat", "val"),
+        ("cat/2.png", "cat", "test"),
     ]
     assert {row[2] for row in rows_of(**by_folders)} == {"train"}
 
@@ -55,7 +55,7 @@ def test_a_list_of_held_out_images_alone_leaves_the_others_for_training():
     assert [row[::2] for row in rows_of(**advice()[0])] == [
         ("cat/1.png", "train"),
         ("dog/3.png", "train"),
-        ("cat/2.png", "val"),
+        ("cat/2.png", "test"),
     ]
 
 
@@ -78,8 +78,8 @@ def test_splits_below_the_classes():
     assert [row[1:] for row in rows_of(**as_classes)] == [
         ("cat", "train"),
         ("dog", "train"),
-        ("cat", "val"),
-        ("dog", "val"),
+        ("cat", "test"),
+        ("dog", "test"),
     ]
 
 

@@ -212,8 +212,8 @@ def test_a_run_on_random_transforms_resumes_exactly_and_knows_its_own_dataset(ph
     assert (own["scored_on"], own["acc1"]) == (whole["scored_on"], whole["acc1"])
     assert "warning" not in capsys.readouterr().err
     other = api.finetune(ImageFolder(photos / "train"), finetune="run", eval=True)
-    assert len(Path(other["output_dir"], "predictions.csv").read_text().splitlines()) == 1 + 48
-    assert "most were trained on" in capsys.readouterr().err
+    _, *rows = Path(other["output_dir"], "predictions.csv").read_text().splitlines()
+    assert [row.split(",")[0] for row in rows] == [f"{photos}/train/{name}" for name in held]
 
 
 class Turned(Counting):

@@ -124,8 +124,8 @@ def test_a_run_of_the_release_goes_on_in_eight_bits():
     del content["args"]["full_precision"], content["normalization"]["full_precision"]
     torch.save(content, "old/checkpoint-last.pth")
     Path("old/config.yaml").unlink()
-    train("pretrain", "words.npz", "old", "--resume auto")
-    assert_same_run("old", "whole")
+    train("pretrain", "words.npz", "old", "--resume auto --overwrite")
+    torch.testing.assert_close(checkpoint("old")["model"], checkpoint("whole")["model"], rtol=0, atol=0)
 
 
 def test_weights_from_photographs_get_new_statistics_only_where_theirs_do_not_fit(photos):

@@ -28,8 +28,8 @@ def nih_chest_x_ray():
     write("in/BBox_List_2017.csv", "Image Index,Finding Label,Bbox [x,y,w,h]", "1_0.png,Mass,1,2,3,4")
     write("in/train_val_list.txt", "1_0.png", "2_0.png")
     write("in/test_list.txt", "3_0.png")
-    rows = [("images_001/images/1_0.png", "Mass|Nodule", "train"), ("images_001/images/2_0.png", "Mass", "train")]
-    rows += [("images_002/images/3_0.png", "Nodule", "val")]
+    rows = [("images_001/images/1_0.png", "Mass|Nodule", "train", "1")]
+    rows += [("images_001/images/2_0.png", "Mass", "train", "2"), ("images_002/images/3_0.png", "Nodule", "test", "3")]
     return {"task": "multilabel", "label_column": "Finding Labels"}, rows, 3
 
 
@@ -71,7 +71,7 @@ def food101():
     write("in/meta/test.txt", "pie/2", "soup/4")
     write("in/meta/classes.txt", "pie", "soup")
     rows = [("images/pie/1.jpg", "pie", "train"), ("images/soup/3.jpg", "soup", "train")]
-    rows += [("images/pie/2.jpg", "pie", "val"), ("images/soup/4.jpg", "soup", "val")]
+    rows += [("images/pie/2.jpg", "pie", "test"), ("images/soup/4.jpg", "soup", "test")]
     return {"table": "meta/{split}.txt"}, rows, 2
 
 

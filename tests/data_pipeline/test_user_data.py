@@ -35,7 +35,7 @@ def test_other_classes_than_the_checkpoints_are_refused_by_name(recipe, flags, p
     train(recipe, photos, "run", "--max_steps 1")
     write_photos(Path("other"), {"blue": 5, "greens": 5, "red": 5})
     with pytest.raises(UsageError, match=r'"greens", which it lacks. Did you mean "green"'):
-        train(recipe, "other", "run", f"--resume auto {flags}")
+        train(recipe, "other", "run", f"--resume run {flags}")
 
 
 def test_a_classifier_refuses_unlabelled_images(photos):
@@ -46,7 +46,7 @@ def test_a_classifier_refuses_unlabelled_images(photos):
 @pytest.mark.parametrize("size", [(16, 16), LARGE])
 def test_broken_files_are_named_tolerated_up_to_a_share_and_left_out_of_scores(size, capsys):
     write_photos(Path("data/train"), {"red": 12, "blue": 12}, size, suffix="jpg")
-    write_photos(Path("data/val"), {"red": 3, "blue": 3}, size, suffix="jpg")
+    write_photos(Path("data/val"), {"red": 3, "blue": 3}, size, seed=1, suffix="jpg")
     broken = Path("data/train/red/003.jpg")
     broken.write_bytes(broken.read_bytes()[:-30])
     Path("data/val/blue/001.jpg").write_bytes(b"")
@@ -54,7 +54,8 @@ def test_broken_files_are_named_tolerated_up_to_a_share_and_left_out_of_scores(s
     assert (results["steps"], results["n"]) == (6, 5) and "val/blue/001.jpg" in results["left_out"][0]
     shown = capsys.readouterr().err
     assert shown.count("red/003.jpg") == shown.count("blue/001.jpg") == 1
-    assert len(main("predict", "--checkpoint run --input data/val --output p.csv")) == 5
+    rows = main("predict", "--checkpoint run --input data/val --output p.csv")
+    assert [row[1] is None for row in rows] == [False, True, False, False, False, False]
     with pytest.raises(UsageError, match=r"1 of 24 .*--max_unreadable"):
         train("finetune", "data", "strict", "--max_unreadable 0")
 

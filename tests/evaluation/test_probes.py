@@ -106,7 +106,7 @@ def test_a_probe_leaves_the_encoder_alone_and_resumes_scores_predicts_and_export
     with pytest.raises(models.ModelError, match=f"no head like the {kind} probe's.*safetensors, onnx"):
         main("export", "--checkpoint run --format timm --output refused")
     with pytest.raises(UsageError, match=f"--probe linear contradicts .* whose head is {kind}"):
-        train("linprobe", photos, "run", "--probe linear --resume auto")
+        train("linprobe", photos, "run", "--probe linear --resume run")
     train("finetune", photos, "tuned", "--finetune run --max_steps 1")
     assert isinstance(models.load("tuned").head, torch.nn.Linear)
 

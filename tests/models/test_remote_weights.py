@@ -144,7 +144,7 @@ def test_an_export_goes_from_a_bucket_to_a_bucket(bucket, tmp_path):
 
 
 def test_a_failed_upload_is_reported_and_leaves_the_earlier_export_whole(bucket, monkeypatch):
-    def fail(self, local, remote):
+    def fail(self, local, remote, **keywords):
         self.pipe(remote, b"a part")
         raise ConnectionError("reset")
 

@@ -162,7 +162,7 @@ def test_the_probe_leaves_the_encoder_bit_identical(flags, pretrained, photos):
 
 def test_cached_features_are_reused_only_for_the_same_weights_and_files(pretrained, tmp_path, capsys):
     write_photos(tmp_path / "big/train", {"red": 4, "blue": 4}, size=(80, 80))
-    write_photos(tmp_path / "big/val", {"red": 2, "blue": 2}, size=(80, 80))
+    write_photos(tmp_path / "big/val", {"red": 2, "blue": 2}, size=(80, 80), seed=1)
 
     def computed(flags=""):
         main("linprobe", f"--config small_data --finetune {pretrained} --data_path big {QUICK} {flags}")
@@ -189,7 +189,7 @@ def test_a_timm_name_is_fine_tuned_and_probed_with_its_statistics_frozen(photos)
 
 
 def test_early_stopping_ends_on_the_best_weights(photos, monkeypatch):
-    script, score = iter([50.0, 70.0, 60.0, 70.0, 70.0]), single.summarise
+    script, score = iter([50.0, 70.0, 60.0, 70.0, 70.0, 70.0]), single.summarise
     monkeypatch.setattr(single, "summarise", lambda *a: (score(*a)[0] | {"f1": next(script)}, score(*a)[1]))
     results = train("finetune", photos, "run", "--epochs 9 --patience 2 --best_metric f1 --no_model_ema")
     assert (results["stopped_by"], len(log_lines("run")), checkpoint("run", "best")["epoch"]) == ("patience", 4, 1)

@@ -93,11 +93,11 @@ def test_floats_on_any_scale_teach_the_same_through_chosen_bands():
     values = np.random.default_rng(0).normal(size=(24, 5, 16, 16)).astype(np.float32)
     losses = []
     for name, array in {"a": 300 * values + 2000, "b": values / 1000 + 5}.items():
-        np.save(f"{name}.npy", array)
-        losses.append(train("distill", f"{name}.npy", name, "--teacher_bands 4 2 0 --max_steps 1")["val_loss"])
+        np.savez(f"{name}.npz", x_train=array[:20], x_test=array[20:])  # a made split would depend on the values
+        losses.append(train("distill", f"{name}.npz", name, "--teacher_bands 4 2 0 --max_steps 1")["val_loss"])
     assert losses[0] == pytest.approx(losses[1], rel=1e-2)
     with pytest.raises(UsageError, match=r"takes 3 channels, and the images have 5.*--teacher_bands"):
-        train("distill", "a.npy", "c")
+        train("distill", "a.npz", "c")
 
 
 @pytest.mark.parametrize(("flags", "shape"), [("", "20×20"), ("8 --input_size 8 12", "8×12"), ("11", "16×16")])
@@ -134,7 +134,7 @@ def test_the_cache_is_reused_until_the_teacher_its_view_or_an_image_changes(phot
     torch.save(content, "teacher.pth"), os.utime("teacher.pth", ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert computes()
     with pytest.raises(UsageError, match=r"learnt from other weights than teacher\.pth holds"):
-        train("distill", "photos", "run0", "--teacher teacher.pth --resume auto")
+        train("distill", "photos", "run0", "--teacher teacher.pth --resume run0")
 
 
 def test_unreadable_files_leave_every_image_with_its_own_features(tmp_path):

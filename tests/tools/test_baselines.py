@@ -7,15 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from layouts import opened
 from scipy import stats
 from support import REGRESSION, TEACHER, checkpoint, main, train
-from tools.baselines.lineage import lineage_of, seen_by
 from torchvision.datasets import ImageFolder
 from upath import UPath
 
 import engine_finetune
-from data_pipeline.options import DataOptions
+import models
 from evaluation.metric import Metric
 from models import ModelError
 from tools.baselines import experiment as experiments
@@ -24,6 +22,7 @@ from tools.baselines.significance import Scores, conclude, lead, sentence
 from tools.runs import RunRecord
 from training.run import Run
 from util.errors import Interrupted, UsageError
+from util.outputs import OutputFiles
 from util.storage import names_in
 from vision_recipes import api
 
@@ -89,17 +88,25 @@ def test_all_models_get_the_same_images_in_a_bucket_and_an_interruption_costs_no
         api.baselines(photos / "train", **options, split_seed=1)
 
 
-def test_a_checkpoint_that_learnt_the_held_out_labels_proves_nothing(photos, quick):
+def test_no_model_is_scored_on_images_whose_labels_a_checkpoint_has_learnt(photos, quick):
     train("finetune", photos / "val", "leak", f"--val_data {photos}/train --max_steps 1")
-    train("finetune", photos / "train", "start", "--max_steps 1 --split_seed 1")
-    saved = checkpoint("leak") | {"spent": {"8 × a TPU": 5.0}}
+    with pytest.raises(UsageError, match="--score_training_images"):
+        api.baselines(photos, **quick, checkpoint="leak")
+
+
+def test_time_on_other_hardware_and_held_out_images_seen_under_any_name_are_reported(photos, quick):
+    shutil.copytree(photos / "train", "pool")
+    for index in range(4):
+        shutil.copy(photos / "val" / "red" / f"{index:03}.png", f"pool/blue/copy{index}.png")
+    train("pretrain", "pool", "mae", "--max_steps 1 --val_share 0.4")
+    seen, saved = 4 - Path("mae/held_out.txt").read_text().count("copy"), checkpoint("mae")
+    saved["record"]["stages"][0]["spent"] = {"8 × a TPU": 5.0}
     torch.save(saved, "copy.pth")
-    results = api.baselines(photos, **quick | {"checkpoint": "copy.pth", "seeds": 0, "public": "start"})
-    assert results["answers"] == {"6": "cannot tell"} and results["rows"][-1]["model"] == "a probe of start"
-    assert "13 of the 13 held-out images, with their labels" in results["sentence"]
-    assert any("pretrained on 8 × a TPU" in note for note in results["notes"]) and results["rows"][0]["seconds"] > 5
-    with pytest.raises(UsageError, match="under another split"):
-        api.baselines(photos / "train", **quick, checkpoint="start")
+    results = api.baselines(photos, **quick | {"checkpoint": "copy.pth", "seeds": 0, "public": str(TEACHER)})
+    notes = " ".join(results["notes"])
+    assert 0 < seen < 4 and f"{seen} of the 13 held-out images, without their labels" in notes
+    assert "pretrained on 8 × a TPU" in notes and results["rows"][0]["seconds"] > 5
+    assert results["rows"][-1]["model"] == f"a probe of {TEACHER}"
 
 
 def test_every_run_gets_a_dataset_that_python_gives(photos, quick):
@@ -108,26 +115,14 @@ def test_every_run_gets_a_dataset_that_python_gives(photos, quick):
     assert [(row["role"], row["seeds"]) for row in results["rows"]] == [("checkpoint", 1), *[("scratch", 1)] * 2]
 
 
-def test_held_out_images_are_found_among_pretrainings_under_any_name(photos):
-    shutil.copytree(photos / "train", "pool")
-    for index in range(4):
-        shutil.copy(photos / "val" / "red" / f"{index:03}.png", f"pool/blue/copy{index}.png")
-    train("pretrain", "pool", "mae", "--max_steps 1 --val_share 0.4")
-    kept_out = Path("mae/held_out.txt").read_text().count("copy")
-    [stage], ours = lineage_of("mae").stages, DataOptions(data_path=str(photos))
-    assert 0 < kept_out < 4 and seen_by(stage, opened(photos).val, ours) == (4 - kept_out, True)
-
-
 def test_a_copied_checkpoint_knows_the_time_of_every_start_and_of_the_run_that_it_began_from(photos):
     train("pretrain", photos, "first", "--max_steps 1")
     torch.save(checkpoint("first") | {"spent": {"elsewhere": 600.0}}, "first/checkpoint-last.pth")
     results = train("pretrain", photos, "first", "--max_steps 2 --resume auto")
     assert results["spent"] == {"elsewhere": 600, results["hardware"]: pytest.approx(results["seconds"], abs=0.5)}
     train("pretrain", photos, "second", "--max_steps 1 --init first")
-    lineage = lineage_of(shutil.copy("second/checkpoint-last.pth", "copy.pth"))
-    own = sum(checkpoint(name)["spent"][results["hardware"]] for name in ("first", "second"))
-    assert lineage.spent == {"elsewhere": 600, results["hardware"]: pytest.approx(own)}
-    assert lineage_of(str(TEACHER)).spent is None  # its run kept no time
+    stages = models.load(shutil.copy("second/checkpoint-last.pth", "copy.pth")).record.stages
+    assert [stage["spent"] for stage in stages] == [checkpoint(name)["spent"] for name in ("second", "first")]
 
 
 @pytest.mark.parametrize("true_seconds", [0.25, 1.0, 3.0])
@@ -144,7 +139,7 @@ def test_the_control_gets_the_time_of_pretraining_and_fine_tuning_whatever_the_t
     monkeypatch.setattr(experiments, "read_run", lambda at: RunRecord({}, {"spent": {"here": taken[str(at)]}}, []))
     tuned = Method("mae", "checkpoint", "mae", "finetune", ["--epochs=60"])
     control = Method("control", "scratch", "control", "finetune", [], control_for=tuned, extra_seconds=540)
-    experiment = experiments.Experiment(UPath("out"), "data", None, [100], [0, 1])
+    experiment = experiments.Experiment(UPath("out"), "data", [100], [0, 1], OutputFiles("baselines"))
     experiment.add_methods([tuned, control])
     experiment.run()
     assert [experiments.seconds_of(experiment.result(control, 100, seed)) for seed in (0, 1)] == [600, 600]
@@ -194,7 +189,6 @@ def test_a_yes_names_its_doubts_and_one_lucky_image_is_no_lead():
     field = [scores("mae", [80, 81]), scores("vit", [40, 41], caveat="it had less time"), scores("dino", [90, 90])]
     assert conclude(field, ACC1)[1].endswith("though it had less time and dino reaches 90")
     assert conclude(field, Metric("mae", False))[0] == "no"
-    assert conclude([scores("mae", [80, 81], saw_val_labels=True), field[1]], ACC1)[0] == "cannot tell"
     assert sentence([conclude(field, ACC1), ("no", "with more")]).startswith("It depends")
     right = [dict.fromkeys(range(3), np.arange(10) < count) for count in (9, 8)]
     assert conclude([scores("mae", [90] * 3, hits=right[0]), scores("net", [80] * 3, hits=right[1])], ACC1)[0] != "yes"
@@ -211,5 +205,5 @@ def test_a_yes_names_its_doubts_and_one_lucky_image_is_no_lead():
 )
 def test_bad_options_are_refused_before_anything_is_written(flags, message, photos):
     with pytest.raises(UsageError, match=message):
-        main("baselines", f"--data_path {photos} --checkpoint mae --public none {flags}")
+        main("baselines", f"--data_path {photos} --checkpoint {TEACHER} --public none {flags}")
     assert not Path("output_dir").exists()

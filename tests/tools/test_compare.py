@@ -40,6 +40,7 @@ def put(path, text):
 
 def write_run(folder, acc1=50.0, results=(), log=({},), old=False, **options):
     """`acc1=None` leaves no results, and `old` ones that do not say which images were scored."""
+    options |= {"format_version": 3} if "identity" in results else {}
     put(f"{folder}/config.yaml", yaml.safe_dump({"seed": 0, "epochs": len(log), "layer_decay": 1} | options))
     if not options.get("eval"):
         put(f"{folder}/log.txt", "".join(json.dumps({"epoch": n} | line) + "\n" for n, line in enumerate(log)))
@@ -49,9 +50,10 @@ def write_run(folder, acc1=50.0, results=(), log=({},), old=False, **options):
         put(f"{folder}/results.json", json.dumps(common | digest | {"acc1": acc1} | dict(results)))
 
 
-def write_pretraining(folder, **options):
-    put(f"{folder}/config.yaml", yaml.safe_dump({"mask_ratio": 0.75} | options))
-    put(f"{folder}/results.json", json.dumps({"recipe": "pretrain", "stopped_by": None, "scored_on": "p"}))
+def identity(seed, weights=None, lineage=None):
+    """The `lineage` of weights is the same for each seed's own run of one recipe."""
+    starts = [{"finetune": each} if each else {} for each in (weights, lineage)]
+    return {"identity": {"images": "i", "labels": "l", "weights": starts[0], "lineage": starts[1], "seed": seed}}
 
 
 def compared(*keys, paths=("runs",)):
@@ -93,31 +95,23 @@ def test_rows_have_the_mean_and_deviation_of_distinct_seeds_in_any_order():
 @pytest.mark.parametrize("root", [".", "memory://"])
 def test_seeds_pool_when_each_has_its_own_pretraining_of_one_recipe(root):
     root = f"memory://{uuid.uuid4().hex}" if root != "." else root
-    for seed, (name, file, ratio, acc1) in enumerate(
-        [("a", "", 0.75, 50), ("b", "/checkpoint-last.pth", 0.75, 60), ("c", "", 0.5, 90)]
-    ):
-        write_pretraining(f"{root}/pre/{name}", seed=seed, mask_ratio=ratio, num_workers=seed)
-        write_run(f"{root}/runs/{name}", acc1, seed=seed, finetune=f"{root}/pre/{name}{file}")
-    write_run(f"{root}/runs/d", 20, seed=3, finetune=f"{root}/pre/a/checkpoint-9.pth")
-    write_run(f"{root}/runs/e", 10, seed=4)
+    for seed, (name, recipe, acc1) in enumerate([("a", "x", 50), ("b", "x", 60), ("c", "y", 90), ("d", "z", 20)]):
+        write_run(f"{root}/runs/{name}", acc1, identity(seed, name, recipe), seed=seed, finetune=f"{root}/pre/{name}")
+    write_run(f"{root}/runs/e", 10, identity(4), seed=4)
     rows = tool.main([f"{root}/runs", "--output", f"{root}/out/c.png"])
     assert [(row["seeds"], row["acc1"]) for row in rows] == [(2, 55), (1, 90), (1, 20), (1, 10)]
     assert rows[0]["finetune"] == f"{root}/pre/a and 1 more" and names_in(UPath(f"{root}/out")) == ["c.csv", "c.png"]
 
 
-def test_pretraining_is_found_from_another_folder_and_by_its_seed_in_the_path_once_it_is_gone():
+def test_runs_that_kept_no_identity_pool_where_the_path_of_their_weights_has_their_seed():
     for seed in (0, 1):
-        write_pretraining(f"project/pre{seed}", seed=seed)
-        write_run(f"project/runs/{seed}", seed=seed, finetune=f"pre{seed}/checkpoint-last.pth")
         write_run(f"gone/{seed}", seed=seed, finetune=f"/gone/seed={seed}/weights.pth")
         write_run(f"gone/other{seed}", seed=seed, finetune=f"/gone/v{seed}/weights.pth")
-    assert compared("seeds", paths=["project/runs"]) == [(2,)]
     assert compared("seeds", paths=["gone"]) == [(2,), (1,), (1,)]
 
 
 def test_pretrainings_that_every_seed_used_are_each_a_row():
     for pretraining in (0, 1):
-        write_pretraining(f"pre{pretraining}", seed=pretraining)
         for seed in (0, 1):
             write_run(f"runs/{pretraining}{seed}", 10 * pretraining + seed, seed=seed, finetune=f"pre{pretraining}")
     assert compared("finetune", "seeds", "acc1") == [("pre0", 2, 0.5), ("pre1", 2, 10.5)]
@@ -161,7 +155,7 @@ def test_evaluations_are_rows_that_pool_by_the_seed_which_trained_the_weights():
     for seed in (0, 1):
         write_run(f"runs/{seed}", 50 + seed, seed=seed)
         scored = {"checkpoint": f"runs/{seed}/checkpoint-best.pth", "scored_on": "test"}
-        write_run(f"runs/{seed}/eval-1", 70 + seed, scored, eval=True)
+        write_run(f"runs/{seed}/eval-1", 70 + seed, scored | identity(seed, str(seed), "x"), eval=True)
     for name in ("old-a", "old-b"):  # results without their config
         put(f"runs/{name}/results.json", json.dumps({"recipe": "finetune", "acc1": 30.0}))
     assert compared("eval", "seeds", "acc1") == [(False, 2, 50.5), (True, 2, 70.5), (None, 1, 30), (None, 1, 30)]

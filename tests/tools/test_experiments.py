@@ -11,7 +11,7 @@ from support import ROOT, main, train
 from upath import UPath
 
 import main_cifar
-from tools.sweep import pending_runs
+from tools.sweep import Identifier, pending_runs
 from training.run import Run
 from util.errors import Interrupted, RunError, UsageError
 from vision_recipes import api
@@ -99,9 +99,9 @@ def test_probes_of_each_seeds_pretraining_pool_and_so_do_their_evaluations(photo
 def test_a_sweep_takes_a_folder_of_format_version_1_for_its_own():
     run = UPath(shutil.copytree(ROOT / "tests/compatibility/v1/cifar", "run"))
     lines = {run: ["--config", "run/config.yaml"]}
-    assert list(pending_runs("cifar", lines)[0]) == [run]
+    assert list(pending_runs("cifar", lines, Identifier("cifar"))[0]) == [run]
     Path("run/results.json").write_text('{"stopped_by": null}')
-    assert pending_runs("cifar", lines) == ({}, [])
+    assert pending_runs("cifar", lines, Identifier("cifar")) == ({}, [])
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def names(folder):
 def local_files():
     return [
         file
-        for file in Path(os.environ["XDG_CACHE_HOME"]).glob("vision-recipes/**/*")
+        for file in Path(os.environ["XDG_CACHE_HOME"]).glob("vision-recipes/uploads/**/*")
         if file.is_file() and file.stat().st_size
     ]
 

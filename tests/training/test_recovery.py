@@ -145,10 +145,10 @@ def test_resuming_names_the_options_that_change_the_run_and_no_others(photos, ca
     train("pretrain", photos, "run", "--max_steps 2")
     train("pretrain", photos, "run", "--resume auto --max_steps 3 --batch_size 4 --accum_iter 2 --log_interval 1")
     assert "differ" not in capsys.readouterr().err
-    train("pretrain", photos, "run", "--resume auto --max_steps 4 --weight_decay 0.1 --batch_size 4")
+    train("pretrain", photos, "run", "--resume run --max_steps 4 --weight_decay 0.1 --batch_size 4 --accum_iter 1")
     assert "weight_decay 0.05 -> 0.1; effective batch 8 -> 4" in capsys.readouterr().err
     with pytest.raises(UsageError, match="depth is 2 there, not 3"):
-        train("pretrain", photos, "run", "--resume auto --depth 3")
+        train("pretrain", photos, "run", "--resume run --depth 3")
 
 
 def test_resuming_without_a_folder_finds_the_run_with_the_same_options(photos):

@@ -96,7 +96,7 @@ def test_a_scalar_that_the_optimizer_keeps_on_the_host_resumes_there(photos):
 
 def test_a_resumed_run_keeps_the_groups_state_and_takes_its_own_settings(photos):
     train("linprobe", photos, "run", "--optimizer odd --max_steps 2")
-    train("linprobe", photos, "run", "--optimizer odd --max_steps 3 --resume auto --weight_decay 0.25")
+    train("linprobe", photos, "run", "--optimizer odd --max_steps 3 --resume run --weight_decay 0.25")
     group = checkpoint("run")["optimizer"]["param_groups"][1]
     assert (group["count"], group["weight_decay"]) == (3, 0.25)
 
@@ -106,9 +106,9 @@ def test_another_optimizer_is_refused_by_name_also_where_the_checkpoint_names_no
     saved = checkpoint("run")
     del saved["args"]["optimizer"]
     torch.save(saved, "older.pth")
-    for source in ("auto", "older.pth"):
+    for source in ("run", "older.pth"):
         with pytest.raises(UsageError, match="--optimizer adamw, whose state nadam cannot continue"):
-            train("pretrain", photos, "run" if source == "auto" else "other", f"--resume {source} --optimizer nadam")
+            train("pretrain", photos, "run" if source == "run" else "other", f"--resume {source} --optimizer nadam")
 
 
 def test_a_plugin_file_supplies_the_name_and_must_return_an_optimizer(photos):

@@ -47,7 +47,7 @@ def jpegs(tmp_path_factory):
     """Too large to be held in memory, so that the device decodes them."""
     root = tmp_path_factory.mktemp("jpegs")
     write_photos(root / "train", {"red": 12, "green": 12}, (72, 80), suffix="jpg")
-    write_photos(root / "val", {"red": 2, "green": 2}, (72, 80), suffix="jpg")
+    write_photos(root / "val", {"red": 2, "green": 2}, (72, 80), seed=1, suffix="jpg")
     return root
 
 
