@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from data_pipeline import arrow
 from data_pipeline.index_cache import Arrays, entry_for, remembered
-from data_pipeline.loading.workers import in_order, useful_workers
+from data_pipeline.loading.workers import can_fork, in_order, useful_workers
 from data_pipeline.manifest import Manifest
 from data_pipeline.stores.arrays import ArrayStore, has_channels_last
 from data_pipeline.stores.dataset import DatasetStore
@@ -29,10 +29,12 @@ from data_pipeline.stores.dataset_items import as_array, image_in, item_of
 from data_pipeline.stores.encoded import BandStore, FileStore, RangeStore
 from data_pipeline.stores.store import Store
 from util import misc
+from util.cluster import usable_cores
 from util.files import replacing
 
 _THREADS = 8  # reading and hashing let go of the GIL, and a network's disk needs several requests at once
-_AT_ONCE = 500
+_AT_ONCE, _STAMPED_AT_ONCE = 500, 25_000
+_DRIVE = b":" if os.name == "nt" else None  # as the second character of an absolute path
 _SETTLED_NS = 2 * 10**9  # a file that changed within one tick of a coarse clock could change again unnoticed
 
 
@@ -88,12 +90,13 @@ def file_digests(root: str, names: pa.Array, cache: Path) -> np.ndarray:
     """Each file is read once, and again only if its size or one of its times has changed."""
     folder = os.fsencode(os.path.join(os.path.abspath(root), ""))  # noqa: PTH100, PTH118
     stored, began = entry_for(Path(root), "file digests", cache).with_suffix(".arrow"), time.time_ns()
-    stamps: np.ndarray = np.fromiter(map(_stamp, _progress(_paths(folder, names), len(names))), np.dtype((np.int64, 3)))
+    stamps = _stamps(folder, names)
     table = pa.table({"name": names, "stamp": mixed(mixed(stamps[:, 0], stamps[:, 1]), stamps[:, 2])})
     known, digests, is_new = None, np.zeros(len(names), np.int64), np.ones(len(names), bool)
     with suppress(OSError, pa.ArrowException, KeyError, IndexError):
         found = feather.read_table(stored, memory_map=False).combine_chunks()
-        places = arrow.positions(names, found["name"].chunk(0))
+        listed = found["name"].chunk(0)
+        places = np.arange(len(names)) if names.equals(listed) else arrow.positions(names, listed)
         digests = found["digest"].to_numpy()[places]
         known, is_new = found, (places < 0) | (found["stamp"].to_numpy()[places] != table["stamp"].to_numpy())
     if not is_new.any():
@@ -112,15 +115,35 @@ def file_digests(root: str, names: pa.Array, cache: Path) -> np.ndarray:
 
 def _paths(folder: bytes, names: pa.Array) -> Iterator[bytes]:
     for part in arrow.in_parts(names):
-        yield from (name if os.path.isabs(name) else folder + name for name in arrow.to_numpy(part))  # noqa: PTH117
+        yield from (
+            name if name.startswith(b"/") or name[1:2] == _DRIVE else folder + name for name in part.to_pylist()
+        )
 
 
-def _stamp(path: bytes) -> tuple[int, int, int]:
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
-    except (OSError, ValueError):
-        return 0, 0, 0
-    return status.st_size, status.st_mtime_ns, max(status.st_ctime_ns, status.st_mtime_ns)
+def _stamps(folder: bytes, names: pa.Array) -> np.ndarray:
+    """[files, 3]: each one's size, when it was written, and when it last changed in any way."""
+    starts = range(0, len(names), _STAMPED_AT_ONCE)
+    workers = min(usable_cores(), _THREADS) if len(starts) > 4 and can_fork() else 0
+    parts = _progress(in_order(_Stamps(folder, names), starts, workers), len(starts), "parts")
+    stamps = np.concatenate([np.zeros((0, 3), np.int64), *parts])
+    stamps[:, 2] = stamps[:, 1:].max(axis=1)
+    return stamps
+
+
+@dataclass(frozen=True)
+class _Stamps(Dataset):
+    folder: bytes
+    names: pa.Array
+
+    def __getitem__(self, start: int) -> np.ndarray:
+        found: list[int] = []
+        for path in _paths(self.folder, self.names[start : start + _STAMPED_AT_ONCE]):
+            try:
+                status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
+                found += status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            except (OSError, ValueError):
+                found += 0, 0, 0
+        return np.array(found, np.int64).reshape(-1, 3)
 
 
 def _read_files(folder: bytes, names: pa.Array) -> np.ndarray:

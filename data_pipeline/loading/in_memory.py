@@ -1,7 +1,5 @@
 """Small images are decoded once and held as one tensor, which can be augmented by the batch."""
 
-import multiprocessing
-import sys
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -11,7 +9,7 @@ from torch.utils.data import Dataset
 
 from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet
-from data_pipeline.loading.workers import in_order
+from data_pipeline.loading.workers import can_fork, in_order
 from data_pipeline.stores.store import TensorStore
 from util import misc
 from util.cluster import usable_cores
@@ -36,8 +34,7 @@ def in_memory(images: ImageSet, num_workers: int | None = None) -> tuple[ImageSe
     unreadable: dict[int, str] = {}
     chunks = [range(start, min(start + CHUNK, len(images))) for start in range(0, len(images), CHUNK)]
     workers = min(len(chunks), usable_cores() // misc.get_world_size(), 16 if num_workers is None else num_workers)
-    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon  # spawning takes too long
-    pays = workers > 1 and images.store.is_encoded and can_fork
+    pays = workers > 1 and images.store.is_encoded and can_fork()
     with closing(in_order(_Chunks(images, shape), chunks, workers * pays)) as decoded:
         for chunk, errors in decoded:
             if chunk is None:

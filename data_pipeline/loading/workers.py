@@ -1,5 +1,6 @@
 """Loader processes."""
 
+import multiprocessing
 import signal
 import sys
 import threading
@@ -24,6 +25,11 @@ def useful_workers() -> int:
     devices = misc.backend().device_count // misc.get_world_size()
     spare_cores = max(1, cluster.own_cores() - 1)
     return min(spare_cores, _MOST_FOR_A_DEVICE * devices, _MOST_FOR_A_PROCESS)
+
+
+def can_fork() -> bool:
+    """Spawned workers take too long to start for a job of seconds."""
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
 
 
 def in_order(items: Dataset, keys: Sequence[Any], workers: int, pin_memory: bool = False) -> Generator[Any, None, None]:

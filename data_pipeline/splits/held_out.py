@@ -58,7 +58,7 @@ def kept_split(splits: Splits, record: Record) -> Splits | None:
 def make_split(splits: Splits, options: DataOptions, record: Record, limit: int | None, needs_labels: bool) -> Splits:
     """`record` is that of the weights which the run starts from. A new draw holds out `limit` images at most."""
     units = Units(splits)
-    if len(np.unique(units.digests)) < 2:
+    if (units.digests == units.digests[:1]).all():
         raise UsageError(f"{splits.description} holds only one picture, which is too few to train on")
     drawn = _draw(splits, units, np.arange(len(splits.train)), options.val_share, options.split_seed, limit)
     is_learnt, was_held = units.whole(units.among(record.labelled)), units.whole(units.among(record.held_out))
