@@ -21,13 +21,13 @@ from tqdm import tqdm
 
 from data_pipeline import arrow
 from data_pipeline.index_cache import Arrays, entry_for, remembered
-from data_pipeline.loading.workers import can_fork, in_order, useful_workers
 from data_pipeline.manifest import Manifest
 from data_pipeline.stores.arrays import ArrayStore, has_channels_last
 from data_pipeline.stores.dataset import DatasetStore
 from data_pipeline.stores.dataset_items import as_array, image_in, item_of
 from data_pipeline.stores.encoded import BandStore, FileStore, RangeStore
 from data_pipeline.stores.store import Store
+from data_pipeline.workers import can_fork, in_order, useful_workers
 from util import misc
 from util.cluster import usable_cores
 from util.files import replacing

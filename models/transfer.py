@@ -68,7 +68,7 @@ def transfer(weights: Weights, model: Any, *, leave_out: tuple[str, ...] = ()) -
 
 
 def _refuse_random_weights(new: list[str], weights: Weights, model: Any) -> None:
-    heads = model.get_classifier() if isinstance(model, Classifier) else ()
+    heads: Any = model.get_classifier() if isinstance(model, Classifier) else ()
     heads = heads if isinstance(heads, tuple) else (heads,)
     may_be_new = (*_MAY_BE_NEW, *(f"{name}." for name, module in model.named_modules() if module in heads))
     lost = [key for key in new if not key.startswith(may_be_new)]

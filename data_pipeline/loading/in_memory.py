@@ -9,8 +9,8 @@ from torch.utils.data import Dataset
 
 from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet
-from data_pipeline.loading.workers import can_fork, in_order
 from data_pipeline.stores.store import TensorStore
+from data_pipeline.workers import can_fork, in_order
 from util import misc
 from util.cluster import usable_cores
 from util.errors import UsageError

@@ -17,10 +17,10 @@ from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loading.batches import BatchMaker, Collate, Unreadable, images_and_labels
 from data_pipeline.loading.on_device import PackedFiles, unpacked
-from data_pipeline.loading.workers import in_order, useful_workers
 from data_pipeline.options import ReadingOptions
 from data_pipeline.splits.selection import drawn_by_share
 from data_pipeline.views import View
+from data_pipeline.workers import in_order, useful_workers
 from util import misc
 from util.cluster import usable_cores
 from util.errors import UsageError

@@ -15,7 +15,6 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from data_pipeline import arrow
 from data_pipeline.labels.columns import group_name
 from data_pipeline.labels.values import as_text, distinct_names, with_names
-from data_pipeline.loading.workers import in_order, useful_workers
 from data_pipeline.manifest import Column, LabelInfo, Listing, Manifest
 from data_pipeline.names import names_masks
 from data_pipeline.options import SourceOptions
@@ -27,6 +26,7 @@ from data_pipeline.readers.tables import list_tables
 from data_pipeline.stores.dataset import DatasetStore
 from data_pipeline.stores.dataset_items import digest_of, is_same_label, item_of, label_key, plain
 from data_pipeline.stores.encoded import FileStore
+from data_pipeline.workers import in_order, useful_workers
 from util import misc
 from util.errors import UsageError
 from util.given_data import Data, GivenData

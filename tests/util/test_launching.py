@@ -14,7 +14,7 @@ import pytest
 import torch
 from support import ROOT, Processes, at_step, checkpoint, in_processes, main, train
 
-from data_pipeline.loading.workers import useful_workers
+from data_pipeline.workers import useful_workers
 from util import cluster, heartbeat, misc
 from util.backends import eager, processes
 from util.cli import exit_with
