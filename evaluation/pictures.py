@@ -19,6 +19,10 @@ from util.text import printable
 
 LEAST_SIDE, GAP, LINE = 64, 2, 14
 _NORM_PIX_CAPTION = "norm_pix_loss: each hidden patch's mean and contrast are borrowed from the original."
+_TARGET_CAPTIONS = {
+    "hog": "edges (HOG), and not pixels: each stroke is an edge, coloured by its direction",
+    "texture": "texture, and not pixels: red is a patch's brightness, green its roughness and blue its streakiness",
+}
 
 
 def as_rgb(images: Tensor) -> Tensor:
@@ -33,8 +37,8 @@ def sheet(images: Tensor, columns: int, row_names: Sequence[str] = (), caption: 
     grid = Image.fromarray(make_grid(images, columns, padding=GAP, pad_value=255).permute(1, 2, 0).numpy())
     captions = [legible(name) for name in row_names]
     margin = int(max((font.getlength(name) + 8 for name, font in captions), default=0))
-    width = max(margin + grid.width, int(ImageDraw.Draw(grid).textlength(caption)) + 8)
-    picture = Image.new("RGB", (width, grid.height + (LINE + GAP) * bool(caption)), "white")
+    width = max(margin + grid.width, int(ImageDraw.Draw(grid).textbbox((0, 0), caption)[2]) + 8)
+    picture = Image.new("RGB", (width, grid.height + (LINE + GAP) * len(caption.splitlines())), "white")
     picture.paste(grid, (margin, 0))
     pen, pitch = ImageDraw.Draw(picture), images.shape[2] + GAP
     for row, (name, font) in enumerate(captions):
@@ -90,6 +94,9 @@ def _drawn(config: Any, values: Tensor) -> Tensor:
     return drawing
 
 
-def reconstruction_sheet(rows: Tensor, norm_pix_loss: bool) -> Image.Image:
-    names = ("original", "masked", "reconstructed", "target")[: len(rows)]
-    return sheet(rows.flatten(0, 1), rows.shape[1], names, _NORM_PIX_CAPTION if norm_pix_loss else "")
+def reconstruction_sheet(rows: Tensor, norm_pix_loss: bool, target: str = "pixels") -> Image.Image:
+    names, captions = ["original", "masked", "reconstructed"], [_NORM_PIX_CAPTION] * norm_pix_loss
+    if target != "pixels":
+        names[2:] = f"predicted {target}", f"true {target}"
+        captions.insert(0, f"The model predicts {_TARGET_CAPTIONS.get(target, f'{target}, and not pixels')}.")
+    return sheet(rows.flatten(0, 1), rows.shape[1], names, "\n".join(captions))

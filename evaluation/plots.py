@@ -51,12 +51,17 @@ def _rendered(figure: Any) -> Image.Image:
 def plot_curves(groups: dict[str, list[History]], names: Sequence[str] = ()) -> Image.Image:
     """A panel for each metric, and a line for each group: the mean of its runs, in a band from least to greatest.
 
-    Without `names`, the metrics are the main ones and whatever the loss reported.
+    Without `names`, the metrics are the main ones and whatever the loss reported. One point makes no curve.
     """
     groups = dict(list(groups.items())[:MAX_LINES])
     found = dict.fromkeys(name for runs in groups.values() for history in runs for line in history for name in line)
     wanted = names or [*CURVES, *(name for name in found if name.startswith("train_") and name not in _NOT_CURVES)]
-    names = [name for name in dict.fromkeys(wanted) if name in found][:_MAX_PANELS] or ["train_loss"]
+    histories = [history for runs in groups.values() for history in runs]
+    repeated = {name for name in found if any(sum(name in line for line in history) > 1 for history in histories)}
+    if not (names := [name for name in dict.fromkeys(wanted) if name in repeated][:_MAX_PANELS]):
+        figure = _figure(6, 1)
+        figure.text(0.5, 0.5, "No curve yet: each metric has been measured once at most.", ha="center", va="center")
+        return _rendered(figure)
     across, down = min(len(names), _PANELS_ACROSS), -(-len(names) // _PANELS_ACROSS)
     width = max(6, 4 * across)
     families, lacking = fonts_for("".join([*groups, *names]))

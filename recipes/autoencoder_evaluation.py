@@ -86,7 +86,8 @@ class Evaluation:
         images = torch.cat([centre_view(self.model)(self.val.read(index)[None]) for index in chosen.tolist()])
         # Every rank runs the model, since each may hold a shard of it.
         rows = reconstruct(self.model, *WithMasks(self.model.config)(images, chosen, Draws(0, 0, chosen.numpy())))
-        self.run.picture("reconstructions", lambda: reconstruction_sheet(rows, self.model.config.norm_pix_loss))
+        config = self.model.config
+        self.run.picture("reconstructions", lambda: reconstruction_sheet(rows, config.norm_pix_loss, config.target))
 
 
 def _named(losses: Losses) -> Mapping[str, Tensor]:

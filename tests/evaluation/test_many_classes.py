@@ -101,7 +101,7 @@ def test_awkward_names_are_drawn_without_boxes_and_results_explain_the_numbers(d
     *short, early, late = row_labels(drawn[0])
     assert short == [r"caf\xe9", r"\$5_\$", r"a\nb\x07", "#3", "#4", "Ёж"] and "early" in early and "late" in late
     assert json.loads(to_json(scores))["class_numbers"]["#3"] == "猫"
-    plots.plot_curves({f"data_path={name}": [[{"epoch": 0, "train_$x^$": 1.0}]] for name in names})
+    plots.plot_curves({f"data_path={name}": [[{"epoch": n, "train_$x^$": 1.0} for n in (0, 1)]] for name in names})
     assert drawn[1].legends[0].texts[3].get_text() == r"data_path=\u732b"
 
 

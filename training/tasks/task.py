@@ -17,6 +17,7 @@ from util.errors import UsageError
 Columns = dict[str, list[Any]]  # of a CSV file, by heading
 Pictures = dict[str, Callable[[], Image.Image]]  # how to draw each, by its file's stem
 _CAPTION_LINES = 6
+_IN_CAPTIONS = {"label": "predicted"}  # beside the truth, "label" could be taken for that
 
 
 class Task(ABC):
@@ -71,7 +72,7 @@ class Task(ABC):
     def caption(self, output: Tensor, target: Tensor) -> list[str]:
         """The lines under one image of mistakes.png."""
         columns = [*self.truth(target[None]).items(), *self.predict(output[None]).items()]
-        return [f"{heading}: {values[0]}" for heading, values in columns[:_CAPTION_LINES]]
+        return [f"{_IN_CAPTIONS.get(heading, heading)}: {values[0]}" for heading, values in columns[:_CAPTION_LINES]]
 
     def shares(self, targets: np.ndarray) -> np.ndarray:
         """For `--balance`: how often to draw each training image, on any scale."""
