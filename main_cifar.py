@@ -28,6 +28,9 @@ from util.options import option, redefault
 class CifarOptions(TrainedClassifierOptions):
     """Train a classifier for small images. The defaults are the classic ResNet-18 recipe."""
 
+    example = "cifar --config cifar10_fast --dataset cifar10 --data_path data"
+    main_options = "data_path dataset model output_dir epochs batch_size resume xla"
+
     default_model: str = redefault(TrainedClassifierOptions, "default_model", "resnet18_cifar")
     epochs: int = redefault(TrainedClassifierOptions, "epochs", 200)
     batch_size: int | None = redefault(TrainedClassifierOptions, "batch_size", 128)

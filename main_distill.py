@@ -26,6 +26,9 @@ from util.options import option, redefault
 class DistillOptions(QuickProbeOptions, TeacherOptions, StudentOptions):
     """Train a student to predict a teacher's features of unlabelled images."""
 
+    example = "distill --config small_data --data_path photos --teacher facebook/dinov2-small"
+    main_options = "data_path teacher model input_size output_dir epochs batch_size resume xla"
+
     epochs: int = redefault(StudentOptions, "epochs", 100)
     warmup_epochs: float = redefault(StudentOptions, "warmup_epochs", 5)
     optimizer: str = option("adamw", "one of ours, or a plugin's", registry=OPTIMIZERS)

@@ -26,6 +26,9 @@ from util.options import option, redefault
 class FinetuneOptions(TrainedClassifierOptions):
     """Fine-tune a classifier."""
 
+    example = "finetune --config few_labels --data_path photos --finetune mae"
+    main_options = "data_path finetune task input_size output_dir epochs batch_size resume xla"
+
     epochs: int = redefault(TrainedClassifierOptions, "epochs", 50)
     warmup_epochs: float = redefault(TrainedClassifierOptions, "warmup_epochs", 5)
     min_lr: float = redefault(TrainedClassifierOptions, "min_lr", 1e-6)

@@ -15,6 +15,7 @@ from evaluation.inference import centre_view
 from evaluation.probes import cached_features, labelled_features
 from models import HeadConfig
 from models.formats.weights import Weights
+from models.layers import has_layers, layer_widths
 from models.probe import COMPARED_AT_ONCE, LinearProbe, probe_kind, set_probe, token_shape
 from recipes.classifier import ClassifierOptions, build_classifier
 from training.architecture import starting_weights
@@ -38,6 +39,9 @@ MAX_CACHED_TOKEN_BYTES = 2 << 30
 class ProbeOptions(ClassifierOptions):
     """Probe a frozen encoder."""
 
+    example = "linprobe --config few_labels --data_path photos --finetune facebook/dinov2-small"
+    main_options = "data_path finetune probe cache_features input_size output_dir epochs batch_size resume xla"
+
     batch_size: int | None = redefault(ClassifierOptions, "batch_size", 512)
     epochs: int = redefault(ClassifierOptions, "epochs", 90)
     warmup_epochs: float = redefault(ClassifierOptions, "warmup_epochs", 10)
@@ -46,7 +50,10 @@ class ProbeOptions(ClassifierOptions):
     optimizer: str = option("lars", "LARS is the published choice, made for huge batches", registry=OPTIMIZERS)
     min_crop: float = option(0.08, "the least share of an image's area in a crop", above=0, high=1)
     cache_features: bool = option(False, "encode each image once, without augmentation, and keep the result")
-    probe: Literal["linear", "attentive", "knn"] | None = option(None, "unset: linear, or a resumed or scored model's")
+    flip: bool = option(True, "mirror half of the images")
+    probe: Literal["linear", "layers", "attentive", "knn"] | None = option(
+        None, "layers is linear on features of four layers; unset: linear, or a resumed or scored model's"
+    )
     knn_neighbours: int = option(20, "with --probe knn: this many training images vote", low=1, high=COMPARED_AT_ONCE)
     knn_temperature: float = option(0.07, "each with the weight exp(cosine / temperature)", low=1e-6, high=1e6)
 
@@ -75,6 +82,11 @@ def linprobe(options: ProbeOptions) -> dict[str, Any]:
             if not is_whole:
                 with seeded(options.seed):
                     set_probe(model, kind, width=width)
+        elif kind == "layers" and not is_whole:
+            if not has_layers(model):
+                raise UsageError(f"{type(model).__name__} gives no features of several layers: leave out --probe")
+            with seeded(options.seed):
+                set_probe(model, kind, width=sum(layer_widths(model)))
         probe = LinearProbe(model)
         place(model, options)
         head = list(model.get_classifier().parameters())
@@ -92,7 +104,7 @@ def linprobe(options: ProbeOptions) -> dict[str, Any]:
             loader = plan.loader(train, None)
             evaluation = Evaluation(probe, val, None, run, plan, left_out=left_out, originals=splits.held_out)
         else:
-            view: View = ResizedCropView(model.config.input_size, options.min_crop, byol=True)
+            view: View = ResizedCropView(model.config.input_size, options.min_crop, byol=True, flip=options.flip)
             if options.cache_features:
                 misc.warn(f"the tokens pass {MAX_CACHED_TOKEN_BYTES >> 30} GB, so each epoch computes them again")
                 view = centre_view(model)

@@ -27,6 +27,9 @@ from util.options import option
 class PretrainOptions(QuickProbeOptions, ResolutionOptions, AutoencoderOptions):
     """Pretrain a masked autoencoder."""
 
+    example = "pretrain --config small_data --data_path photos --output_dir mae"
+    main_options = "data_path model init input_size output_dir epochs batch_size resume xla"
+
     min_crop: float = option(0.2, "the least share of an image's area in a crop", above=0, high=1)
     max_crop: float = option(1.0, "the greatest share", above=0, high=1)
     use_byol_crop: bool = option(False, "draw each crop once, and clamp it to the image")

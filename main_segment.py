@@ -30,6 +30,9 @@ from util.options import option, redefault
 class SegmentOptions(MaskOptions, SegmenterOptions):
     """Train a network to give each pixel a class."""
 
+    example = "segment --config small_data --data_path streets --finetune facebook/dinov2-small"
+    main_options = "data_path ignore_index finetune input_size output_dir epochs batch_size resume xla"
+
     default_model: str = redefault(SegmenterOptions, "default_model", "smallnet")
     epochs: int = redefault(SegmenterOptions, "epochs", 50)
     warmup_epochs: float = redefault(SegmenterOptions, "warmup_epochs", 1)

@@ -24,6 +24,7 @@ class Purpose:
     card_source: str = ""
     learnt_columns: tuple[str, ...] = ()  # the headings of that model's labels
     is_resumed: bool = False  # its options and its data passed the checks when it began
+    uses_unlabelled: bool = False  # though it needs labels
     keeps_made_split: bool = False  # so the data's own splits are pooled
 
     @property

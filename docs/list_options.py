@@ -11,12 +11,15 @@ from main_finetune import FinetuneOptions
 from main_linprobe import ProbeOptions
 from main_pretrain import PretrainOptions
 from main_segment import SegmentOptions
+from recipes.few_labels.options import FitOptions
 from recipes.gan.options import BigGANOptions
-from tools import baselines, check_data, compare, embed, export, fid, predict, sample, sweep, visualize
+from tools import baselines, check_data, compare, embed, export, fid, predict, sample, suggest, sweep, visualize
 from util.options import Spec, specs
 
 PAGE = Path(__file__).with_name("options.md")
 COMMANDS: dict[str, type] = {
+    "suggest": suggest.SuggestOptions,
+    "fit": FitOptions,
     "pretrain": PretrainOptions,
     "finetune": FinetuneOptions,
     "linprobe": ProbeOptions,

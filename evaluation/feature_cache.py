@@ -26,24 +26,24 @@ def digest_of(weights: dict[str, Tensor], settings: object = None) -> bytes:
 def cached_outputs(compute: Callable[[], Outputs], images: ImageSet, key: object, folder: Path, kind: str) -> Outputs:
     """The ranks compute them together, once. `key` holds all that they depend on, but for the images."""
     file = folder / f"{kind}-{misc.on_master(lambda: images.fingerprint(key))}.pt"
-    outputs = _read(file)
+    outputs = read_outputs(file)
     if misc.vote(outputs is not None, "all") and outputs is not None:
         misc.say(f"features: reusing {file}")
         return outputs
     misc.say(f"features: computing those of {len(images):,} images")
     outputs = compute()
-    _write(file, outputs)
+    write_outputs(file, outputs)
     return outputs
 
 
-def _read(file: Path) -> Outputs | None:
+def read_outputs(file: Path) -> Outputs | None:
     try:
         return Outputs(**read_file(file))
     except (OSError, ModelError):  # missing or damaged
         return None
 
 
-def _write(file: Path, outputs: Outputs) -> None:
+def write_outputs(file: Path, outputs: Outputs) -> None:
     if misc.backend().local_rank == 0:
         try:
             with replacing(file) as partial:

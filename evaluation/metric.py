@@ -15,7 +15,7 @@ class Metric(str):
         return str(self), self.higher_is_better
 
 
-def wilson_interval(percent: float, count: int, z: float = 1.959964) -> tuple[float, float]:
+def wilson_interval(percent: float, count: float, z: float = 1.959964) -> tuple[float, float]:
     """For the share of `count` independent images that were right. The default `z` gives 95%."""
     share, weight = percent / 100, z * z / count
     middle, half = share + weight / 2, max(share * (1 - share) * weight + weight**2 / 4, 0) ** 0.5

@@ -46,6 +46,7 @@ def cached_features(
     encoder = misc.backend().fetch(encoder)
     heads = [getattr(model.config, name, None) for name in ("num_heads", "norm_eps", "global_pool", "model")]
     heads += [name for name in ("joint_pool", "antialias") if getattr(model.config, name, False)]
+    heads += ["layers"] if probe_kind(model.config) == "layers" else []
     key = digest_of(encoder, (settings, heads, precision))
     outputs = cached_outputs(lambda: encode(model, images, options, batch_size, precision), images, key, folder, kind)
     return images.subset(outputs.indices.numpy()).read_from(TensorStore(outputs.values)), outputs.left_out

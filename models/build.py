@@ -20,7 +20,9 @@ from .architectures import (
 from .biggan import BigGANConfig, Generator
 from .card import ModelCard
 from .conv_mae import ConvAutoencoder
+from .descriptors import Descriptors, DescriptorsConfig
 from .dinov2 import Dinov2, Dinov2Config
+from .ensemble import Ensemble, EnsembleConfig
 from .errors import ModelError
 from .limits import check_fields
 from .mae import MaskedAutoencoder
@@ -50,6 +52,14 @@ def backbone_config(config: SegmenterConfig) -> Any:
     return configure(kind, fields | {"input_size": config.padded_size})
 
 
+def _ensemble(config: EnsembleConfig) -> Ensemble:
+    networks = []
+    for fields in map(dict, config.members):
+        MODELS.find(kind := fields.pop("kind"), "this ensemble")
+        networks.append(build(configure(kind, fields)))
+    return Ensemble(config, networks)
+
+
 MODELS = Registry(
     "model",
     mae=Kind(MaskedAutoencoder, MAEConfig),
@@ -58,6 +68,8 @@ MODELS = Registry(
     dinov2=Kind(Dinov2, Dinov2Config),
     named=Kind(build_named_net, NamedNetConfig),
     segmenter=Kind(lambda config: Segmenter(config, build(backbone_config(config))), SegmenterConfig),
+    descriptors=Kind(Descriptors, DescriptorsConfig),
+    ensemble=Kind(_ensemble, EnsembleConfig),
     biggan=Kind(Generator, BigGANConfig),
 )
 KINDS: dict[str, type[Config]] = {name: MODELS[name].config_class for name in ("mae", "vit", "named")}
@@ -144,7 +156,7 @@ def build(config: Config) -> nn.Module:
 
 def describe(model: Any) -> dict[str, Any]:
     """The entries that a checkpoint needs beside the weights, for `load` to rebuild `model`."""
-    architecture, normalization = _architecture(model), dataclasses.asdict(model.card)
+    architecture, normalization = architecture_of(model), dataclasses.asdict(model.card)
     entries = {
         "format_version": FORMAT_VERSION,
         "architecture": architecture,
@@ -154,7 +166,7 @@ def describe(model: Any) -> dict[str, Any]:
     }
     kind, is_added = MODELS.get(architecture["kind"]), architecture["kind"] in MODELS.added
     if kind and kind.encoder:
-        encoder = _architecture(model.get_submodule(kind.encoder))
+        encoder = architecture_of(model.get_submodule(kind.encoder))
         entries["encoder_part"] = {"name": kind.encoder, "architecture": encoder}
     elif kind and is_added and kind.config_class.as_classifier is EncoderConfig.as_classifier:
         # It is fine-tuned in our own ViT, for which nobody should need its plugin.
@@ -162,7 +174,7 @@ def describe(model: Any) -> dict[str, Any]:
     return entries
 
 
-def _architecture(model: Any) -> dict[str, Any]:
+def architecture_of(model: Any) -> dict[str, Any]:
     """A model that is not registered goes by its class's name, under which `load` then asks for it."""
     fields = {name: value for name, value in dataclasses.asdict(model.config).items() if name != "registered_as"}
     return {"kind": kind_of(model.config, model) or type(model).__name__.removeprefix("FSDP"), **fields}

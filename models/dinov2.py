@@ -11,7 +11,7 @@ from .architectures import EncoderConfig, HeadConfig, ImageConfig, ViTConfig
 from .card import ModelCard
 from .errors import ModelError
 from .patches import patchify
-from .transformer import ALL, Block, Encoder, LayerNorm, run_blocks
+from .transformer import ALL, Block, Encoder, LayerNorm
 from .vit import classifier_head
 
 
@@ -112,12 +112,12 @@ class Dinov2(Encoder):
         height, width = (side * self.patch_size for side in self.config.grid)
         return patchify(images[:, :, :height, :width], self.patch_size)
 
-    def encode(self, patches: Tensor, ids_keep: Tensor | None = None, wanted: slice = ALL) -> Tensor:
-        """[batch, 1 + registers + visible, width], before the last norm."""
+    def input_tokens(self, patches: Tensor, ids_keep: Tensor | None = None) -> Tensor:
+        """[batch, 1 + registers + visible, width]."""
         x = self.embed(patches, self.positions(), ids_keep)
         if self.config.registers:  # they have no position
             x = torch.cat([x[:, :1], self.reg_token.expand(x.shape[0], -1, -1), x[:, 1:]], dim=1)
-        return run_blocks(self.blocks, x, wanted)
+        return x
 
     def positions(self) -> Tensor:
         """[1, 1 + patches, width]. The stored table keeps its size, so changes of input size never blur it."""

@@ -1,6 +1,6 @@
 """A small network that learns CIFAR in a few epochs, after the ideas of cifar10-airbench (Jordan 2024)."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import torch
@@ -47,6 +47,10 @@ class FastNet(nn.Module):
         if output == "features" or not self.config.nb_classes:
             return features
         return self.head(features) if self.config.probe_head else self.head(features) / features.shape[1]
+
+    def forward_intermediates(self, imgs: Tensor, intermediates_only: Literal[True]) -> list[Tensor]:
+        """Each stage's map, as timm's networks give them."""
+        return list(accumulate(self.stages, lambda maps, stage: stage(maps), initial=F.gelu(self.whiten(imgs))))[1:]
 
     def get_classifier(self) -> nn.Module:
         return self.head

@@ -1,4 +1,4 @@
-"""Heads on a frozen encoder. The linear one is each classifier's own; the other two take its place, on any network."""
+"""Heads on a frozen encoder. The linear one is each classifier's own; the others take its place, on any network."""
 
 import math
 from dataclasses import replace
@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .errors import ModelError
+from .layers import layer_features
 from .named_nets import head_name
+from .vit import classifier_head
 
 _MAX_QUERIES = 8
 COMPARED_AT_ONCE = 16_384  # training images, so that no matrix of similarities grows with the set
@@ -96,7 +98,11 @@ class NeighbourHead(nn.Module):
         return nearest.values, torch.cat(labels, dim=1).gather(1, nearest.indices)
 
 
-_HEADS = {"attentive": AttentiveHead, "knn": NeighbourHead}
+_HEADS: dict[str, Any] = {
+    "attentive": AttentiveHead,
+    "knn": NeighbourHead,
+    "layers": lambda classes, width: classifier_head(width, classes, probe=True, deviation=0.01),
+}
 
 
 def probe_kind(config: object) -> str:
@@ -111,6 +117,8 @@ def set_probe(model: Any, kind: str, **settings: Any) -> Any:
     model.set_submodule(head_name(model), _HEADS[kind](model.config.nb_classes, **settings))
     if kind == "attentive":
         model.__class__ = _attending(model.__class__)
+    elif kind == "layers":
+        model.__class__ = _reading_layers(model.__class__)
     return model.get_classifier()
 
 
@@ -121,6 +129,17 @@ def _attending(network: Any) -> type:
     def forward(self: Any, imgs: Tensor, output: str = "logits") -> Tensor:
         tokens, head = network.forward(self, imgs, output="tokens"), self.get_classifier()
         return tokens if output == "tokens" else head.pool(tokens) if output == "features" else head(tokens)
+
+    return type(network.__name__, (network,), {"forward": forward})
+
+
+@cache
+def _reading_layers(network: Any) -> type:
+    def forward(self: Any, imgs: Tensor, output: str = "logits") -> Tensor:
+        if output == "tokens":
+            return network.forward(self, imgs, output="tokens")
+        features = layer_features(self, imgs)
+        return features if output == "features" else self.get_classifier()(features)
 
     return type(network.__name__, (network,), {"forward": forward})
 

@@ -21,18 +21,18 @@ def texture(imgs: Tensor, size: int) -> Tensor:
     (height, width), grey = imgs.shape[2:], imgs.mean(dim=1, keepdim=True)
     planes = torch.cat([grey, _TINT_GAIN * (imgs - grey)], dim=1).contiguous() if imgs.shape[1] > 1 else grey
     grid = height // size, width // size
-    values = [_averaged(planes, grid)]
+    values = [averaged(planes, grid)]
     for scale in SCALES:
-        coarse = _averaged(planes, (max(3, height // scale), max(3, width // scale)))
+        coarse = averaged(planes, (max(3, height // scale), max(3, width // scale)))
         down = F.pad(coarse[:, :, 2:] - coarse[:, :, :-2], (0, 0, 1, 1))
         right = F.pad(coarse[..., 2:] - coarse[..., :-2], (1, 1))
         windows = max(1, coarse.shape[2] // WINDOW), max(1, coarse.shape[3] // WINDOW)
-        yy, xx, xy = (_averaged(product, windows) for product in (down * down, right * right, down * right))
+        yy, xx, xy = (averaged(product, windows) for product in (down * down, right * right, down * right))
         energy = yy + xx + _FLAT  # the sum of its eigenvalues
         coherence = ((yy - xx).square() + 4 * xy.square()).sqrt() / energy  # and their difference, as a share
         values += [
-            _averaged(_ENERGY_GAIN * (energy.log() + 2), grid),
-            _averaged(_COHERENCE_GAIN * (coherence - 0.5), grid),
+            averaged(_ENERGY_GAIN * (energy.log() + 2), grid),
+            averaged(_COHERENCE_GAIN * (coherence - 0.5), grid),
         ]
     return patchify(torch.cat(values, dim=1), 1)
 
@@ -44,7 +44,7 @@ def draw_texture(values: Tensor, size: int, image_size: Size) -> Tensor:
     return unpatchify(colours.repeat(1, 1, size * size), size, image_size)
 
 
-def _averaged(maps: Tensor, size: Size) -> Tensor:
+def averaged(maps: Tensor, size: Size) -> Tensor:
     """Resized by area. As products of matrices, this runs on any device at any ratio."""
     if maps.shape[2:] == size:
         return maps

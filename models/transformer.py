@@ -174,7 +174,10 @@ class Encoder(nn.Module):
 
     def encode(self, patches: Tensor, ids_keep: Tensor | None = None, wanted: slice = ALL) -> Tensor:
         """[batch, 1 + visible, width], before the last norm."""
-        return run_blocks(self.blocks, self.embed(patches, self.pos_embed, ids_keep), wanted)
+        return run_blocks(self.blocks, self.input_tokens(patches, ids_keep), wanted)
+
+    def input_tokens(self, patches: Tensor, ids_keep: Tensor | None = None) -> Tensor:
+        return self.embed(patches, self.pos_embed, ids_keep)
 
     def embed(self, patches: Tensor, table: Tensor, ids_keep: Tensor | None = None) -> Tensor:
         """What the first block takes: the class token and the visible patches, with their positions from `table`."""

@@ -57,23 +57,30 @@ class Teacher(nn.Module):
         self.model, self.student_card, self.size = model.requires_grad_(False), student, model.config.input_size
         if student.full_precision:
             first_layer_in_fp32(model)
-        mixing = _mixing(len(student.mean), model.config.in_chans, bands, model.source)  # [its channels, the images']
-        centre, spread = (torch.tensor(values) for values in (student.mean, student.std))
-        own = tuple((mixing @ centre).tolist()), tuple((mixing @ spread).tolist())
-        statistics = model.card.mean, model.card.std
-        if student.full_precision != model.card.full_precision and misfit(own, *statistics) > GOOD_FIT:
-            misc.say("teacher: takes the student's statistics, since its own are for values on another scale")
-            statistics = own
-        # Undoing one normalisation, choosing channels and applying the other is one affine map.
-        mean, std = (torch.tensor(values) for values in statistics)
-        self.scale = nn.Buffer((mixing * spread / std[:, None])[:, :, None, None])
-        self.shift = nn.Buffer(((mixing @ centre - mean) / std)[:, None, None])
+        scale, shift = channel_map(model, student, bands)
+        self.scale, self.shift = nn.Buffer(scale[:, :, None, None]), nn.Buffer(shift[:, None, None])
         self.identity = digest_of(self.state_dict(), (model.config, student.mean, student.std)).hex()
         self.weights_digest = digest_of(model.state_dict()).hex()
 
     def forward(self, images: Tensor) -> Tensor:
         values = normalise(images, self.student_card.mean, self.student_card.std)
         return features(self.model, (values[:, None] * self.scale).sum(dim=2) + self.shift).float()
+
+
+def channel_map(model: Any, card: ModelCard, bands: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
+    """A matrix [its channels, the images'] and a shift, for images that were normalised by `card`.
+
+    Undoing one normalisation, choosing channels and applying the other is one affine map.
+    """
+    mixing = _mixing(len(card.mean), model.config.in_chans, bands, model.source)
+    centre, spread = (torch.tensor(values) for values in (card.mean, card.std))
+    own = tuple((mixing @ centre).tolist()), tuple((mixing @ spread).tolist())
+    statistics = model.card.mean, model.card.std
+    if card.full_precision != model.card.full_precision and misfit(own, *statistics) > GOOD_FIT:
+        misc.say(f"{model.source} takes the images' statistics, since its own are for values on another scale")
+        statistics = own
+    mean, std = (torch.tensor(values) for values in statistics)
+    return mixing * spread / std[:, None], (mixing @ centre - mean) / std
 
 
 def load_teacher(options: TeacherOptions, student: Any) -> Teacher:

@@ -30,6 +30,9 @@ from util.plugins import PluginOptions
 class CheckDataOptions(OutputOptions, MaskOptions, SourceOptions, PluginOptions):
     """Read every image, and report classes, counts, sizes, channel statistics and problems."""
 
+    example = "check-data --data_path photos"
+    main_options = "data_path task images table label_column output manifest strict"
+
     output: str = option("contact_sheet.png", "where the contact sheet goes")
     manifest: str | None = option(None, "also write the images, as they were read, to this CSV file for --data_path")
     strict: bool = option(False, "exit with status 2 if there is a problem")

@@ -14,6 +14,8 @@ from util.launch import launch
 class EmbedOptions(EveryImageOptions):
     """Write each image's features, with nothing masked, into an .npz file with `paths` and `features`."""
 
+    example = "embed --input photos --checkpoint model --output features.npz"
+    main_options = "input checkpoint output input_size batch_size overwrite"
     command, suffix = "embed", ".npz"
 
 

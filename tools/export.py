@@ -33,6 +33,8 @@ EXPORTED_FILES = {
 class ExportOptions(CheckpointOptions):
     """Write a model, its class names and its preprocessing in another library's layout."""
 
+    example = "export --checkpoint classifier --format onnx --output exported"
+    main_options = "checkpoint format output weights overwrite"
     command = "export"
 
     format: Literal["timm", "transformers", "safetensors", "onnx"] = option("timm", "the layout", required=True)

@@ -24,6 +24,9 @@ from util.options import option, redefault
 class FidOptions(UnreadableFilesOptions, DeviceOptions):
     """Score generated images against real ones, and print the record as JSON."""
 
+    example = "fid --real photos/train --fake samples.npz"
+    main_options = "real fake extractor max_real size"
+
     real: Data = option("", "a folder, CSV file, array or tar shards; every image under it counts", required=True)
     fake: Data = option("", "likewise, such as what `sample` wrote", required=True)
     extractor: Literal["inception", "dinov2"] = option("inception", "only inception gives FID")

@@ -32,6 +32,8 @@ _MOST_BYTES, _MOST_SHEET_PIXELS = 2**34, 2**28  # 50,000 images of 256×256 are 
 class SampleOptions(CheckpointOptions, DeviceOptions):
     """Draw images from a BigGAN, into an .npz file, one .png sheet, or a folder with a .png for each."""
 
+    example = "sample --checkpoint gan --num 100 --output samples.png"
+    main_options = "checkpoint output num classes layout truncation seed"
     command = "sample"
 
     num: int = option(100, "images in all", low=1, high=1_000_000)

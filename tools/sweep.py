@@ -47,6 +47,9 @@ _RETRY_OPTIONS = (
 class SweepOptions(OutputOptions, CommandOptions):
     """Run a recipe for each combination of a grid of options and seeds. Run it again to continue."""
 
+    example = "sweep rates.yaml"
+    main_options = "config output_dir overwrite"
+
     config: str = option("", f"a YAML file with {', '.join(KEYS)}", required=True, positional=True)
     output_dir: str | None = option(None, "in place of the file's; unset there too: output_dir/<the file's name>")
 

@@ -25,6 +25,8 @@ from util.options import option
 class VisualizeOptions(InferenceOptions):
     """Draw images, their masked versions and an autoencoder's reconstructions."""
 
+    example = "visualize --input photos --checkpoint mae --output reconstructions.png"
+    main_options = "input checkpoint output num mask_ratio"
     command, suffix = "visualize", ".png"
 
     num: int = option(8, "images to show", low=1, high=1024)
@@ -49,7 +51,7 @@ def visualize(options: VisualizeOptions) -> Image.Image:
     masks = WithMasks(replace(model.config, mask_ratio=options.mask_ratio or model.config.mask_ratio))
     indices = torch.arange(len(shown))
     rows = reconstruct(model, *masks(torch.cat(shown), indices, Draws(options.seed, 0, indices.numpy())))
-    picture = reconstruction_sheet(rows, model.config.norm_pix_loss)
+    picture = reconstruction_sheet(rows, model.config.norm_pix_loss, model.config.target)
     options.write(lambda file: write_picture(file, picture))
     return picture
 

@@ -187,7 +187,7 @@ def _label_kind(options: DataOptions, task: str | None) -> LabelKind:
 def _usable(splits: Splits, options: DataOptions, purpose: Purpose) -> Splits:
     if splits.masks:
         splits.masks.refuse_problems()
-    splits = splits.only_labelled() if purpose.needs_labels else splits
+    splits = splits.only_labelled() if purpose.needs_labels and not purpose.uses_unlabelled else splits
     entries = np.flatnonzero(np.bincount(np.r_[splits.train.entries, (splits.val or splits.train).entries]))
     digests = misc.on_master(lambda: image_digests(splits.train.manifest, entries, options.cache_path))
     return replace(splits, digests=digests)

@@ -10,6 +10,7 @@ import numpy as np
 from data_pipeline import arrow
 from data_pipeline.digests import digest, file_digests, mixed
 from data_pipeline.image_set import Splits
+from data_pipeline.options import DataOptions
 from models.errors import ModelError
 from models.formats.remote import is_hub_name
 from models.loading import weight_files
@@ -32,7 +33,7 @@ class Identity(TypedDict):
     labels: str
 
 
-def identify(options: RunOptions, splits: Splits, has_labels: bool) -> Identity:
+def identify(options: DataOptions, splits: Splits, has_labels: bool) -> Identity:
     """`splits` are as they were opened, and have their digests. The order of their rows plays no part."""
     images, labels = [], []
     for side in filter(None, (splits.train, splits.val)):
@@ -48,7 +49,7 @@ def identify(options: RunOptions, splits: Splits, has_labels: bool) -> Identity:
     return {"weights": weight_digests(options), "images": short_digest(images), "labels": short_digest(labels)}
 
 
-def weight_digests(options: RunOptions) -> dict[str, str]:
+def weight_digests(options: DataOptions) -> dict[str, str]:
     """Of those that can be read: a run that goes on no longer needs them."""
     found = {}
     for name in WEIGHT_OPTIONS:

@@ -77,6 +77,8 @@ class RunOptions(
 ):
     """The groups that a `Run` reads, and what no run may ask of them together."""
 
+    main_options = "data_path output_dir epochs batch_size resume xla nproc"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.batch_size is None and self.effective_batch_size is None:

@@ -16,6 +16,7 @@ from models.migration import ADDED_OPTIONS, migrate_run
 from util.config_files import SHIPPED, find_config, read_mapping, read_with_bases
 from util.errors import UsageError, did_you_mean
 from util.given_data import is_given
+from util.help import described, short_help
 from util.options import CommandOptions, Spec, plain_values, read_option, specs, spellings
 from util.plugins import load_plugins
 from util.storage import file_beside
@@ -59,6 +60,9 @@ def read_flags(options_class: type, argv: Sequence[object] | None, family: str |
     """The flags' text by name. An item of `argv` may also be a dict of keywords, which is how `api.run` gives them."""
     argv = sys.argv[1:] if argv is None else argv
     words = [_underscored(str(word)) for word in argv if not isinstance(word, dict)]
+    if {"-h", "--help"} & {*words}:
+        print(short_help(options_class, family))
+        raise SystemExit(0)
     parsed, unknown = _parser(options_class, family).parse_known_args(words)
     keywords = {name: value for item in argv if isinstance(item, dict) for name, value in item.items()}
     given, declared = vars(parsed) | keywords, specs(options_class)
@@ -193,7 +197,9 @@ def _parser(options_class: type, family: str | None) -> argparse.ArgumentParser:
         description=options_class.__doc__,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
+        add_help=False,
     )
+    parser.add_argument("--help_all", action="help", help="show this list. --help shows its main part")
     if family:
         parser.add_argument("--config", metavar="FILE", help=f"a YAML or JSON file, or a name from configs/{family}/")
         parser.add_argument(
@@ -202,8 +208,7 @@ def _parser(options_class: type, family: str | None) -> argparse.ArgumentParser:
     groups = _help_groups(parser, options_class)
     for name, (spec, negated) in spellings(options_class).items():
         if name == spec.name:
-            shows_default = not spec.declared.required and spec.default not in (None, ())
-            help = (spec.declared.help + f" (default: {spec.default})" * shows_default).replace("%", "%%")
+            help = described(spec).replace("%", "%%")
         elif name == f"no_{spec.name}":
             help = argparse.SUPPRESS
         else:

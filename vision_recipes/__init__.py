@@ -16,7 +16,20 @@ if not (_HERE / "main_pretrain.py").exists():
     sys.meta_path.insert(0, CheckoutFinder(_HERE.parent))
 
 RECIPES = ("pretrain", "finetune", "linprobe", "cifar", "biggan", "distill", "segment")
-TOOLS = ("predict", "embed", "visualize", "export", "sample", "fid", "check_data", "sweep", "compare", "baselines")
+TOOLS = (
+    "suggest",
+    "fit",
+    "predict",
+    "embed",
+    "visualize",
+    "export",
+    "sample",
+    "fid",
+    "check_data",
+    "sweep",
+    "compare",
+    "baselines",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -18,6 +18,7 @@ import main_pretrain
 import main_segment
 from evaluation.metric import Metric
 from models import ModelError, load, register_masking, register_model, register_target
+from recipes.few_labels.options import FitOptions
 from recipes.gan.options import BigGANOptions
 from tools import baselines as _baselines
 from tools import check_data as _check_data
@@ -25,8 +26,10 @@ from tools import compare as _compare
 from tools import embed as _embed
 from tools import export as _export
 from tools import fid as _fid
+from tools import fit as _fit
 from tools import predict as _predict
 from tools import sample as _sample
+from tools import suggest as _suggest
 from tools import sweep as _sweep
 from tools import visualize as _visualize
 from training.optimizers import register_optimizer
@@ -59,6 +62,7 @@ __all__ = [
     "export",
     "fid",
     "finetune",
+    "fit",
     "linprobe",
     "load",
     "predict",
@@ -71,6 +75,7 @@ __all__ = [
     "run",
     "sample",
     "segment",
+    "suggest",
     "sweep",
     "visualize",
 ]
@@ -175,6 +180,20 @@ def run(main: Main, data: Data | None = None, *, on_epoch: OnEpoch | None = None
         return main([given])  # for its `parse_options`
 
 
+@takes(_suggest.SuggestOptions)
+def suggest(data: Data, **options: Unpack[keywords.Suggest]) -> list[str]:
+    """The names of the images that are most worth labelling. With an `output`, it writes their table and sheets."""
+    with calling(options, data_path=data) as given:
+        return launch(_suggest.suggest, build_options(_suggest.SuggestOptions, given))
+
+
+@takes(FitOptions)
+def fit(data: Data | None = None, *, val_data: Data | None = None, **options: Unpack[keywords.Fit]) -> Results:
+    """Makes the best model that the labels and `minutes` allow. Its `output_dir` is a checkpoint."""
+    with calling(options, data_path=data, val_data=val_data) as given:
+        return launch(_fit.fit, build_options(FitOptions, given))
+
+
 @takes(_embed.EmbedOptions)
 def embed(checkpoint: Text, data: Data, **options: Unpack[keywords.Embed]) -> np.ndarray:
     """An N×D array of the images' features, with nothing masked."""
@@ -244,6 +263,6 @@ def compare(runs: Text | Sequence[Text], **options: Unpack[keywords.Compare]) ->
 def baselines(
     data: Data | None = None, *, val_data: Data | None = None, **options: Unpack[keywords.Baselines]
 ) -> dict[str, Any]:
-    """Whether pretraining paid: the `sentence`, the `answers` by number of labels, the table's `rows`, and `notes`."""
+    """Whether pretraining paid: the `sentence`, the model to `use`, `answers` by labels, the `rows`, and `notes`."""
     with calling(options, data_path=data, val_data=val_data) as given:
         return _baselines.run(build_options(_baselines.BaselinesOptions, given))

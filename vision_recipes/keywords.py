@@ -10,7 +10,6 @@ from ._calling import Text
 
 class _Config(TypedDict, total=False):
     config: Text | None
-    train_images: int | None
     epochs: int
     batch_size: int | None
     effective_batch_size: int | None
@@ -98,12 +97,19 @@ class _ValShare(TypedDict, total=False):
     score_training_images: bool
     cache: bool
     cache_side: int
-    cache_dir: Text | None
     device_augment: bool
+
+
+class _TrainImages(TypedDict, total=False):
+    train_images: int | None
 
 
 class _MaxUnreadable(TypedDict, total=False):
     max_unreadable: float
+
+
+class _CacheDir(TypedDict, total=False):
+    cache_dir: Text | None
 
 
 class _Seed(TypedDict, total=False):
@@ -139,12 +145,18 @@ class _Lr(TypedDict, total=False):
 class _Mean(TypedDict, total=False):
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
-    num_heads: int | None
 
 
 class _FullPrecision(TypedDict, total=False):
     full_precision: bool | None
+
+
+class _InputSize(TypedDict, total=False):
     input_size: int | Sequence[int] | None
+
+
+class _NumHeads(TypedDict, total=False):
+    num_heads: int | None
 
 
 class _DecoderNumHeads(TypedDict, total=False):
@@ -230,6 +242,15 @@ class _ExtractorWeights(TypedDict, total=False):
     extractor_weights: Text | None
 
 
+class _Minutes(TypedDict, total=False):
+    minutes: float
+
+
+class _Checkpoint(TypedDict, total=False):
+    checkpoint: Text | Sequence[Text] | None
+    public: Text | Sequence[Text] | None
+
+
 class _Output(TypedDict, total=False):
     output: Text
 
@@ -246,7 +267,7 @@ class _Num(TypedDict, total=False):
     num: int
 
 
-class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Init, _ProbeInterval, _MinCrop, _Flip, total=False):
+class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _DecoderNumHeads, _MaskRatio, _Init, _ProbeInterval, _MinCrop, _Flip, total=False):
     decoder_embed_dim: int | None
     decoder_depth: int | None
     decoder_downsampling: int | None
@@ -264,18 +285,18 @@ class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks
     use_byol_crop: bool
 
 
-class Finetune(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LayerDecay, total=False):
+class Finetune(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LayerDecay, total=False):
     min_epoch_images: int
     min_augmented_images: int
 
 
-class Linprobe(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _MinCrop, _Finetune, _GlobalPool, _DropPath, _Task, _CacheFeatures, total=False):
-    probe: Literal["linear", "attentive", "knn"] | None
+class Linprobe(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _MinCrop, _Flip, _Finetune, _GlobalPool, _DropPath, _Task, _CacheFeatures, total=False):
+    probe: Literal["linear", "layers", "attentive", "knn"] | None
     knn_neighbours: int
     knn_temperature: float
 
 
-class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _Init, _ProbeInterval, _MinCrop, _Flip, _DropPath, _CacheFeatures, total=False):
+class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Init, _ProbeInterval, _MinCrop, _Flip, _DropPath, _CacheFeatures, total=False):
     teacher: Text | None
     teacher_input_size: int | Sequence[int] | None
     teacher_min_side: int | None
@@ -283,7 +304,7 @@ class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks,
     teacher_num_heads: int | None
 
 
-class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _Flip, _Finetune, _DropPath, _LayerDecay, _IgnoreIndex, total=False):
+class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Flip, _Finetune, _DropPath, _LayerDecay, _IgnoreIndex, total=False):
     freeze_backbone: bool
     backbone_lr_scale: float
     backbone_muon: bool
@@ -295,7 +316,7 @@ class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks,
     color_jitter: float
 
 
-class Cifar(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, total=False):
+class Cifar(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, total=False):
     widths: int | Sequence[int] | None
     shift: int
     padding: Literal["zeros", "reflect"]
@@ -306,7 +327,7 @@ class Cifar(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _
     head_lr: float
 
 
-class Biggan(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Masks, _ValShare, _MaxUnreadable, _Seed, _OutputDir, _Overwrite, _Init, _ExtractorWeights, total=False):
+class Biggan(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Init, _ExtractorWeights, total=False):
     dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10", "C10", "C100", "I32", "I64", "I128", "I256", "I32_hdf5", "I64_hdf5", "I128_hdf5", "I256_hdf5"]
     experiment_name: Text | None
     name_suffix: Text | None
@@ -395,19 +416,29 @@ class Biggan(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Masks, _ValShare,
     no_fid: bool
 
 
-class Embed(_Plugin, _Device, _Images, _IgnoreExif, _MaxUnreadable, _Overwrite, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
+class Suggest(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _MaxUnreadable, _CacheDir, _Seed, _Overwrite, _Mean, _FullPrecision, _Task, _Minutes, _Checkpoint, _Output, total=False):
+    val_data: Text | None
+    count: int
+
+
+class Fit(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Mean, _FullPrecision, _Task, _Minutes, _Checkpoint, total=False):
+    methods: Text | Sequence[Text] | None
+
+
+class Embed(_Plugin, _Device, _Images, _IgnoreExif, _MaxUnreadable, _Overwrite, _Mean, _FullPrecision, _InputSize, _NumHeads, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
     pass
 
 
-class Predict(_Plugin, _Device, _Images, _IgnoreExif, _MaxUnreadable, _Overwrite, _Mean, _FullPrecision, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
+class Predict(_Plugin, _Device, _Images, _IgnoreExif, _MaxUnreadable, _Overwrite, _Mean, _FullPrecision, _InputSize, _NumHeads, _DecoderNumHeads, _Output, _Weights, _BatchSize, total=False):
+    probabilities: bool
     overlays: bool
 
 
-class Visualize(_Plugin, _Device, _Images, _IgnoreExif, _Seed, _Overwrite, _Mean, _FullPrecision, _DecoderNumHeads, _MaskRatio, _Output, _Weights, _BatchSize, _Num, total=False):
+class Visualize(_Plugin, _Device, _Images, _IgnoreExif, _Seed, _Overwrite, _Mean, _FullPrecision, _InputSize, _NumHeads, _DecoderNumHeads, _MaskRatio, _Output, _Weights, _BatchSize, _Num, total=False):
     pass
 
 
-class Sample(_Plugin, _Device, _Seed, _Overwrite, _Mean, _DecoderNumHeads, _Output, _Weights, _BatchSize, _Num, total=False):
+class Sample(_Plugin, _Device, _Seed, _Overwrite, _Mean, _NumHeads, _DecoderNumHeads, _Output, _Weights, _BatchSize, _Num, total=False):
     classes: Text | Sequence[Text] | None
     layout: Literal["mixed", "sheet", "interpolation"]
     columns: int | None
@@ -416,7 +447,7 @@ class Sample(_Plugin, _Device, _Seed, _Overwrite, _Mean, _DecoderNumHeads, _Outp
     standing_stats: int | bool
 
 
-class Export(_Plugin, _Overwrite, _Mean, _DecoderNumHeads, _Weights, total=False):
+class Export(_Plugin, _Overwrite, _Mean, _NumHeads, _DecoderNumHeads, _Weights, total=False):
     format: Literal["timm", "transformers", "safetensors", "onnx"]
 
 
@@ -439,11 +470,9 @@ class Compare(_Overwrite, _Output, total=False):
     pass
 
 
-class Baselines(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _OutputDir, _Overwrite, total=False):
+class Baselines(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _MaxUnreadable, _CacheDir, _OutputDir, _Overwrite, _Checkpoint, total=False):
     train_images: int | Sequence[int] | None
-    checkpoint: Text | Sequence[Text] | None
     seeds: int | Sequence[int] | None
-    public: Text | Sequence[Text] | None
     task: str
     metric: Text | None
     pretraining_minutes: float | Sequence[float] | None
@@ -451,4 +480,6 @@ class Baselines(_Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValSh
     finetune_config: Text
     scratch_config: Text
     fastnet_config: Text | None
-    public_config: Text
+    public_config: Text | None
+    rate_factors: float | Sequence[float] | None
+    fit_minutes: float

@@ -1,4 +1,4 @@
-"""The table that `check-data --manifest` writes. It can name images that are not one file each."""
+"""The table that `check-data --manifest` and `suggest` write. It can name images that are not one file each."""
 
 import os
 import re
@@ -27,17 +27,25 @@ _BANDS = re.compile(r".*\{.+,.+\}.*")  # patch_{B02,B03}.tif
 
 
 def write_manifest(file: Path, manifest: Manifest, entries: np.ndarray, training: int) -> None:
-    """The first `training` entries train. Paths start at the table's folder, or are absolute if they lie outside."""
+    """The first `training` entries train."""
+    columns = manifest_columns(file.parent, manifest, entries, training, "leave out --manifest")
+    write_csv(file, [list(columns), *zip(*columns.values(), strict=True)])
+
+
+def manifest_columns(
+    folder: Path, manifest: Manifest, entries: np.ndarray, training: int, way_out: str
+) -> dict[str, list[Any]]:
+    """For a table in `folder`. Paths start there, or are absolute if they lie outside."""
     if not all(isinstance(store, FileStore | BandStore | RangeStore | ArrayStore) for store in manifest.stores):
-        raise UsageError("--manifest names files, and these images are in none that a table can name: leave it out")
-    rows, home = manifest.take(entries), absolute_folder(file.parent)
+        raise UsageError(f"a table names files, and these images are in none that it can name: {way_out}")
+    rows, home = manifest.take(entries), absolute_folder(folder)
 
     def from_home(paths: Iterable[str]) -> list[str]:
         return [absolute_folder(path)[:-1].removeprefix(home) if path else "" for path in paths]
 
     columns: dict[str, list[Any]] = {"path": from_home(_entry(rows, entry) for entry in range(len(rows)))}
     if odd := [path for path in columns["path"] if re.search("[\udc80-\udcff\\\\]", path) or path != path.strip()]:
-        raise UsageError(f"a table cannot name {odd[0]!r}: rename it, or leave out --manifest")
+        raise UsageError(f"a table cannot name {odd[0]!r}: rename it, or {way_out}")
     for number, (heading, cells) in enumerate(zip(rows.labels.headings, rows.label_columns, strict=True)):
         unnamed = "label" if len(rows.labels.headings) == 1 else f"label {number}"
         columns[heading or unnamed] = list(map(_number_or_text, cells.to_pylist()))
@@ -46,7 +54,7 @@ def write_manifest(file: Path, manifest: Manifest, entries: np.ndarray, training
     columns["split"] = ["train"] * training + rows.column("split")[training:].to_pylist()
     if rows.has("group").any():
         columns[GROUP_HEADING] = rows.column("group").to_pylist()
-    write_csv(file, [list(columns), *zip(*columns.values(), strict=True)])
+    return columns
 
 
 def _number_or_text(cell: object) -> object:

@@ -44,7 +44,7 @@ def assign(
         if is_labelled[is_training].any() and not is_labelled[is_held].any():
             account.note(f"the {used.pop()} split of {where} is not used: unlike the training images, it has no labels")
             is_held[:] = False
-    if not purpose.needs_labels or is_labelled[manifest.in_split(UNLISTED)].any():
+    if purpose.uses_unlabelled or not purpose.needs_labels or is_labelled[manifest.in_split(UNLISTED)].any():
         is_training |= manifest.in_split(UNLISTED)
         used.append(UNLISTED)
     _count_unused(manifest, used, account)

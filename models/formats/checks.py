@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..build import MODELS, Config, build
+from ..ensemble import EnsembleConfig
 from ..errors import ModelError
 from ..limits import MAX_PATCHES, MAX_RESIZED_SIDE, MAX_STRIDE, check_fields
 from ..segmenter import SegmenterConfig
@@ -21,8 +22,9 @@ def check_claims(weights: Weights) -> None:
     source, state = weights.source, weights.state
     check_size(weights.config, weights)
     check_held(state, source)
-    inner = weights.config.backbone["kind"] if isinstance(weights.config, SegmenterConfig) else None
-    if weights.config.registered_as or inner in MODELS.added:
+    inner = [weights.config.backbone] if isinstance(weights.config, SegmenterConfig) else []
+    inner += weights.config.members if isinstance(weights.config, EnsembleConfig) else ()
+    if weights.config.registered_as or any(each["kind"] in MODELS.added for each in inner):
         return  # a plugin's code need not run on the meta device
     held = sum(tensor.numel() for tensor in state.values())
     budget = _Budget(4 * len(state), 4 * held + _SPARE_VALUES, source)  # timm builds a pruned model whole first

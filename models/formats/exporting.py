@@ -15,6 +15,7 @@ from ..biggan import BigGANConfig, Generator
 from ..build import MODELS, describe, kind_of
 from ..card import ModelCard
 from ..dinov2 import Dinov2Config
+from ..ensemble import EnsembleConfig
 from ..errors import ModelError
 from ..named_nets import OWN_NAMES, head_name, timm_recipe
 from ..probe import probe_kind
@@ -38,6 +39,9 @@ def why_unsupported(model: Any) -> dict[str, str | None]:
         return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
     if isinstance(config, SegmenterConfig):
         unknown = "it has no such segmentation head"
+        return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
+    if isinstance(config, EnsembleConfig):
+        unknown = "it has no model that joins several networks"
         return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
     if (probe := probe_kind(config)) != "linear":
         unknown = f"it has no head like the {probe} probe's"

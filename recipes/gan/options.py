@@ -25,6 +25,9 @@ _MOST_IMAGES, _MOST_BATCHES = 65_536, 10_000  # in a batch, and in an update
 class BigGANOptions(OriginalFlags):
     """Train a BigGAN."""
 
+    example = "biggan --config cifar10 --dataset cifar10 --data_path data --output_dir gan"
+    main_options = "data_path dataset resolution diffaugment output_dir epochs batch_size resume xla"
+
     dataset: Literal[
         "auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10",
         "C10", "C100", "I32", "I64", "I128", "I256", "I32_hdf5", "I64_hdf5", "I128_hdf5", "I256_hdf5",

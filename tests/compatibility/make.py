@@ -2,9 +2,11 @@
 
     PYTHONPATH=.:tests python tests/compatibility/make.py tests/compatibility/v3
 
-It refuses a folder that exists, since a released version's cases are never made again.
+A folder whose name begins with `fit` gets a model of `fit` instead. It refuses a folder that exists,
+since a released version's cases are never made again.
 """
 
+import json
 import os
 import shutil
 import sys
@@ -16,6 +18,8 @@ from safetensors.torch import save_file
 from support import TEACHER, TINY, main, scenes_of, train, write_photos, write_scenes
 
 import models
+from recipes.few_labels import search, trained
+from recipes.few_labels.features import Features
 
 STOP, END = 2, 5  # steps: one in the first epoch, and one in the second
 _KEPT = ("checkpoint-last.pth", "config.yaml", "held_out.txt", "log.txt", "results.json")
@@ -54,9 +58,20 @@ def make(cases):
     save_file(outputs, cases / "outputs.safetensors")
 
 
+def make_fit(cases):
+    """A model of `fit` in which every kind of member has a weight."""
+    write_data()
+    search.MIN_STUDENT_IMAGES, search.change_in_loss, trained._STUDENT_STEPS = 10, lambda new, old: (0, 1), 0
+    trained.new_student = lambda *_: models.build(models.NamedNetConfig(model="smallnet", widths=(4, 4), input_size=16))
+    Features.reweighted = lambda features: features.with_weight(2, 0.3).with_weight(3, 0.3)
+    main("fit", "--data_path photos --train_images 9 --checkpoint teacher.pth --public none --output_dir fit")
+    shutil.copytree("fit", cases, ignore=lambda _, names: set(names) - set(_KEPT))
+    (cases / "outputs.json").write_text(json.dumps(outputs_of("fit").tolist()))
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["XDG_CACHE_HOME"] = scratch
-        make(folder)
+        (make_fit if folder.name.startswith("fit") else make)(folder)

@@ -42,7 +42,7 @@ def code_lines():
 
 
 def flags_of(command):
-    names = set(spellings(list_options.COMMANDS[command])) | {"help"}
+    names = set(spellings(list_options.COMMANDS[command])) | {"help", "help_all"}
     return names | {"config", "print_config"} if command in vision_recipes.RECIPES else names
 
 
@@ -73,9 +73,10 @@ def test_benchmarks_are_shown_with_flags_that_their_help_lists(monkeypatch, caps
     shown = [found for line in code_lines() if (found := re.match(r"python -m benchmarks\.(\w+)(.*)", line))]
     assert shown
     for found in shown:
-        monkeypatch.setattr(sys, "argv", [found[1], "--help"])
+        script = ROOT / "benchmarks" / f"{found[1]}.py"
+        monkeypatch.setattr(sys, "argv", [found[1], "--help" if "argparse" in text_of(script) else "--help_all"])
         with pytest.raises(SystemExit, match=r"^0$"):
-            runpy.run_path(str(ROOT / "benchmarks" / f"{found[1]}.py"), run_name="__main__")
+            runpy.run_path(str(script), run_name="__main__")
         assert not set(FLAG.findall(found[2])) - set(FLAG.findall(capsys.readouterr().out)), found[0]
 
 

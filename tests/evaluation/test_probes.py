@@ -1,4 +1,4 @@
-"""The attentive and the k-NN probe."""
+"""The attentive probe, the k-NN probe, and the probe of several layers."""
 
 import csv
 from pathlib import Path
@@ -14,10 +14,12 @@ import main_linprobe
 import models
 from models import probe
 from models.dinov2 import Dinov2Config
+from models.layers import layer_features
 from models.probe import AttentiveHead, NeighbourHead, set_probe, token_shape
 from util.errors import UsageError
 
 FLAGS = {"attentive": "--probe attentive --optimizer adamw --lr 0.03", "knn": "--probe knn --knn_neighbours 5"}
+FLAGS["layers"] = "--probe layers --optimizer adamw --lr 0.03 --cache_features"
 
 
 def peer(neighbours, temperature):
@@ -166,3 +168,30 @@ def test_a_backbone_without_tokens_is_told_what_to_add():
 def test_knn_refuses_what_it_cannot_do(flags, message, photos, table):
     with pytest.raises(UsageError, match=message):
         train("linprobe", photos, "run", f"--probe knn {flags.format(table=table)}")
+
+
+def test_features_of_several_layers_are_transformers_hidden_states_and_timms_stages():
+    transformers, timm = pytest.importorskip("transformers"), pytest.importorskip("timm")
+    config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=12, num_attention_heads=2, image_size=28)
+    peer, images = transformers.Dinov2Model(config).eval(), torch.randn(2, 3, 28, 28)
+    peer.save_pretrained("tiny")
+    states = [torch.layer_norm(each, [8]) for each in peer(images, output_hidden_states=True).hidden_states[3::3]]
+    expected = torch.cat([part for state in states for part in (state[:, 0], state[:, 1:].mean(dim=1))], dim=1)
+    torch.testing.assert_close(layer_features(models.load("tiny", input_size=28), images), expected, atol=1e-4, rtol=0)
+
+    ours = models.build(models.NamedNetConfig(model="resnet10t", input_size=28)).eval()
+    peer = timm.create_model("resnet10t", features_only=True).eval()
+    peer.load_state_dict(ours.state_dict())
+    expected = torch.cat([each.mean(dim=(2, 3)) for each in peer(images)[1:]], dim=1)
+    torch.testing.assert_close(layer_features(ours, images), expected)
+
+
+@pytest.mark.parametrize("flip", [True, False])
+def test_a_probe_sees_mirrored_images_unless_it_is_told_not_to(flip, monkeypatch):
+    images = np.zeros((16, 16, 16, 3), np.uint8)
+    images[:, :, :8], images[:, 0, 0, 0] = 200, np.arange(16)
+    np.savez("data.npz", x=images, y=np.arange(16) % 2)
+    batches = []
+    monkeypatch.setattr(main_linprobe, "fit", lambda run, probe, loader, *rest: batches.extend(loader))
+    train("linprobe", "data.npz", "run", f"--min_crop 1 --{'flip' if flip else 'no_flip'}")
+    assert bool((torch.cat([pixels for pixels, _ in batches])[:, 0, 8, -1] == 200).any()) == flip

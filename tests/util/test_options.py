@@ -6,13 +6,15 @@ from pathlib import Path
 import pytest
 from support import MULTILABEL, REGRESSION, ROOT, TEACHER, TINY, main
 
+from docs.list_options import COMMANDS
 from main_biggan import BigGANOptions
 from main_finetune import FinetuneOptions
 from main_linprobe import ProbeOptions
 from main_pretrain import PretrainOptions
-from util.config import parse_options, to_yaml
+from util.config import parse_options, read_flags, to_yaml
 from util.errors import UsageError
-from util.options import plain_values
+from util.options import plain_values, specs
+from vision_recipes.__main__ import USAGE
 
 CLEAN = "blr: 0.001\nepochs: 7\nnorm_pix_loss: true\ninput_size: [32, 64]\ndata_path: café\n"
 
@@ -147,13 +149,19 @@ def test_saved_options_read_back_unchanged(seed):
     assert from_file(to_yaml(plain_values(options)), FinetuneOptions) == options
 
 
-@pytest.mark.parametrize(
-    "name", [*TINY, "predict", "embed", "visualize", "export", "sample", "fid", "check_data", "sweep", "compare"]
-)
-def test_every_command_explains_itself(name, capsys):
-    with pytest.raises(SystemExit) as stop:
-        main(name, ["--help"])
-    assert stop.value.code == 0 and "options:" in capsys.readouterr().out
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_explains_itself_on_one_screen_with_an_example_that_it_takes(name, capsys):
+    texts, options_class = [], COMMANDS[name]
+    for flag in ("--help", "--help_all"):
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(name.replace("-", "_"), [flag])
+        texts.append(capsys.readouterr().out)
+    short, lines = texts[0], texts[0].splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 100 and f"vision-recipes {name} " in short
+    assert all(f"--{option} " in short for option in options_class.main_options.split())
+    assert all(f"--{option} " in texts[1] for option in specs(options_class))
+    assert f"\n  {name} " in USAGE and ("quickstart" in short) == (name in TINY)
+    assert read_flags(options_class, options_class.example.split()[1:], "mae" if name in TINY else None)
 
 
 SHRUNK = {

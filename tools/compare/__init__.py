@@ -34,6 +34,9 @@ Row = dict[str, Any]
 class CompareOptions(OutputOptions):
     """Show the options in which runs differ, their results as mean and spread over seeds, and their curves."""
 
+    example = "compare output_dir/rates"
+    main_options = "runs output overwrite"
+
     runs: tuple[str, ...] = option((), "run folders, or folders of them", required=True, positional=True)
     output: str = option("comparison.png", "where the curves go; the table goes beside it, as .csv")
 

@@ -16,7 +16,8 @@ from models.formats.remote import as_path
 from models.segmenter import SegmenterConfig
 from tools.inputs import EveryImageOptions
 from tools.predict.masks import predict_masks
-from training.tasks import Task, task_of
+from training.tasks import Single, Task, task_of
+from training.tasks.task import Columns
 from util import misc
 from util.config import parse_options
 from util.errors import UsageError
@@ -32,9 +33,21 @@ AddRows = Callable[[Iterable[Prediction]], object]
 class PredictOptions(EveryImageOptions):
     """Label images, into a CSV file with the columns of the checkpoint's task or, by a segmenter, into masks."""
 
+    example = "predict --input new_photos --checkpoint model --output answers.csv"
+    main_options = "input checkpoint output probabilities overlays batch_size overwrite"
     command, suffix, _writes_masks = "predict", ".csv", True
 
+    probabilities: bool = option(False, "also write each class's probability, where an image has one class")
     overlays: bool = option(False, "a segmenter also draws each mask over its image, in overlays/")
+
+
+class _EveryClass(Single):
+    def condense(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
+        return torch.cat([super().condense(outputs, None), outputs.softmax(dim=1)], dim=1)
+
+    def predict(self, outputs: Tensor) -> Columns:
+        each = outputs[:, -len(self.names) :].double().round(decimals=6).T.tolist()
+        return super().predict(outputs) | {f"probability_{name}": p for name, p in zip(self.names, each, strict=True)}
 
 
 class _Table:
@@ -71,6 +84,10 @@ def predict(options: PredictOptions, returns_rows: bool = True) -> list[Predicti
     if not getattr(model.config, "nb_classes", 0):
         raise UsageError(f"{options.checkpoint} has no classification head: fine-tune it first, or use `embed`")
     task, rows = task_of(model, options.checkpoint), list[Prediction]()
+    if options.probabilities and model.card.task != "multilabel":  # which writes them anyway
+        if not isinstance(task, Single):
+            raise UsageError(f"--probabilities is for classes, and the task of {options.checkpoint} has none")
+        task = _EveryClass(task.names)
 
     def label(write: AddRows | None) -> None:
         _label(model, images, task, options, _Table(images, task, rows if returns_rows else None, write))

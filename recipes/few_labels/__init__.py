@@ -1,0 +1,1 @@
+"""The parts of `fit` and `suggest`. `search.py` puts them in order."""

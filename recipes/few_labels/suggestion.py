@@ -1,0 +1,60 @@
+"""Which images are most worth a label."""
+
+import numpy as np
+
+from recipes.few_labels.labels import Labels
+from recipes.few_labels.learners import Probe, Space, softened
+from recipes.few_labels.propagation import smoothed
+
+_CANDIDATES = 6  # for each image that is wanted, once there are labels
+_MAX_CLUSTERS = 5000
+
+
+def most_worth_labelling(space: Space, labels: Labels, count: int, seed: int) -> np.ndarray:
+    """The rows of `count` unlabelled images, the most useful first."""
+    unlabelled = np.setdiff1d(np.arange(len(space)), labels.rows)
+    features = smoothed(space.graph, space.features, reach=0.5, steps=2)  # which draws each cluster together
+    features /= np.linalg.norm(features, axis=1, keepdims=True) + 1e-12
+    if not len(labels):
+        return typical(features, count, seed)
+    clusters = min(len(unlabelled), max(count, min(_MAX_CLUSTERS, _CANDIDATES * count + len(labels))))
+    candidates = unlabelled[typical(features[unlabelled], clusters, seed)]
+    return candidates[_least_like_the_labels(space, features, candidates, labels, count)]
+
+
+def typical(features: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """The image nearest to the centre of each of `count` clusters, the largest cluster first."""
+    from sklearn.cluster import KMeans, MiniBatchKMeans
+
+    if count >= len(features):
+        return np.arange(len(features))
+    method = KMeans if count * len(features) < 5e6 else MiniBatchKMeans
+    clusters = method(count, n_init=1, max_iter=30, random_state=seed % 2**32).fit(features)
+    is_free, chosen = np.ones(len(features), bool), []
+    for cluster in np.argsort(-np.bincount(clusters.labels_, minlength=count), kind="stable"):
+        members = np.flatnonzero((clusters.labels_ == cluster) & is_free)
+        members = members if len(members) else np.flatnonzero(is_free)
+        chosen.append(members[(features[members] @ clusters.cluster_centers_[cluster]).argmax()])
+        is_free[chosen[-1]] = False
+    return np.array(chosen)
+
+
+def _least_like_the_labels(
+    space: Space, features: np.ndarray, candidates: np.ndarray, labels: Labels, count: int
+) -> np.ndarray:
+    """One at a time. A missing class lies far from every label, and a rare one has few labels or is in doubt."""
+    own = features[candidates]
+    blocks = np.array_split(labels.rows, -(-len(labels) // 4096))
+    distances = 1 - np.max([(own @ features[rows].T).max(axis=1) for rows in blocks], axis=0)
+    doubt, likeliest, counts = np.ones(len(own)), np.zeros(len(own), np.int64), np.ones(1)
+    if labels.kind == "classes":
+        shares = softened(Probe()(space, labels).scores[candidates])
+        doubt, likeliest, counts = 1.25 - shares.max(axis=1), shares.argmax(axis=1), labels.targets.sum(axis=0) + 1
+    chosen: list[int] = []
+    for _ in range(count):
+        worth = distances * doubt / np.sqrt(counts[likeliest])
+        worth[chosen] = -np.inf
+        chosen.append(best := int(worth.argmax()))
+        counts[likeliest[best]] += 1
+        distances = np.minimum(distances, 1 - own @ own[best])
+    return np.array(chosen)
