@@ -1,6 +1,7 @@
 """`baselines`: its runs, their time, what a checkpoint has seen, and its sentence."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def quick(monkeypatch):
     Path("tune.yaml").write_text("base: finetune/quickstart\nepochs: 2\nsplit_seed: 5\nval_share: 0.5\n")
     Path("net.yaml").write_text("base: cifar/quickstart\nepochs: 2\nwidths: [8]\n")
     configs = {"finetune_config": "tune.yaml", "scratch_config": "tune.yaml", "fastnet_config": "net.yaml"}
-    return configs | {"precision": "fp32", "max_minutes": 0, "public": None, "train_images": 6}
+    monkeypatch.setattr("tools.fit.report._draw", lambda draw, file: file.write_bytes(b"a picture"))
+    return configs | {"precision": "fp32", "max_minutes": 0, "public": None, "train_images": 6, "rate_factors": 1}
 
 
 def test_all_models_get_the_same_images_in_a_bucket_and_an_interruption_costs_no_run(
@@ -69,7 +71,7 @@ def test_all_models_get_the_same_images_in_a_bucket_and_an_interruption_costs_no
     with pytest.raises(Interrupted, match="same command continues"):
         api.baselines(photos / "train", **options)
     results, said = api.baselines(photos / "train", **options), capsys.readouterr().out
-    assert "6 of 6 runs are left, for about" in said and "4 of 6 runs are left" in said
+    assert "10 of 10 runs are left, for about" in said and "8 of 10 runs are left" in said
     assert said.splitlines()[-1] == results["sentence"]
     seeds, labelled, held_out = map(set, zip(*filter(None, seen), strict=True))
     assert (len(seen), seeds, len(labelled), len(set(seen))) == (7, {3, 4}, 2, 3)
@@ -77,11 +79,16 @@ def test_all_models_get_the_same_images_in_a_bucket_and_an_interruption_costs_no
 
     names = [name for name in names_in(folder) if name.startswith("mae")]
     scores = [json.loads((folder / name / "results.json").read_text())["acc1"] for name in names]
-    assert [row["role"] for row in results["rows"]] == ["checkpoint", "scratch", "scratch"]
+    assert [row["role"] for row in results["rows"]] == ["checkpoint", "checkpoint", "scratch", "scratch", "public"]
+    best = max(results["rows"], key=lambda row: row["acc1"])
+    assert results["use"]["model"] == best["model"] and f"Use {best['model']}" in said
+    assert models.load(results["use"]["checkpoint"]).card.class_names == ("blue", "green", "red")
+    runs = [json.loads((file / "results.json").read_text()) for file in folder.glob("*seed=3")]
+    assert len(runs) == 5 and len({run["scored_on"] for run in runs}) == 1
     assert [results["rows"][0][name] for name in ("acc1", "acc1_std")] == pytest.approx(
         [np.mean(scores), np.std(scores, ddof=1)]
     )
-    too_long, left_out = results["notes"]
+    left_out, too_long = results["notes"]
     assert "raise --max_minutes" in too_long and "timm/absent is left out: the Hub did not give" in left_out
     assert {"baselines.csv", "baselines.png", "baselines.json"} <= set(names_in(folder))
     with pytest.raises(UsageError, match="holds runs on other images"):
@@ -106,13 +113,46 @@ def test_time_on_other_hardware_and_held_out_images_seen_under_any_name_are_repo
     notes = " ".join(results["notes"])
     assert 0 < seen < 4 and f"{seen} of the 13 held-out images, without their labels" in notes
     assert "pretrained on 8 × a TPU" in notes and results["rows"][0]["seconds"] > 5
-    assert results["rows"][-1]["model"] == f"a probe of {TEACHER}"
+    assert results["rows"][-2]["model"] == f"a probe of {TEACHER}"
 
 
 def test_every_run_gets_a_dataset_that_python_gives(photos, quick):
     data = {"data": ImageFolder(photos / "train"), "val_data": ImageFolder(photos / "val")}
     results = api.baselines(**data, **quick, checkpoint=TEACHER, seeds=0)
-    assert [(row["role"], row["seeds"]) for row in results["rows"]] == [("checkpoint", 1), *[("scratch", 1)] * 2]
+    assert [(row["role"], row["seeds"]) for row in results["rows"]] == [
+        *[("checkpoint", 1)] * 2,
+        *[("scratch", 1)] * 2,
+        ("public", 1),
+    ]
+
+
+def test_controls_and_checkpoints_alike_get_the_rate_that_is_best_on_held_out_training_images(
+    photos, quick, monkeypatch
+):
+    scored, fit = [], engine_finetune.fit
+
+    def watched(run, model, loader, optimizer, evaluation, *rest):
+        if run.options.hold_out:
+            scored.extend(map(evaluation.loader.images.name, range(len(evaluation.loader.images))))
+        return fit(run, model, loader, optimizer, evaluation, *rest) | {"acc1": 1 / run.options.lr}
+
+    for recipe in ("finetune", "cifar"):
+        monkeypatch.setattr(f"main_{recipe}.fit", watched)
+    api.baselines(photos, **quick | {"checkpoint": TEACHER, "seeds": 0, "rate_factors": [1, 0.5], "output_dir": "out"})
+    rates = sorted(checkpoint(folder)["args"]["lr"] for folder in Path("out").glob("*rate=0.5*"))
+    assert len(rates) == 3 and rates[0] == rates[1] and rates[2] == 0.06
+    assert len(scored) == 6 * 5 and all("/train/" in name for name in scored)
+
+
+def test_a_cannot_tell_says_how_many_seeds_or_images_would_settle_it():
+    ours, theirs = np.array([74.0, 71.0, 77.0]), np.array([70.0, 71.0, 72.0])
+    _, clause = conclude([scores("mae", ours), scores("net", theirs)], ACC1)
+    needed = int(re.search(r"about (\d+) seeds would settle it", clause)[1])
+    margins = [stats.t.ppf(0.975, n - 1) * np.std(ours - theirs, ddof=1) / n**0.5 for n in (needed - 1, needed)]
+    assert margins[0] > 3 > margins[1]
+    right = [dict.fromkeys(range(3), np.arange(10) < count) for count in (9, 8)]
+    _, clause = conclude([scores("mae", [90] * 3, hits=right[0]), scores("net", [80] * 3, hits=right[1])], ACC1)
+    assert "about 77 held-out images would settle it" in clause  # 10 × (19.6 / (10 / √2))²
 
 
 def test_a_copied_checkpoint_knows_the_time_of_every_start_and_of_the_run_that_it_began_from(photos):
@@ -176,7 +216,7 @@ def test_a_leads_interval_is_that_of_scipys_paired_test(seeds):
         ([80, 82, 84], "Yes, pretraining paid: with 100 labels, mae reaches acc1 82 and net 71, a lead of 11 ± 2.48."),
         ([60, 62, 64], "No, pretraining did not pay: with 100 labels, mae reaches acc1 62 and net 71, a lag of 9 ±"),
         ([70, 80, 75], "Cannot tell: with 100 labels, mae reaches acc1 75 and net 71, a lead of 4 ± 11.4 that chance"),
-        ([99], "Cannot tell: with 100 labels, mae reaches acc1 99 and net 71, and one seed shows no spread."),
+        ([99], "Cannot tell: with 100 labels, mae reaches acc1 99 and net 71, and one seed shows no spread ("),
         ([], "Cannot tell: with 100 labels, no run of a checkpoint has a result."),
     ],
 )

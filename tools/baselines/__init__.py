@@ -1,9 +1,10 @@
 """The `baselines` command: its options, and the methods that it compares."""
 
 import hashlib
+import math
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,12 +16,16 @@ from data_pipeline.purpose import Purpose
 from data_pipeline.splits.held_out import fingerprint
 from data_pipeline.splits.overlap import count_seen
 from evaluation.metric import Metric
+from models import ModelError
 from models.formats.remote import as_path
+from models.loading import read_weights
 from models.record import Record
 from models.secrets import without_secrets
+from recipes.few_labels.options import PUBLIC
 from tools.baselines.experiment import Experiment, duration
 from tools.baselines.methods import Method, fastnet_schedule, folder_name
 from tools.baselines.report import report
+from tools.baselines.significance import Role
 from training.data import open_identified, split_for_training
 from training.history import read_histories, record_of
 from training.identity import digest_of_weights
@@ -34,8 +39,8 @@ from util.launch import DeviceOptions
 from util.options import option, specs
 from util.outputs import OutputFiles, OutputOptions
 
-_PUBLIC = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
 _PUBLIC_SIDE = 112  # for small images, on which 224 pixels take four times as long
+_NOT_FOR_FIT = ("nproc", "xla", "spmd", "tensor_parallel", "cache", "device_augment")
 # A config may not choose the images, so these reach every run even at their defaults.
 _CHOOSE_IMAGES = {"dataset", "data_path", "val_data", "val_share", "hold_out", "split_seed", "task"}
 _CHOOSE_IMAGES |= {"path_column", "label_column", "label_key", "group_column", "ignore_groups"}
@@ -45,10 +50,13 @@ _CHOOSE_IMAGES |= {"path_column", "label_column", "label_key", "group_column", "
 class BaselinesOptions(OutputOptions, DataOptions, DeviceOptions):
     """Was pretraining worth it? Compare checkpoints with training from scratch. Run it again to continue."""
 
+    example = "baselines --data_path photos --checkpoint mae --train_images 100 1000"
+    main_options = "data_path checkpoint train_images public seeds max_minutes output_dir"
+
     checkpoint: tuple[str, ...] = option((), "pretrained weights, as --finetune takes them", required=True)
     train_images: tuple[int, ...] = option((), "one or more numbers of labelled images; unset: all", low=2)  # type: ignore[assignment]
     seeds: tuple[int, ...] = option((0, 1, 2), "each chooses the labelled images, alike for all models", low=0)
-    public: tuple[str, ...] = option(_PUBLIC, "public weights to probe beside them, or none")
+    public: tuple[str, ...] = option(PUBLIC, "public weights to probe beside them, or none")
     task: str = option("single", "the kind of label", registry=TASKS)
     metric: str | None = option(None, "the metric that decides; unset: the task's first, such as acc1")
     pretraining_minutes: tuple[float, ...] = option((), "each checkpoint's, on this hardware; unset: its record", low=0)
@@ -56,20 +64,23 @@ class BaselinesOptions(OutputOptions, DataOptions, DeviceOptions):
     finetune_config: str = option("finetune/few_labels", "fine-tunes the checkpoints")
     scratch_config: str = option("finetune/few_labels_scratch", "trains their architectures; its epochs are replaced")
     fastnet_config: str | None = option(None, "unset: cifar/quickstart, with epochs and batch to suit the labels")
-    public_config: str = option("linprobe/few_labels", "probes the public weights")
+    public_config: str | None = option(None, "a config of linprobe for the public weights; unset: fit probes them")
+    rate_factors: tuple[float, ...] = option(
+        (0.33, 1.0, 3.0), "multiples of its learning rate that each model tries", above=0
+    )
+    fit_minutes: float = option(15.0, "the most that a probe takes, as fit's --minutes", above=0)
     output_dir: str | None = option(None, "a folder or URL; unset: one under output_dir/ for this data")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if empty := [name for name in ("checkpoint", "seeds") if not getattr(self, name)]:
+        if empty := [name for name in ("checkpoint", "seeds", "rate_factors") if not getattr(self, name)]:
             raise UsageError(f"--{empty[0]} needs a value")
         if len(self.pretraining_minutes) not in (0, len(self.checkpoint)):
             raise UsageError(f"--pretraining_minutes takes a number for each of the {len(self.checkpoint)} checkpoints")
 
-    @property
-    def shared_flags(self) -> list[str]:
+    def shared_flags(self, but: Collection[str] = ()) -> list[str]:
         declared, flags = specs(BaselinesOptions), list[str]()
-        for name in [*specs(DataOptions), *specs(DeviceOptions), "task"]:
+        for name in (name for name in [*specs(DataOptions), *specs(DeviceOptions), "task"] if name not in but):
             value = getattr(self, name)
             value = (
                 (*self.checkpoint, *value) if name == "split_from" else value
@@ -84,7 +95,7 @@ class BaselinesOptions(OutputOptions, DataOptions, DeviceOptions):
         return {"python_call": self.python_call} | {name: value for name, value in data.items() if is_given(value)}
 
     def config(self, name: str, family: str) -> list[str]:
-        return ["--config", str(find_config(name, family=family)), *self.shared_flags]
+        return ["--config", str(find_config(name, family=family)), *self.shared_flags()]
 
 
 def _open(options: BaselinesOptions) -> tuple[Splits, dict[str, Record]]:
@@ -111,7 +122,7 @@ def _metric(options: BaselinesOptions, splits: Splits) -> Metric:
 def _pretrained(
     source: str, record: Record, minutes: float | None, options: BaselinesOptions, splits: Splits
 ) -> list[Method]:
-    """The checkpoint, and its architecture from scratch."""
+    """The checkpoint fine-tuned, its architecture from scratch, and a probe of it."""
     start, spent = [f"--finetune={source}"], _spent(record) if minutes is None else {"": 60 * minutes}
     folder, flags = (
         f"{folder_name(source)}-{digest_of_weights(source, options.cache_path)[:8]}",
@@ -134,7 +145,19 @@ def _pretrained(
     flags = [*options.config(options.scratch_config, "finetune"), *start, "--random_weights"]
     extra_seconds = min(extra_seconds, pretraining) if spent else extra_seconds
     control = Method(name, "scratch", f"scratch-{folder}", "finetune", flags, options.shared_keywords)
-    return [tuned, replace(control, control_for=tuned, extra_seconds=extra_seconds)]
+    methods = [tuned, replace(control, control_for=tuned, extra_seconds=extra_seconds)]
+    if options.task in TASKS.added:  # fit cannot follow its loss
+        return methods
+    probe = _by_fit(f"a probe of {source}", "checkpoint", f"probe-{folder}", [source], "none", options, splits)
+    return [*methods, replace(probe, spent=spent, caveat=tuned.caveat)]
+
+
+def _by_fit(
+    name: str, role: Role, folder: str, sources: list[str], methods: str, options: BaselinesOptions, splits: Splits
+) -> Method:
+    flags = [*options.shared_flags(but=_NOT_FOR_FIT), "--checkpoint", *sources, "--public=none"]
+    flags += ["--methods", *methods.split(), f"--minutes={options.fit_minutes}", *["--hold_out"] * splits.is_made]
+    return Method(name, role, folder, "fit", flags, options.shared_keywords)
 
 
 def _spent(record: Record) -> dict[str, float] | None:
@@ -164,7 +187,9 @@ def _with_leakage_notes(tuned: Method, record: Record, splits: Splits) -> Method
     return replace(tuned, caveat=" and ".join(caveats))
 
 
-def _methods(options: BaselinesOptions, splits: Splits, records: dict[str, Record], counts: list[int]) -> list[Method]:
+def _methods(
+    options: BaselinesOptions, splits: Splits, records: dict[str, Record], counts: list[int], public: list[str]
+) -> list[Method]:
     schedules = {count: fastnet_schedule(count, splits.has_classes) for count in counts if not options.fastnet_config}
     flags = [*options.config(options.fastnet_config or "cifar/quickstart", "cifar"), "--model=fastnet"]
     is_small = _is_small(splits)
@@ -173,12 +198,33 @@ def _methods(options: BaselinesOptions, splits: Splits, records: dict[str, Recor
     minutes = options.pretraining_minutes or [None] * len(options.checkpoint)
     for source, given in dict(zip(options.checkpoint, minutes, strict=True)).items():
         methods += _pretrained(source, records[source], given, options, splits)
-    for source in dict.fromkeys(options.public):
-        flags = [*options.config(options.public_config, "linprobe"), f"--finetune={source}"]
-        flags += [f"--input_size={_PUBLIC_SIDE}"] if source in _PUBLIC and is_small else []
-        folder = f"public-{folder_name(source)}-{_digest(without_secrets(source))}"
-        methods.append(Method(f"a probe of {source}", "public", folder, "linprobe", flags, options.shared_keywords))
+    config = options.public_config or ("linprobe/few_labels" if options.task in TASKS.added else None)
+    for source in public:
+        name, folder = f"a probe of {source}", f"{folder_name(source)}-{_digest(without_secrets(source))}"
+        if config:
+            flags = [*options.config(config, "linprobe"), f"--finetune={source}"]
+            flags += [f"--input_size={_PUBLIC_SIDE}"] if source in PUBLIC and is_small else []
+            methods.append(Method(name, "public", f"public-{folder}", "linprobe", flags, options.shared_keywords))
+        else:
+            methods.append(_by_fit(name, "public", f"probe-{folder}", [source], "none", options, splits))
+    if options.task not in TASKS.added:
+        sources = list(dict.fromkeys((*options.checkpoint, *public)))
+        folder = f"fit-{_digest(*(digest_of_weights(source, options.cache_path) for source in sources))}"
+        name = "fit on all these weights, with the unlabelled images"
+        methods.append(_by_fit(name, "public", folder, sources, "descriptors propagation", options, splits))
     return methods
+
+
+def _usable_public(options: BaselinesOptions, splits: Splits, experiment: Experiment) -> list[str]:
+    usable = []
+    for source in dict.fromkeys(options.public):
+        try:
+            if {read_weights(source).config.in_chans, splits.train.channels} - {1, 3} and source in PUBLIC:
+                raise ModelError(f"it takes RGB, and the images have {splits.train.channels} channels")
+            usable.append(source)
+        except ModelError as error:
+            experiment.note(f"a probe of {source} is left out: {error}")
+    return usable
 
 
 def _is_small(splits: Splits) -> bool:
@@ -191,7 +237,7 @@ def _digest(*values: object) -> str:
 
 
 def run(options: BaselinesOptions) -> dict[str, Any]:
-    """Returns the contents of baselines.json: the `sentence`, the `answers` by labels, the `rows` and the `notes`."""
+    """Returns the contents of baselines.json."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("baselines starts its runs itself: leave out torchrun or srun, and give --nproc or --xla")
     splits, records = _open(options)
@@ -202,10 +248,12 @@ def run(options: BaselinesOptions) -> dict[str, Any]:
         raise UsageError(f"--train_images {counts[0]} is less than one for each of {len(splits.class_names)} classes")
     data = _digest(fingerprint(splits), fingerprint(replace(splits, val=splits.train)), options.task)
     folder = as_path(options.output_dir or f"output_dir/baselines-{data}")
-    methods = _methods(options, splits, records, counts)
     print(f"data: {splits.description}, {len(splits.train):,} training and {len(splits.held_out):,} held-out images")
     outputs = OutputFiles("baselines", options.overwrite, (options.data_path, options.val_data))
     experiment = Experiment(folder, data, counts, list(dict.fromkeys(options.seeds)), outputs)
+    methods = _methods(options, splits, records, counts, _usable_public(options, splits, experiment))
+    spare = 0 if splits.is_made else math.ceil(2 * options.val_share * len(splits.train))  # groups make a share inexact
+    experiment.tune(options.rate_factors, metric, max(2, len(splits.train) - spare))
     held_out = len(splits.held_out)
     del splits
     try:

@@ -1,18 +1,22 @@
 """The runs of `baselines`: which there are, how long they will take, and making those that are missing."""
 
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from upath import UPath
 
+from evaluation.metric import Metric
 from models import ModelError
 from models.secrets import without_secrets
-from tools.baselines.methods import MAX_EPOCHS, Method, Speed, measure, quietly
+from tools import fit
+from tools.baselines.methods import MAX_EPOCHS, Method, Speed, held_out_score, measure, quietly
 from tools.runs import RunRecord, read_run
 from tools.sweep import Identifier, pending_runs, try_run
+from training.own_files import RESULTS
 from util.errors import RunError, UsageError
 from util.files import to_json, write_text
 from util.outputs import OutputFiles
@@ -31,6 +35,7 @@ class Experiment:
         """`data` is a digest of the images."""
         self.folder, self.counts, self.seeds = folder, counts, seeds
         self.methods: list[Method] = []
+        self._rates, self._metric = [1.0], Metric("", True)
         self.notes: list[str] = []
         self._identify = Identifier("finetune")  # the other classifiers read data as it does
         self._speeds: dict[str, Speed] = {}
@@ -44,23 +49,31 @@ class Experiment:
             raise UsageError(f"{folder} holds runs on other images, labels or splits: choose another --output_dir")
         self._save_in_plan("data", data)
 
+    def tune(self, rates: Sequence[float], metric: Metric, most_labels: int) -> None:
+        """Every model that is trained, controls and checkpoints alike, tries these multiples of its learning rate."""
+        self._rates, self._metric = sorted({*rates}, key=lambda rate: abs(math.log(rate))), metric
+        self._most_trial_labels = most_labels  # that are left beside the trials' held-out images
+
     def add_methods(self, methods: list[Method]) -> None:
         """Tries each for a few steps. Only the user's own checkpoints and their controls have to work."""
         print("timing a few steps of each model", flush=True)
         for method in methods:
+            if method.is_fit:
+                self.methods.append(method)
+                continue
             method.options(self.counts[-1])  # a bad config is an error for any method
             try:
                 self._speeds[method.folder] = speed = self._speed(method)
             except (UsageError, ModelError, RunError) as error:
                 if method.role == "checkpoint" or method.control_for:
                     raise UsageError(f"{method.name} cannot be trained: {error}") from None
-                self._note(f"{method.name} is left out: {error}")
+                self.note(f"{method.name} is left out: {error}")
                 continue
             self.methods.append(method)
             for note in method.notes:
-                self._note(note)
+                self.note(note)
             if elsewhere := self.other_hardware(method):
-                self._note(
+                self.note(
                     f"{method.name} was pretrained on {elsewhere}, and its control gets those seconds on "
                     f"{speed.hardware}. Give --pretraining_minutes for what it would take there"
                 )
@@ -71,9 +84,18 @@ class Experiment:
     def run(self) -> None:
         """Seeds vary slowest, as in a sweep."""
         runs = [(each, labels, seed) for seed in self.seeds for labels in self.counts for each in self.methods]
-        left = [run for run in runs if self._is_pending(*run)]
-        seconds = sum(self._estimate(method, labels) for method, labels, _ in left)
-        print(printable(f"{len(left)} of {len(runs)} runs are left, for about {duration(seconds)}, in {self.folder}"))
+        left = [run for run in runs if not self._is_tuned(*run[:2]) or self._is_pending(*run)]
+        seconds = sum(self._estimate(method, labels) for method, labels, _ in left if not method.is_fit)
+        for method, labels, _ in (run for run in runs if run[2] == self.seeds[0] and not self._is_tuned(*run[:2])):
+            seconds += len(self._rates) * self._speeds[method.folder].seconds(
+                labels, self._trial_epochs(method, labels)
+            )
+        fits = ", and the time that the probes take" * any(method.is_fit for method, _, _ in left)
+        print(
+            printable(
+                f"{len(left)} of {len(runs)} runs are left, for about {duration(seconds)}{fits}, in {self.folder}"
+            )
+        )
         for number, (method, labels, seed) in enumerate(runs, 1):
             heading = printable(f"run {number} of {len(runs)}: {method.name}, {labels:,} labels, seed {seed}")
             self._train(method, labels, seed, heading)
@@ -86,26 +108,65 @@ class Experiment:
     def _train(self, method: Method, labels: int, seed: int, heading: str) -> None:
         if self._is_pending(method, labels, seed):
             print(f"\n{heading}", flush=True)
+            argv = self._argv(method, labels, seed)
             try:
-                try_run(method.recipe, self._argv(method, labels, seed))
-            except ModelError as error:
-                if method.role != "public":
+                fit.main(argv) if method.is_fit else try_run(method.recipe, argv)
+            except (ModelError, UsageError) as error:
+                if method.role != "public" and not method.is_fit:
                     raise
-                self._note(f"a run of {method.name} is left out: {error}")
+                self.note(f"a run of {method.name} is left out: {error}")
 
     def _is_pending(self, method: Method, labels: int, seed: int) -> bool:
         folder, argv = self._run_folder(method, labels, seed), self._argv(method, labels, seed)
+        if method.is_fit:
+            return not is_file(folder / RESULTS)
         with quietly():
             pending, _ = pending_runs(method.recipe, {folder: argv}, self._identify)
         return bool(pending)
 
     def _run_folder(self, method: Method, labels: int, seed: int) -> UPath:
         epochs = f",epochs={self._epochs(method, labels)}" if method.control_for else ""
-        return self.folder / f"{method.folder},labels={labels}{epochs},seed={seed}"
+        rate = f",rate={self.rate(method, labels):g}" * (self.rate(method, labels) != 1)
+        return self.folder / f"{method.folder},labels={labels}{epochs}{rate},seed={seed}"
 
     def _argv(self, method: Method, labels: int, seed: int) -> list[object]:
-        argv = method.argv(labels, seed, self._epochs(method, labels) if method.control_for else None)
-        return [*argv, "--output_dir", str(self._run_folder(method, labels, seed)), "--resume", "auto"]
+        epochs = self._epochs(method, labels) if method.control_for else None
+        argv = method.argv(labels, seed, epochs, self.rate(method, labels))
+        return [
+            *argv,
+            "--output_dir",
+            str(self._run_folder(method, labels, seed)),
+            *["--resume", "auto"] * (not method.is_fit),
+        ]
+
+    # Learning rates
+
+    def rate(self, method: Method, labels: int) -> float:
+        """The multiple of its config's that does best on held-out training images."""
+        if method.is_fit or not self._rates[1:]:
+            return 1.0 if method.is_fit else self._rates[0]
+        if not self._is_tuned(method, labels):
+            print(printable(f"choosing the learning rate of {method.name}, with {labels:,} labels"), flush=True)
+            epochs, sign = self._trial_epochs(method, labels), 1 if self._metric.higher_is_better else -1
+            lines = {rate: method.argv(self._trial_labels(labels), self.seeds[0], epochs, rate) for rate in self._rates}
+            scores = {rate: held_out_score(method, argv, self._metric) for rate, argv in lines.items()}
+            best = max(scores, key=lambda rate: -math.inf if (score := scores[rate]) is None else sign * score)
+            self._save_in_plan(self._rate_key(method, labels), best)
+        return self._plan[self._rate_key(method, labels)]
+
+    def _is_tuned(self, method: Method, labels: int) -> bool:
+        return method.is_fit or not self._rates[1:] or self._rate_key(method, labels) in self._plan
+
+    def _rate_key(self, method: Method, labels: int) -> str:
+        return f"rate of {method.folder} on {labels} labels, of {self._rates}"
+
+    def _trial_labels(self, labels: int) -> int:
+        return min(labels, self._most_trial_labels)
+
+    def _trial_epochs(self, method: Method, labels: int) -> int:
+        """A control that will run for long is tried for as long as its config says."""
+        usual = method.options(labels).epochs
+        return min(usual, self._epochs(method, labels)) if method.control_for else usual
 
     # Time
 
@@ -146,7 +207,7 @@ class Experiment:
         self._plan[key] = value
         self.write(PLAN, lambda file: write_text(file, to_json(self._plan, indent=2)))
 
-    def _note(self, note: str) -> None:
+    def note(self, note: str) -> None:
         self.notes.append(note)
         print(printable(f"note: {note}"), flush=True)
 

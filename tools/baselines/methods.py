@@ -5,13 +5,14 @@ import math
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from models.secrets import without_secrets
 from tools.baselines.significance import Role
 from tools.runs import RECIPES, recipe_options
+from util.errors import Diverged
 
 _TRIAL_STEPS, _TRIAL_SECONDS = 12, 20
 MAX_EPOCHS = 1_000_000
@@ -44,14 +45,28 @@ class Method:
     notes: list[str] = field(default_factory=list)
     caveat: str = ""  # as in `Scores`
 
-    def argv(self, labels: int, seed: int, epochs: int | None = None) -> list[object]:
-        """With other `epochs`, the warm-up keeps its share."""
-        argv = [self.keywords, *self.flags, *self.by_labels.get(labels, ()), *_ONE_EVALUATION, *_FEW_FILES]
-        argv += [f"--train_images={labels}", f"--seed={seed}"]
-        if epochs is None:
-            return argv
-        usual = self.options(labels)
-        return [*argv, f"--epochs={epochs}", f"--warmup_epochs={usual.warmup_epochs / usual.epochs * epochs:.4g}"]
+    def argv(self, labels: int, seed: int, epochs: int | None = None, rate: float = 1) -> list[object]:
+        """With other `epochs`, the warm-up keeps its share. `rate` multiplies the learning rate."""
+        argv = [
+            self.keywords,
+            *self.flags,
+            *self.by_labels.get(labels, ()),
+            f"--train_images={labels}",
+            f"--seed={seed}",
+        ]
+        argv += [] if self.is_fit else [*_ONE_EVALUATION, *_FEW_FILES]
+        if epochs is not None:
+            usual = self.options(labels)
+            argv += [f"--epochs={epochs}", f"--warmup_epochs={usual.warmup_epochs / usual.epochs * epochs:.4g}"]
+        if rate != 1:
+            usual = self.options(labels)
+            argv += [f"--blr={usual.blr * rate:.4g}" if usual.lr is None else f"--lr={usual.lr * rate:.4g}"]
+        return argv
+
+    @property
+    def is_fit(self) -> bool:
+        """`fit` chooses its own settings, and times and continues itself."""
+        return self.recipe == "fit"
 
     def options(self, labels: int) -> Any:
         return recipe_options(self.recipe, self.argv(labels, 0))
@@ -90,6 +105,15 @@ class Speed:
 
 def _epoch_images(labels: int, at_least: int) -> int:
     return labels * math.ceil(at_least / labels)
+
+
+def held_out_score(method: Method, argv: list[object], metric: str) -> float | None:
+    """Of a run that is scored on a share of the training images, and then thrown away. None if it diverges."""
+    keywords = {name: value for name, value in method.keywords.items() if name != "val_data"}
+    with tempfile.TemporaryDirectory(prefix="vision-recipes-") as folder, quietly(), suppress(Diverged):
+        flags = [keywords, *argv[1:], "--val_data=none", "--hold_out", "--output_dir", folder]
+        return RECIPES[method.recipe].script.main(flags).get(metric)
+    return None
 
 
 def measure(method: Method, labels: int, tuning: Speed | None) -> Speed:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shlex
 import statistics
 from typing import Any
 
@@ -30,6 +31,7 @@ def report(experiment: Experiment, metric: Metric, held_out: int) -> dict[str, A
     results: dict[str, Any] = {
         "sentence": sentence(list(conclusions.values())),
         "answers": {str(count): answer for count, (answer, _) in conclusions.items()},
+        "use": _best(experiment, methods, scores[experiment.counts[-1]], metric),
         "rows": rows,
         "notes": notes,
         "output_dir": str(experiment.folder),
@@ -55,8 +57,21 @@ def report(experiment: Experiment, metric: Metric, held_out: int) -> dict[str, A
         }
     )
     lines = [f"note: {note}" for note in notes] + [f"wrote baselines.csv, .png and .json in {experiment.folder}", ""]
+    if use := results["use"]:
+        checkpoint = shlex.quote(use["checkpoint"])
+        lines.append(f"Use {use['model']}, which reaches {metric} {use[metric]:.3g}: --checkpoint {checkpoint}")
     print(*map(printable, [*lines, results["sentence"]]), sep="\n")
     return results
+
+
+def _best(experiment: Experiment, methods: list[Method], scores: list[Scores], metric: Metric) -> dict[str, Any] | None:
+    """With the most labels. Its first seed's run stands for it, since the best seed's score is partly luck."""
+    finished = [pair for pair in zip(methods, scores, strict=True) if pair[1].by_seed]
+    if not finished:
+        return None
+    method, best = (max if metric.higher_is_better else min)(finished, key=lambda pair: pair[1].mean)
+    folder = experiment.result(method, best.labels, next(iter(best.by_seed))).folder
+    return {"model": best.name, str(metric): best.mean, "checkpoint": str(folder)}
 
 
 def _scores(experiment: Experiment, method: Method, labels: int, metric: Metric, notes: list[str]) -> Scores:

@@ -13,6 +13,7 @@ from evaluation.metric import Metric
 Role = Literal["checkpoint", "scratch", "public"]
 ROLES: tuple[Role, ...] = ("checkpoint", "scratch", "public")
 Answer = Literal["yes", "no", "cannot tell"]
+_MOST_SEEDS = 50
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,43 @@ def lead(ours: Scores, theirs: Scores, metric: Metric) -> tuple[float, float]:
 
     Runs are paired, since a seed chooses the labelled images. One seed gives no interval.
     """
-    from scipy.special import stdtrit  # slow to import
+    gain, deviation, seeds, by_images = _paired(ours, theirs, metric)
+    return gain, math.hypot(_by_seeds(deviation, seeds), by_images) if seeds > 1 else math.inf
 
+
+def _paired(ours: Scores, theirs: Scores, metric: Metric) -> tuple[float, float, int, float]:
+    """The mean lead, its deviation over the seeds, their number, and the margin that the held-out images leave."""
     seeds, sign = sorted(ours.by_seed.keys() & theirs.by_seed.keys()), 1 if metric.higher_is_better else -1
     if len(seeds) < 2:
-        return sign * (ours.mean - theirs.mean), math.inf
-    leads = [sign * (ours.by_seed[seed] - theirs.by_seed[seed]) for seed in seeds]
-    student = float(stdtrit(len(seeds) - 1, 0.975))  # the quantile of Student's t
-    by_seeds, by_images = student * statistics.stdev(leads) / math.sqrt(len(seeds)), 0.0
+        return sign * (ours.mean - theirs.mean), math.inf, len(seeds), 0.0
+    leads, by_images = [sign * (ours.by_seed[seed] - theirs.by_seed[seed]) for seed in seeds], 0.0
     hits = [each.hits.get(seed, np.empty(0)) for each in (ours, theirs) for seed in seeds]
     if len(hits[0]) > 1 and all(len(each) == len(hits[0]) for each in hits):  # all seeds share those images' luck
         each_image = 100 * (np.mean(hits[: len(seeds)], axis=0) - np.mean(hits[len(seeds) :], axis=0))
         by_images = 1.96 * each_image.std(ddof=1) / math.sqrt(len(each_image))
-    return statistics.fmean(leads), math.hypot(by_seeds, by_images)
+    return statistics.fmean(leads), statistics.stdev(leads), len(seeds), by_images
+
+
+def _by_seeds(deviation: float, seeds: int) -> float:
+    from scipy.special import stdtrit  # slow to import
+
+    return float(stdtrit(seeds - 1, 0.975)) * deviation / math.sqrt(seeds)  # by the quantile of Student's t
+
+
+def what_would_settle(ours: Scores, theirs: Scores, metric: Metric) -> str:
+    """If the lead and its spread stayed as they are."""
+    gain, deviation, seeds, by_images = _paired(ours, theirs, metric)
+    if seeds < 2:
+        return "give three --seeds"
+    needs_images = by_images > 0.8 * abs(gain)
+    room = abs(gain) * math.sqrt(0.5) if needs_images else math.sqrt(gain**2 - by_images**2)
+    needed = next((count for count in range(seeds, _MOST_SEEDS + 1) if _by_seeds(deviation, count) < room), None)
+    if needed is None or (needs_images and by_images / room > 10):
+        return "a difference so small would take more runs than it is worth"
+    wanted = [f"{needed} seeds"] * (needed > seeds)
+    if needs_images:
+        wanted.append(f"{math.ceil(len(next(iter(ours.hits.values()))) * (by_images / room) ** 2):,} held-out images")
+    return f"about {' and '.join(wanted)} would settle it"
 
 
 def conclude(scores: Sequence[Scores], metric: Metric) -> tuple[Answer, str]:
@@ -81,6 +106,8 @@ def conclude(scores: Sequence[Scores], metric: Metric) -> tuple[Answer, str]:
     else:
         clause += f", a {'lead' if gain > 0 else 'lag'} of {abs(gain):.3g} ± {margin:.3g}"
         clause += " that chance could explain" if abs(gain) <= margin else ""
+    if answer == "cannot tell" and (gain or margin):
+        clause += f" ({what_would_settle(best, control, metric)})"
     caveats = [best.caveat] if answer == "yes" else []
     if answer == "yes":  # a caveat favours the checkpoint, so it cannot weaken a no
         caveats += [each.caveat if each.by_seed else f"{each.name} failed" for each in scores if each.role == "scratch"]
