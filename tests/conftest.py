@@ -23,6 +23,7 @@ os.environ.update(  # so that no S3 client uses real keys, or asks a cloud's met
 )
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles the project again
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 import pytest  # noqa: E402

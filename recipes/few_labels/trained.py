@@ -54,7 +54,9 @@ class Trained(ABC):
             images, view, images_and_labels, options, batch_size=min(BATCH, len(images)), seed=options.seed
         )
         title = f"{self.candidate.name}, {'on trial' if is_trial else 'on all labels'}"
-        schedule = self._schedule(title, self.progress.file_for(title), seconds, len(loader))
+        # Another start may find other images readable, and then chooses anew.
+        taught = [(view.name, view.weight) for view in self.features.used], len(images), self.mirrors
+        schedule = self._schedule(title, self.progress.file_for(f"{title} {taught}"), seconds, len(loader))
         schedule = schedule if is_trial else replace(schedule, max_epochs=max(2, schedule.max_epochs // 2))
         loss, precision = self._loss, options.resolved_precision()
         train(

@@ -28,7 +28,7 @@ PREDICTIONS = "predictions.csv"
 PICTURES = ("confusion.png", "average_precision.png", "scatter.png", "mistakes.png")
 Writers = dict[str, Callable[[Path], None]]  # by the file's name
 _LISTED, _WEAKEST = 3, {"classes": "recall", "sets": "map", "values": "r2"}
-_SURE = 0.9
+_SURE = 0.95
 
 
 def findings(search: Search, expected: Estimate) -> tuple[dict[str, Any], Writers]:
