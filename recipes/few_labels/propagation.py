@@ -19,10 +19,11 @@ def neighbour_graph(features: np.ndarray) -> Graph:
     from scipy import sparse
 
     count, neighbours = len(features), min(NEIGHBOURS, len(features) - 1)
-    rows, step = torch.from_numpy(features).contiguous().to(misc.backend().device), max(64, _BLOCK_VALUES // count)
+    rows, step = torch.from_numpy(features).to(misc.backend().device), max(64, _BLOCK_VALUES // count)
     cosines, nearest = np.empty((count, neighbours), np.float32), np.empty((count, neighbours), np.int64)
+    buffer = rows.new_empty(min(step, count), count)
     for start in range(0, count, step):
-        block = rows[start : start + step] @ rows.T
+        block = torch.mm(rows[start : start + step], rows.T, out=buffer[: min(step, count - start)])
         block.diagonal(start).fill_(-2)  # no image is its own neighbour
         found = block.topk(neighbours, sorted=False)
         cosines[start : start + step], nearest[start : start + step] = found.values.cpu(), found.indices.cpu()

@@ -13,8 +13,10 @@ _MAX_CLUSTERS = 5000
 def most_worth_labelling(space: Space, labels: Labels, count: int, seed: int) -> np.ndarray:
     """The rows of `count` unlabelled images, the most useful first."""
     unlabelled = np.setdiff1d(np.arange(len(space)), labels.rows)
-    features = smoothed(space.graph, space.features, reach=0.5, steps=2)  # which draws each cluster together
-    features /= np.linalg.norm(features, axis=1, keepdims=True) + 1e-12
+    features = np.empty((len(space), space.width), np.float32)
+    for start in range(0, space.width, 64):  # smoothing draws each cluster together
+        features[:, start : start + 64] = smoothed(space.graph, space.features[:, start : start + 64], 0.5, steps=2)
+    features /= np.sqrt(np.einsum("ij,ij->i", features, features))[:, None] + 1e-12
     if not len(labels):
         return typical(features, count, seed)
     clusters = min(len(unlabelled), max(count, min(_MAX_CLUSTERS, _CANDIDATES * count + len(labels))))

@@ -129,5 +129,5 @@ def test_the_manifest_keeps_them(form):
 def test_the_manifest_never_replaces_the_data_and_is_refused_for_a_dataset():
     with pytest.raises(api.UsageError, match="part of the data"):
         api.check_data("in", manifest=table(""))
-    with pytest.raises(api.UsageError, match="a table names files.*--manifest"):
+    with pytest.raises(api.UsageError, match=r"a table names files.*--manifest"):
         api.check_data(FORMS["a Dataset"](), manifest="listed.csv")

@@ -236,6 +236,6 @@ def test_predictions_give_the_accuracy_and_the_sheet_shows_the_surest_mistakes_f
         (-float(chance), path) for path, truth, label, chance in zip(*found.values(), strict=True) if truth != label
     )
     assert [images.name(index) for index in indices] == [path for _, path in wrong]
-    assert captions[0][:2] == ["truth: blue", "label: red"]
+    assert captions[0][:2] == ["truth: blue", "predicted: red"]
     red, _, blue = Image.open("run/mistakes.png").getpixel((68, 68))
     assert red > blue + 50
