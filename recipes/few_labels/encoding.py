@@ -106,10 +106,12 @@ class Pretrained:
 
     def at(self, level: int) -> Candidate:
         if (size := self.size_at(level)) not in self._built:
-            network = stored = self._network
+            stored = self._network
+            network: Any = stored
             if size != stored.config.input_size:
                 with seeded(0):
-                    network = models.build(replace(stored.config, input_size=size))
+                    built: Any = models.build(replace(stored.config, input_size=size))
+                network = built
                 transfer(
                     Weights(stored.config, misc.backend().fetch(stored.state_dict()), stored.card, self.name), network
                 )
