@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ from util.files import replacing
 
 _THREADS = 8  # reading and hashing let go of the GIL, and a network's disk needs several requests at once
 _AT_ONCE, _STAMPED_AT_ONCE = 500, 25_000
-_DRIVE = b":" if os.name == "nt" else None  # as the second character of an absolute path
+_is_absolute = os.path.isabs if os.name == "nt" else methodcaller("startswith", b"/")  # which is much quicker
 _SETTLED_NS = 2 * 10**9  # a file that changed within one tick of a coarse clock could change again unnoticed
 
 
@@ -115,9 +116,7 @@ def file_digests(root: str, names: pa.Array, cache: Path) -> np.ndarray:
 
 def _paths(folder: bytes, names: pa.Array) -> Iterator[bytes]:
     for part in arrow.in_parts(names):
-        yield from (
-            name if name.startswith(b"/") or name[1:2] == _DRIVE else folder + name for name in part.to_pylist()
-        )
+        yield from (name if _is_absolute(name) else folder + name for name in part.to_pylist())
 
 
 def _stamps(folder: bytes, names: pa.Array) -> np.ndarray:

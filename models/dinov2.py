@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .architectures import EncoderConfig, HeadConfig, ImageConfig, ViTConfig
 from .card import ModelCard
 from .errors import ModelError
-from .patches import patchify
+from .patches import patchify, resizing_matrix
 from .transformer import ALL, Block, Encoder, LayerNorm
 from .vit import classifier_head
 
@@ -78,7 +78,10 @@ class Dinov2(Encoder):
         super().__init__(config, learn_positions=True, drop_path=config.drop_path)
         self.config, self.card, width = config, ModelCard(), config.embed_dim
         self.pos_embed = nn.Parameter(torch.randn(1, 1 + config.position_side**2, width) * 0.02)
-        self.to_rows, self.to_columns = (nn.Buffer(_resizing(config, side), persistent=False) for side in config.grid)
+        self.to_rows, self.to_columns = (
+            nn.Buffer(resizing_matrix(config.position_side, side, config.antialias), persistent=False)
+            for side in config.grid
+        )
         if config.registers:
             self.reg_token = nn.Parameter(torch.randn(1, config.registers, width) * 0.02)
         for block in self.blocks if config.swiglu else ():
@@ -125,9 +128,3 @@ class Dinov2(Encoder):
         rows = self.to_rows @ self.pos_embed[0, 1:].reshape(side, -1)
         grid = self.to_columns @ rows.unflatten(1, (side, -1))  # [rows, columns, width]
         return torch.cat([self.pos_embed[:, :1], grid.flatten(0, 1)[None]], dim=1)
-
-
-def _resizing(config: Dinov2Config, length: int) -> Tensor:
-    """[length, position_side]: bicubic resizing as a matrix, which XLA and ONNX take more readily."""
-    impulses = torch.eye(config.position_side)[None, :, None]  # each a channel of one row
-    return F.interpolate(impulses, (1, length), mode="bicubic", antialias=config.antialias)[0, :, 0].T.contiguous()

@@ -15,6 +15,7 @@ from .architectures import HeadConfig, Size
 from .backbone import Backbone
 from .errors import ModelError
 from .layers import layer_features
+from .patches import resizing_matrix
 
 SHARPNESS = 4.0  # of the kernel exp(SHARPNESS × (cosine - 1)). Stored heads depend on it
 
@@ -36,7 +37,8 @@ class Member(nn.Module):
         self.shift = nn.Buffer(torch.zeros(own.in_chans))
         self._resizes = own.input_size != size
         self.to_rows, self.to_columns = (
-            nn.Buffer(_resizing(old, new), persistent=False) for old, new in zip(size, own.input_size, strict=True)
+            nn.Buffer(resizing_matrix(old, new, antialias=True), persistent=False)
+            for old, new in zip(size, own.input_size, strict=True)
         )
 
     def forward(self, imgs: Tensor) -> Tensor:
@@ -46,12 +48,6 @@ class Member(nn.Module):
         with torch.autocast(imgs.device.type, enabled=False):
             imgs = self.to_rows @ imgs @ self.to_columns.T if self._resizes else imgs
             return (imgs.permute(0, 2, 3, 1) @ self.scale.T + self.shift).permute(0, 3, 1, 2)
-
-
-def _resizing(old: int, new: int) -> Tensor:
-    """[new, old]: bicubic resizing as a matrix, which XLA and ONNX take more readily."""
-    impulses = torch.eye(old)[None, :, None]
-    return F.interpolate(impulses, (1, new), mode="bicubic", antialias=True)[0, :, 0].T.contiguous()
 
 
 class Whitening(nn.Module):

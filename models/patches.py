@@ -64,3 +64,9 @@ def masks_from_noise(noise: Tensor, grid: Size, mask_ratio: float, group: int = 
     by_patch = ranks.repeat_interleave(group, dim=1).repeat_interleave(group, dim=2).flatten(1)
     order = by_patch.argsort(dim=1, stable=True)
     return order[:, : kept * group * group], order.argsort(dim=1)
+
+
+def resizing_matrix(old: int, new: int, antialias: bool) -> Tensor:
+    """[new, old]: bicubic resizing as a matrix, which XLA and ONNX take more readily."""
+    impulses = torch.eye(old)[None, :, None]  # each a channel of one row
+    return F.interpolate(impulses, (1, new), mode="bicubic", antialias=antialias)[0, :, 0].T.contiguous()

@@ -124,8 +124,8 @@ def _remark_on(classes: Sequence[str], held_out: set[str], source: str, account:
 
 
 def _refuse_doubtful_names(names: Sequence[str], source: str) -> None:
+    is_sign = {*names} == {"-1", "1"}
     for name in names:
-        is_sign = {*names} == {"-1", "1"}
         if (name in ("-1", "?") and not is_sign) or _MAY_BE_NO_CLASS.fullmatch("".join(words(name))):
             raise DoubtfulLabels(
                 f'"{name}" in {source} may mean that those images have no label. If so, leave it blank or call it '

@@ -61,11 +61,10 @@ class Candidate:
         return digest_of(misc.backend().fetch(self.member.state_dict()), self.member.network.config)
 
     def __str__(self) -> str:
+        if not self.is_pretrained:
+            return self.name
         height, width = self.member.network.config.input_size
-        return (
-            f"{self.name} at {height if height == width else f'{height}×{width}'} pixels" * self.is_pretrained
-            or self.name
-        )
+        return f"{self.name} at {height if height == width else f'{height}×{width}'} pixels"
 
 
 def descriptors(pool: Pool) -> list[Candidate]:
@@ -136,7 +135,7 @@ class Encoder:
         """Which of the images could be read, and each candidate's features of those. `digests` allow caching."""
         for start in range(0, len(images), PIECE):
             rows = np.arange(start, min(start + PIECE, len(images)))
-            cached = [each for each in candidates if each.is_pretrained and digests is not None]
+            cached = [each for each in candidates if each.is_pretrained]
             files = {each: self._file(each, digests[rows]) for each in cached if digests is not None}
             found = {each: outputs for each, file in files.items() if (outputs := read_outputs(file))}
             if missing := [each for each in candidates if each not in found]:

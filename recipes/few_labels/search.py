@@ -113,9 +113,9 @@ class Search:
         """What is not needed for judging a trained network, and for the images that are still to be encoded."""
         pool = self.encoder.pool
         others = len(pool.splits.val or ()) + len(pool.labels) - len(self.features.labels)
-        each = sum(map(self.encoder.seconds_per_image, self.features.candidates)) + 3 * self.encoder.seconds_to_decode()
-        decoding = 3 * len(self.space) * self.encoder.seconds_to_decode()
-        return self.progress.left - others * each - decoding - 5 - len(self.space) / 150
+        decoding = 3 * self.encoder.seconds_to_decode()
+        each = sum(map(self.encoder.seconds_per_image, self.features.candidates)) + decoding
+        return self.progress.left - others * each - len(self.space) * decoding - 5 - len(self.space) / 150
 
     def _try_fine_tuning(self, mirrors: list[str], share: float) -> None:
         """Of the networks that there is time for, the one that weighs most."""
