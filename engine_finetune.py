@@ -13,7 +13,7 @@ from data_pipeline.views import View
 from evaluation.classification import scoring_batch
 from evaluation.inference import Outputs, collect, normalised_for
 from evaluation.metric import Metric
-from evaluation.mistakes import SHOWN, mistakes_sheet
+from evaluation.mistakes import mistakes_sheet
 from evaluation.probes import labels_of
 from models.protocols import Losses
 from training.averaging import WeightAverage
@@ -106,14 +106,11 @@ class Evaluation:
         targets, paths = labels_of(images, outputs.indices), list(map(images.name, outputs.indices.tolist()))
         for name, draw in task.pictures(outputs.values, targets).items():
             self.run.picture(name, draw)
-        headings, columns = zip(*task.truth(targets).items(), *task.predict(outputs.values).items(), strict=True)
-        write_csv(self.run.folder / "predictions.csv", [("path", *headings), *zip(paths, *columns, strict=True)])
-        if (badness := task.mistakes(outputs.values, targets)) is not None:
-            worst = badness.argsort(descending=True, stable=True)[: min(SHOWN, int((badness > 0).sum()))]
+        write_csv(self.run.folder / "predictions.csv", task.table(paths, outputs.values, targets))
+        if (worst := task.worst(outputs.values, targets)) is not None:
             index_of = {self._originals.name(index): index for index in range(len(self._originals))}
-            indices = [index_of[paths[row]] for row in worst.tolist()]
-            captions = [task.caption(outputs.values[row], targets[row]) for row in worst.tolist()]
-            self.run.picture("mistakes", lambda: mistakes_sheet(self._originals, indices, captions))
+            indices = [index_of[paths[row]] for row in worst]
+            self.run.picture("mistakes", lambda: mistakes_sheet(self._originals, indices, list(worst.values())))
 
 
 def fit(

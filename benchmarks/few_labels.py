@@ -65,8 +65,10 @@ def chosen(options: FewLabelsStudy, train: Pixels, folder: Path, seed: int) -> n
     return np.load(file)
 
 
-def fastnet(data: Path, val: Path, train: Pixels, rows: np.ndarray, folder: Path, seed: int) -> dict[str, Any]:
-    """Its rate, and then its length, are chosen once, on 1,000 training images that the first draw left unlabelled."""
+def fastnet(
+    data: Path, val: Path, train: Pixels, rows: np.ndarray, folder: Path, seed: int, minutes: float
+) -> dict[str, Any]:
+    """Its rate and length are tuned once, for `minutes`, on 1,000 training images that the first draw left out."""
 
     def run(val: Path, lr: float, epochs: int) -> dict[str, Any]:
         schedule: dict[str, Any] = {"lr": lr, "epochs": epochs, "eval_interval": epochs, "batch_size": len(rows) // 2}
@@ -76,10 +78,16 @@ def fastnet(data: Path, val: Path, train: Pixels, rows: np.ndarray, folder: Path
     if not (file := folder / "fastnet.json").exists():
         others = np.random.default_rng(0).permutation(np.setdiff1d(np.arange(len(train[1])), rows))[:1000]
         np.savez(held_out := data.with_name("held_out.npz"), x=train[0][others], y=train[1][others])
-        tried = [(run(held_out, lr, 100), lr, 100) for lr in (0.04, 0.12, 0.36)]
-        lr = max(tried, key=lambda each: each[0]["acc1"])[1]
-        tried.append((run(held_out, lr, 300), lr, 300))
-        file.write_text(json.dumps([(found["acc1"], lr, epochs, found["seconds"]) for found, lr, epochs in tried]))
+        tried: dict[tuple[int, int], dict[str, Any]] = {}  # by the doublings of the rate and of the length
+        waiting = [(0, 0)]
+        while sum(found["seconds"] for found in tried.values()) < 60 * minutes:
+            rate, length = waiting[0]
+            tried[rate, length] = run(held_out, 0.18 * 2**rate, round(100 * 2**length))
+            ranked = sorted(tried, key=lambda each: -tried[each]["acc1"])
+            around = [(r + dr, n + dn) for r, n in ranked for dr, dn in ((1, 0), (-1, 0), (0, 1), (0, -1))]
+            waiting = [each for each in around if each not in tried]
+        kept = [(found["acc1"], 0.18 * 2**r, round(100 * 2**n), found["seconds"]) for (r, n), found in tried.items()]
+        file.write_text(json.dumps(kept))
     return run(val, *max(json.loads(file.read_text()))[1:3])
 
 
@@ -97,7 +105,7 @@ def draw(options: FewLabelsStudy, train: Pixels, folder: Path, seed: int) -> dic
         elif options.model == "probe":
             found = api.linprobe(data, config="few_labels", finetune=PUBLIC[0], input_size=84, **common)
         else:
-            found = fastnet(data, val, train, rows, folder, seed)
+            found = fastnet(data, val, train, rows, folder, seed, options.minutes)
     result = {"acc1": found["acc1"] * is_known.mean(), "minutes": found["seconds"] / 60, "hardware": found["hardware"]}
     if expected := found.get("estimate"):
         result |= {"estimate": expected["value"], "width": expected["high"] - expected["low"], "views": found["views"]}

@@ -12,7 +12,7 @@ import numpy as np
 
 from recipes.few_labels.estimate import estimate
 from recipes.few_labels.labels import Labels, with_folds
-from recipes.few_labels.learners import Propagation, Space
+from recipes.few_labels.learners import FeatureSpace, Propagation
 from recipes.few_labels.sizes import MAX_SEARCHED
 from recipes.few_labels.suggestion import most_worth_labelling
 from recipes.few_labels.validation import cross_validate
@@ -41,12 +41,12 @@ def main(argv: Sequence[object] | None = None) -> dict[str, float]:
     one_hot = np.eye(_CLASSES, dtype=np.float32)[classes[rows]]
     labels, times = with_folds(Labels("classes", rows, one_hot, rows, rows), rows >= 0, seed=0), [time.perf_counter()]
 
-    space = Space([part[:MAX_SEARCHED] for part in parts], [1.0] * _VIEWS)
+    space = FeatureSpace([part[:MAX_SEARCHED] for part in parts], [1.0] * _VIEWS)
     estimate(
         cross_validate(space, labels, Propagation(), np.arange(len(space))), Single(list(map(str, range(_CLASSES))))
     )
     times.append(time.perf_counter())
-    space = Space(parts, [1.0] * _VIEWS) if count > len(space) else space
+    space = FeatureSpace(parts, [1.0] * _VIEWS) if count > len(space) else space
     accuracy = 100 * (Propagation()(space, labels).scores.argmax(axis=1) == classes).mean()
     times.append(time.perf_counter())
     found = {"peak MB of fit": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from data_pipeline import arrow
-from data_pipeline.decoding.rasters import LUMA
 from data_pipeline.labels.raw import RawLabels
 from data_pipeline.labels.values import NO_CLASS
 from data_pipeline.manifest import Manifest
 from data_pipeline.purpose import Account
+from data_pipeline.stores.bands import with_bands
 from data_pipeline.stores.store import Conversion, ConvertedStore, MixedStore, Note, Reading, Store, TensorStore
 from models.card import ModelCard
-from util.errors import UsageError
 
 if TYPE_CHECKING:
     from data_pipeline.segmentation.masks import Masks
@@ -33,6 +32,8 @@ class ImageSet:
     rows: np.ndarray  # and in the store
     labels: np.ndarray | None = None  # each image's target: a class's number or `NO_CLASS`, or what a task has made
     is_batched: bool = False  # whether the images have one size and need no decoding, and so are cropped by the batch
+    bands: tuple[int, ...] = ()  # those that `store` gives, if some were chosen
+    stored_bands: int = 0  # of this many
 
     @classmethod
     def of(cls, manifest: Manifest, entries: np.ndarray, reading: Reading, note: Note) -> "ImageSet":
@@ -40,11 +41,12 @@ class ImageSet:
         rows, stores = manifest.numbers("row")[entries], list[Store]()
         for place, number in enumerate(numbers.tolist()):
             own, source = rows[which == place], manifest.stores[number]
-            stores.append(_with_channels(source.prepared(reading, own, note), reading.channels, source.name(own[0])))
-            reading = reading.like(stores[0])
-        if stores[1:]:
-            return cls(manifest, entries, MixedStore(stores, which, rows), np.arange(len(rows)))
-        return cls(manifest, entries, stores[0], rows, is_batched=isinstance(stores[0], TensorStore))
+            store, stored_bands = with_bands(source, reading, own, note)
+            stores.append(store)
+            reading = replace(reading.like(stores[0]), stored_bands=stored_bands)
+        store, rows = (MixedStore(stores, which, rows), np.arange(len(rows))) if stores[1:] else (stores[0], rows)
+        is_batched = isinstance(store, TensorStore)
+        return cls(manifest, entries, store, rows, None, is_batched, reading.bands, reading.stored_bands)
 
     @classmethod
     def from_tensor(cls, pixels: Tensor, labels: np.ndarray | None = None, source: str = "") -> "ImageSet":
@@ -93,7 +95,7 @@ class ImageSet:
 
     def fingerprint(self, settings: object) -> str:
         """A name for what is computed from these images under `settings`."""
-        digest = hashlib.blake2b(repr(settings).encode(), digest_size=16)
+        digest = hashlib.blake2b(repr((settings, self.bands) if self.bands else settings).encode(), digest_size=16)
         for stamp in self.store.stamps(self.rows):
             digest.update(stamp)
         return digest.hexdigest()
@@ -169,27 +171,3 @@ class Splits:
         """With `function` applied to each set of images."""
         train = function(self.train)
         return replace(self, train=train, val=train if self.val is self.train else self.val and function(self.val))
-
-
-def _with_channels(store: Store, channels: int | None, where: str) -> Store:
-    if channels is None or channels == store.channels:
-        return store
-    if {channels, store.channels} != {1, 3}:
-        raise UsageError(
-            f"{where} has {store.channels} channel(s), but {channels} are needed (by the other images, --in_chans or "
-            "the checkpoint). Only 1 and 3 channels convert into each other."
-        )
-    if isinstance(store, TensorStore):
-        return TensorStore(torch.cat([_recolour(chunk) for chunk in store.pixels.split(1024)]), depth=store.depth)
-    return ConvertedStore(store, _recolour, channels)
-
-
-def _recolour(pixels: Tensor) -> Tensor:
-    """[..., 1, height, width] to [..., 3, height, width], or back."""
-    if pixels.shape[-3] == 1:
-        return torch.cat([pixels] * 3, dim=-3)
-    if pixels.is_floating_point():
-        return (pixels * torch.from_numpy(LUMA)[:, None, None]).sum(dim=-3, keepdim=True)
-    red, green, blue = pixels.int().split(1, dim=-3)
-    # Pillow's own integer arithmetic, so that an array and its image files give the same grey.
-    return ((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16).to(torch.uint8)

@@ -233,6 +233,9 @@ def _refuse_unused(options: SourceOptions, account: Account, where: str) -> None
 
 def _reading(options: ReadingOptions, purpose: Purpose) -> Reading:
     reading = Reading(purpose.channels, options.ignore_exif, purpose.full_precision, options.frame)
+    reading = replace(reading, bands=options.bands, may_change_channels=purpose.may_change_channels)
+    if purpose.bands_of and not options.bands:
+        reading = replace(reading, bands=purpose.bands_of.bands, stored_bands=purpose.bands_of.stored_bands)
     if not hasattr(options, "full_precision"):
         return reading
     if options.full_precision is not None:
@@ -254,7 +257,7 @@ def _splits(rows: _Rows, options: SourceOptions, purpose: Purpose, where: str, a
         return Splits(train, train, where, account, rows.classes, rows.raw)
     if not len(rows.val):
         return Splits(train, None, where, account, rows.classes, rows.raw)
-    val = images(rows.val, _reading(options, purpose).like(train.store))
+    val = images(rows.val, replace(_reading(options, purpose), stored_bands=train.stored_bands).like(train.store))
     if divided := divided_groups(groups_of(manifest, rows.train), groups_of(manifest, rows.val)):
         if not (options.ignore_groups or purpose.is_resumed or getattr(options, "hold_out", False)):
             raise UsageError(

@@ -13,6 +13,7 @@ class ReadingOptions:
 
     images: str | None = option(None, "which files are images, as in '{split}/{label}/*.jpg'; unset: they are found")
     ignore_exif: bool = option(False, "leave photographs as stored, not turned upright, as the original programs did")
+    bands: tuple[int, ...] = option((), "which bands to read, in order, from 0; unset: the checkpoint's, or all", low=0)
     frame: int | None = option(None, "which frame or slice of a volume, from 0; unset: a volume is refused", low=0)
     path_column: str | None = option(None, "a table's column of images, by heading or number; unset: it is found")
     encoding: str | None = option(None, "a table's, such as gbk; unset: UTF-8, UTF-16 or Windows-1252")

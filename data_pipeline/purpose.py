@@ -17,6 +17,8 @@ LabelKind = Literal["classes", "sets", "values", "masks", "optional", "none"]
 class Purpose:
     labels: LabelKind = "optional"
     channels: int | None = None  # unset: the data's own
+    may_change_channels: bool = field(default=False, kw_only=True)  # to the data's, if its bands do not convert
+    bands_of: ModelCard | None = field(default=None, kw_only=True)  # whose bands are read, unless --bands is given
     full_precision: bool | None = False  # float32 in place of uint8; with None, if the data has more than 8 bits
     scoring: bool = False  # both splits are then the held-out images or, if the data has no splits, all of it
     is_task_named: bool = False  # by the user, who is then trusted

@@ -20,10 +20,17 @@ class ModelCard:
     task: str = "single"  # the kind of label that the head predicts; `class_names` name its outputs
     fitted: dict[str, Any] = field(default_factory=dict, hash=False)  # by the task, such as a regression's scale
     rounding: str = "torchvision"  # or "timm" or "transformers": each rounds sizes and the crop's place in its own way
+    bands: tuple[int, ...] = ()  # those of an image that it takes, in order; none stands for all
+    stored_bands: int = 0  # how many an image had, where `bands` were chosen
 
     def __post_init__(self) -> None:
-        for name in ("mean", "std", "class_names"):  # files hold lists
+        for name in ("mean", "std", "class_names", "bands"):  # files hold lists
             object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    def of_pixels(self) -> "ModelCard":
+        """How it reads and normalises pixels, without its crop and its head."""
+        names = ("mean", "std", "full_precision", "bands", "stored_bands")
+        return ModelCard(**{name: getattr(self, name) for name in names})
 
 
 def classic_crop_pct(input_size: tuple[int, int]) -> float:

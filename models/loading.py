@@ -66,9 +66,9 @@ def _filled(weights: Weights, overrides: dict[str, Any]) -> nn.Module:
     if report.dropped:
         dropped = summarise(report.dropped)
         raise ModelError(f"{weights.source} has weights that the architecture has no place for: {dropped}")
-    mean, std = statistics(overrides, {}, len(weights.card.mean), (weights.card.mean, weights.card.std))
+    mean, std = statistics(overrides, {}, config.in_chans, (weights.card.mean, weights.card.std))
     model.card = dataclasses.replace(weights.card, mean=mean, std=std)
-    for note in weights.notes:
+    for note in report.notes:
         logging.getLogger(__name__).warning(note)
     return model
 
@@ -200,7 +200,8 @@ def _folder_weights(folder: Path, source: str, hints: dict[str, Any]) -> Weights
     if "architecture" not in config and (kind := str(config.get("model_type"))) not in readers:
         raise ModelError(f"{source} is a {kind} model: only {', '.join(readers)} and timm's models are read")
     weights = (read_timm if "architecture" in config else readers[kind])(folder, source, hints)
-    return dataclasses.replace(weights, card=dataclasses.replace(weights.card, **config.get("vision_recipes_task", {})))
+    extras = config.get("vision_recipes_task", {}) | config.get("vision_recipes_bands", {})
+    return dataclasses.replace(weights, card=dataclasses.replace(weights.card, **extras))
 
 
 def card_of(checkpoint: dict[str, Any]) -> ModelCard:

@@ -19,6 +19,7 @@ from .protocols import Classifier
 from .segmenter import SegmenterConfig
 
 _BACKBONE = "backbone."
+_OTHER_BANDS = "they are for {} bands, and the images have {}: the first layer is made to fit. Or choose with --bands"
 _MAY_BE_NEW = ("decoder", "mask_token", "norm.", "fc_norm.")  # a ViT's last norm moves with its pooling
 
 
@@ -49,6 +50,13 @@ def transfer(weights: Weights, model: Any, *, leave_out: tuple[str, ...] = ()) -
     own = model.state_dict()
     state = {key: value for key, value in weights.state.items() if not key.startswith(leave_out)}
     resized = {key: value for key, value in _resized_positions(weights, model).items() if key in state}
+    old, bands = weights.config.in_chans, model.config.in_chans
+    widened = {
+        key: first_layer_for(value, bands)
+        for key, value in state.items()
+        if _takes_other_bands(value, own.get(key), old, bands)
+    }
+    resized |= widened
     fitting = {key: value for key, value in (state | resized).items() if key in own and own[key].shape == value.shape}
     if not fitting:
         raise ModelError(f"no matching keys: none of the {len(state)} tensors in {weights.source} fits the model")
@@ -63,8 +71,25 @@ def transfer(weights: Weights, model: Any, *, leave_out: tuple[str, ...] = ()) -
         resized=[key for key in resized if key in fitting],
         new=new,
         dropped=[key for key in weights.state if key not in fitting],
-        notes=weights.notes,
+        notes=(*weights.notes, *[_OTHER_BANDS.format(old, bands)] * bool(widened)),
     )
+
+
+def _takes_other_bands(stored: Tensor, own: Tensor | None, old: int, new: int) -> bool:
+    if own is None or old == new or stored.ndim != 4 or stored.shape[1] != old:
+        return False
+    return own.shape == (len(stored), new, *stored.shape[2:])
+
+
+def band_mixing(old: int, new: int) -> Tensor:
+    """[old, new], as in timm: a first layer's filters take the new bands in turn, and keep the size of their sum."""
+    if new == 1:
+        return torch.ones(old, 1)
+    return torch.eye(old)[:, torch.arange(new) % old] * (old / new)
+
+
+def first_layer_for(filters: Tensor, bands: int) -> Tensor:
+    return torch.einsum("ochw,cb->obhw", filters.float(), band_mixing(filters.shape[1], bands))
 
 
 def _refuse_random_weights(new: list[str], weights: Weights, model: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from data_pipeline.augmentation.patch_masks import WithMasks
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import Splits
-from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, ModelCard, build
+from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, build
 from models.architectures import AutoencoderConfig, EncoderConfig, default_decoder
 from models.build import MODELS, configure, field_names, kind_of
 from models.formats.weights import Weights
@@ -85,8 +85,7 @@ def build_autoencoder(
     _try_masks(config)
     with seeded(options.seed):
         model = cast(MaskedAutoencoder, build(config))
-    card = normalisation(options, splits, weights)
-    model.card = ModelCard(card.mean, card.std, full_precision=card.full_precision)
+    model.card = normalisation(options, splits, weights).of_pixels()
     if weights and not resuming:
         has_same_target = getattr(weights.config, "target", "pixels") == config.target
         taker = model.get_submodule("encoder") if kind_of(weights.config) == "named" else model
@@ -124,7 +123,7 @@ def _architecture(options: AutoencoderOptions, splits: Splits, weights: Weights 
     elif weights is None:
         fields = MAE_SIZES[name] | fields_from_data(MAE_SIZES[name] | given, splits)
     elif isinstance(weights.config, EncoderConfig) and stored_kind != "dinov2":
-        free = _MASKING | {"norm_pix_loss"}
+        free = _MASKING | {"norm_pix_loss", "in_chans"}
         if not resuming:
             free |= _DECODER_LAYOUT | {"input_size"} | (field_names(config_class) - field_names(MAEConfig))
         if given.get("decoder_embed_dim") not in (None, getattr(weights.config, "decoder_embed_dim", None)):
@@ -140,7 +139,7 @@ def _architecture(options: AutoencoderOptions, splits: Splits, weights: Weights 
         raise UsageError(
             f"{weights.source} is a {stored_name}: only MAE's ViTs, smallnet, ResNets and ConvNeXts are pretrained"
         )
-    return configure(kind, fields | given)
+    return configure(kind, fields | given | {"in_chans": splits.train.channels})
 
 
 def _try_masks(config: AutoencoderConfig) -> None:

@@ -144,7 +144,7 @@ def choose_architecture(
 
     fields: dict[str, Any]
     if weights:
-        free = {"nb_classes", "drop_path"} | (set() if resuming else {"input_size"})
+        free = {"nb_classes", "drop_path", "in_chans"} | (set() if resuming else {"input_size"})
         free |= set() if _head_size(weights) else {"global_pool"}
         fields = MODELS[kind].defaults | stored_fields(replace(weights, config=stored), given, config_class, free)
     elif kind in MODELS.added:
@@ -158,7 +158,7 @@ def choose_architecture(
             fields["input_size"] = 224
     head: dict[str, Any] = {"nb_classes": len(splits.class_names), "drop_path": drop_path, "probe_head": probe}
     head |= {} if resuming or options.eval else {"probe_settings": {}}
-    return configure(kind, fields | given | head)
+    return configure(kind, fields | given | head | {"in_chans": splits.train.channels})
 
 
 def _kind_for(weights: Weights, stored: HeadConfig, name: str | None, is_whole: bool) -> str:

@@ -14,7 +14,7 @@ from util.errors import UsageError
 
 OWN_INPUT, TIMM_INPUT = 64, 224  # for images that are large, or of several sizes
 _MASKING = {"mask_ratio", "mask_downsampling", "masking", "norm_pix_loss", "visible_weight"}
-_LAYOUT = {"input_size", "patch_size", "decoder_embed_dim", "decoder_depth", "target"}
+_LAYOUT = {"input_size", "in_chans", "patch_size", "decoder_embed_dim", "decoder_depth", "target"}
 
 
 def convolutional_name(options: ModelOptions, weights: Weights | None) -> str | None:
@@ -41,7 +41,7 @@ def convolutional_architecture(
         fields |= stored_fields(weights, given, ConvMAEConfig, _MASKING if resuming else _MASKING | _LAYOUT)
     if not resuming:
         fields.pop("target_width", None)
-    fields |= given
+    fields |= given | {"in_chans": splits.train.channels}
     fields.setdefault("patch_size", math.gcd(default_patch(fields["input_size"]), *fields["input_size"]))
     return configure("conv_mae", fields)
 

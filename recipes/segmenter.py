@@ -13,7 +13,6 @@ from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.segmentation.crops import crop_counts, repeated
 from data_pipeline.segmentation.masks import Masks
 from data_pipeline.segmentation.views import with_mask_plane
-from models import ModelCard
 from models.architectures import EncoderConfig, Size, named_sizes
 from models.build import kind_of
 from models.formats.weights import Weights
@@ -82,9 +81,8 @@ def build_segmenter(
     config = _architecture(options, splits, weights, resuming)
     with seeded(options.seed):
         model: Any = models.build(config)
-    card = normalisation(options, splits, weights)
     labels: dict[str, Any] = {"class_names": splits.class_names, "task": splits.task, "fitted": splits.fitted}
-    model.card = ModelCard(card.mean, card.std, full_precision=card.full_precision, **labels)
+    model.card = replace(normalisation(options, splits, weights).of_pixels(), **labels)
     if weights and is_whole:
         transfer(weights, model)
     elif weights and options.random_weights:
@@ -117,7 +115,8 @@ def _architecture(
     if weights and isinstance(stored := weights.config, SegmenterConfig):
         free = set() if resuming else {"input_size"} if options.eval else set(given)
         stored_fields(weights, given, SegmenterConfig, free)
-        config = replace(stored, backbone=stored.backbone | {"drop_path": options.drop_path})
+        changes = {"drop_path": options.drop_path, "in_chans": backbone.in_chans}
+        config = replace(stored, in_chans=backbone.in_chans, backbone=stored.backbone | changes)
     else:
         fields = asdict(replace(backbone, nb_classes=0, probe_head=False, probe_settings={}))
         del fields["input_size"], fields["registered_as"]

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 import models
 from data_pipeline.image_set import Splits
-from models import ModelCard
 from models.formats.weights import Weights
 from models.named_nets import head_name
 from models.protocols import features
@@ -34,8 +33,7 @@ def build_student(options: StudentOptions, splits: Splits, weights: Weights | No
     config = choose_architecture(options, unlabelled, weights, resuming, probe=True, drop_path=options.drop_path)
     with seeded(options.seed):
         student: Any = models.build(replace(config, probe_head=False))
-    card = normalisation(options, splits, weights)
-    student.card = ModelCard(card.mean, card.std, full_precision=card.full_precision)
+    student.card = normalisation(options, splits, weights).of_pixels()
     if weights and not resuming:
         misc.say(str(transfer(weights, student, leave_out=(f"{head_name(student)}.",))))
     elif not weights and hasattr(student, "fit_whitening"):

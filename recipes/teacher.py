@@ -21,6 +21,7 @@ from models.limits import MAX_HEADS, MAX_SIDE
 from models.loading import read_weights
 from models.protocols import features
 from models.secrets import without_secrets
+from models.transfer import band_mixing
 from training.placement import seeded
 from training.run import Run
 from training.statistics import GOOD_FIT
@@ -40,7 +41,7 @@ class TeacherOptions:
         None, "or else the student's size, enlarged to this side, if that is below its own", low=1, high=MAX_SIDE
     )
     teacher_bands: tuple[int, ...] = option(
-        (), "the images' channels that it is shown, counted from 0; grey and RGB convert without it", low=0
+        (), "the bands that it is shown, numbered as for --bands; unset: its own, or all", low=0
     )
     teacher_num_heads: int | None = option(None, "for original weights of an unpublished size", low=1, high=MAX_HEADS)
 
@@ -72,7 +73,13 @@ def channel_map(model: Any, card: ModelCard, bands: tuple[int, ...] = ()) -> tup
 
     Undoing one normalisation, choosing channels and applying the other is one affine map.
     """
-    mixing = _mixing(len(card.mean), model.config.in_chans, bands, model.source)
+    have, wanted = len(card.mean), model.config.in_chans
+    if not bands and model.card.stored_bands == (card.stored_bands or have):
+        bands = model.card.bands
+    if not bands and have != wanted and {have, wanted} != {1, 3}:
+        misc.say(f"{model.source} is for {wanted} bands, and the images have {have}: its first layer is made to fit")
+        return band_mixing(wanted, have), torch.zeros(wanted)  # the same as mixing that layer's filters
+    mixing = _mixing(card.bands or tuple(range(have)), have, wanted, bands, model.source)
     centre, spread = (torch.tensor(values) for values in (card.mean, card.std))
     own = tuple((mixing @ centre).tolist()), tuple((mixing @ spread).tolist())
     statistics = model.card.mean, model.card.std
@@ -124,14 +131,13 @@ def _input_size(options: TeacherOptions, weights: Weights, students: Size) -> Si
     return size if math.prod(size) < math.prod(own) else own
 
 
-def _mixing(have: int, wanted: int, bands: tuple[int, ...], source: str) -> Tensor:
-    if bands and (max(bands) >= have or len(bands) not in (1, wanted)):
-        raise UsageError(f"--teacher_bands takes {wanted} of the channels 0 to {have - 1}, as {source} does, or one")
+def _mixing(read: tuple[int, ...], have: int, wanted: int, bands: tuple[int, ...], source: str) -> Tensor:
+    """`read` are the numbers of the images' bands, which make `have` channels."""
+    if bands and not (set(bands) <= set(read) and len(bands) in (1, wanted)):
+        raise UsageError(
+            f"{source} is to be shown the bands {' '.join(map(str, bands))}, but takes {wanted}, or one, of those that "
+            f"are read ({' '.join(map(str, read))}): change --teacher_bands or --bands"
+        )
     if bands or have in (1, wanted):
-        return torch.eye(have)[list(bands or range(have))].expand(wanted, -1)
-    if (have, wanted) == (3, 1):
-        return torch.tensor([_LUMA])
-    raise UsageError(
-        f"{source} takes {wanted} channels, and the images have {have}: "
-        f"choose those that it is shown with --teacher_bands, such as {' '.join(str(n % have) for n in range(wanted))}"
-    )
+        return torch.eye(have)[list(map(read.index, bands) if bands else range(have))].expand(wanted, -1)
+    return torch.tensor([_LUMA])

@@ -17,6 +17,7 @@ class EmbedOptions(EveryImageOptions):
     example = "embed --input photos --checkpoint model --output features.npz"
     main_options = "input checkpoint output input_size batch_size overwrite"
     command, suffix = "embed", ".npz"
+    _fits_weights = True
 
 
 def embed(options: EmbedOptions) -> dict[str, np.ndarray]:

@@ -41,11 +41,12 @@ class FidOptions(UnreadableFilesOptions, DeviceOptions):
     seed: int = option(0, "decides the subsets", low=0, below=2**64)
     ignore_exif: bool = option(False, "leave photographs as stored, not turned upright")
     frame: int | None = redefault(ReadingOptions, "frame", None)
+    bands: tuple[int, ...] = option((), "which bands of both sets to score, in order, from 0; unset: all", low=0)
 
 
 def _open(path: Data, options: FidOptions) -> tuple[ImageSet, list[str]]:
     """In 8 bits, which is what the extractors take, and with a note if the files hold more."""
-    reading = ReadingOptions(ignore_exif=options.ignore_exif, frame=options.frame)
+    reading = ReadingOptions(ignore_exif=options.ignore_exif, frame=options.frame, bands=options.bands)
     stored, _ = open_images(path, reading, Purpose(full_precision=None))
     if not stored.is_high_bit_depth and stored.channels in (1, 3):
         return stored, []

@@ -21,9 +21,11 @@ from data_pipeline.stores.arrays import ArrayStore
 from data_pipeline.stores.encoded import BandStore, FileStore, RangeStore
 from models import ImageConfig, ModelCard
 from models.formats.remote import as_path
+from models.formats.weights import Weights
 from models.limits import MAX_HEADS, MAX_SIDE
 from models.segmenter import SegmenterConfig
 from training.data import show
+from training.statistics import StatisticsOptions, choose_card
 from util import misc
 from util.errors import UsageError
 from util.given_data import Data
@@ -87,6 +89,7 @@ class CheckpointOptions(OutputOptions, PluginOptions):
 @dataclass(frozen=True)
 class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
     suffix: ClassVar[str]  # of the output
+    _fits_weights: ClassVar[bool] = False  # to other bands, which no trained head would survive
     _writes_masks: ClassVar[bool] = False  # into a folder, if the checkpoint turns out to be a segmenter's
 
     input: Data = option("", "an image, a folder, a CSV file, an array or tar shards", required=True)
@@ -112,6 +115,8 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
         if not isinstance(model.config, ImageConfig):
             raise UsageError(f"{self.checkpoint} is a BigGAN, which takes no images: use `sample`")
         images = misc.on_master(lambda: self._images(model.config.in_chans, model.card))
+        if self._fits_weights and (images.channels, images.bands) != (model.config.in_chans, model.card.bands):
+            model = self._for_other_bands(model, images)
         if self.output and not (self._writes_masks and isinstance(model.config, SegmenterConfig)):
             self._check_suffix()
             misc.on_master(lambda: self.check_outputs([as_path(self.output)], images))
@@ -119,11 +124,28 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
 
     def _images(self, channels: int, card: ModelCard) -> ImageSet:
         deep = card.full_precision if self.full_precision is None else self.full_precision
-        images, account = open_images(self.input, self, Purpose(channels=channels, full_precision=deep, card=card))
+        purpose = Purpose(channels=channels, full_precision=deep, card=card, bands_of=card)
+        if self._fits_weights:
+            own = replace(purpose, full_precision=self.full_precision, may_change_channels=True)
+            images, account = open_images(self.input, self, own)
+        if not self._fits_weights or (images.channels, images.bands) == (channels, card.bands):
+            images, account = open_images(self.input, self, purpose)
+            if deep:
+                check_scale(images, card.mean, card.std, self.checkpoint)
         show(replace(account, flags={}))
-        if deep:
-            check_scale(images, card.mean, card.std, self.checkpoint)
         return images
+
+    def _for_other_bands(self, model: Any, images: ImageSet) -> Any:
+        """As a run on these images would begin."""
+        given = StatisticsOptions(self.mean, self.std, self.full_precision)
+        card = choose_card(given, images, Weights(model.config, {}, model.card, model.source), is_fixed=False)
+        if (card.mean, card.std) != (model.card.mean, model.card.std) and not self.mean:
+            mean, std = (" ".join(f"{value:.4g}" for value in values) for values in (card.mean, card.std))
+            misc.say(f"statistics: measured on the input. To treat other images alike, give --mean {mean} --std {std}")
+        if images.channels != model.config.in_chans:
+            model = self.load_model(input_size=self.input_size, in_chans=images.channels)
+        model.card = card
+        return model
 
     def check_outputs(self, files: list[UPath], images: ImageSet) -> None:
         self.output_files(self.input).check(files, files_of(images.manifest))

@@ -20,7 +20,7 @@ from data_pipeline.purpose import as_flags
 from data_pipeline.readers.exported import manifest_columns
 from evaluation.pictures import LINE, legible
 from models.formats.remote import as_path
-from recipes.few_labels.encoding import Encoder
+from recipes.few_labels.encoding import PoolEncoder
 from recipes.few_labels.options import FewLabelsOptions, FitOptions
 from recipes.few_labels.pool import make_pool, open_with_unlabelled
 from recipes.few_labels.progress import Progress
@@ -89,7 +89,7 @@ def suggest(options: SuggestOptions) -> list[str]:
     progress.say(
         f"{len(pool):,} images, {len(pool.labels):,} of them labelled. This takes up to {options.minutes:g} minutes"
     )
-    features = starting_features(Encoder(pool, searching), progress, ENCODING_SHARE, least=2 * options.count)
+    features = starting_features(PoolEncoder(pool, searching), progress, ENCODING_SHARE, least=2 * options.count)
     features = features.reweighted() if features.labels.is_scored.any() else features
     if len(more := further_rows(features, progress, wants_unlabelled=True)):
         features = features.extended(more, progress)

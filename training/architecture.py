@@ -170,11 +170,12 @@ def build_model(name: str, options: ModelOptions, splits: Splits, weights: Weigh
     """For a recipe of your own: the registered model, with its card. An option sets the config's field of its name."""
     kind = MODELS.find(name)
     given = options.given(field_names(kind.config_class)) | options.given_for(kind.config_class)
-    stored = stored_fields(weights, given, kind.config_class, set() if resuming else {"input_size"}) if weights else {}
+    free = set() if resuming else {"input_size", "in_chans"}
+    stored = stored_fields(weights, given, kind.config_class, free) if weights else {}
+    given |= {"in_chans": splits.train.channels}
     with seeded(options.seed):
         model: Any = build(configure(name, plugin_fields(name, options, given, splits) | stored | given))
-    card = normalisation(options, splits, weights)
-    model.card = ModelCard(card.mean, card.std, full_precision=card.full_precision)
+    model.card = normalisation(options, splits, weights).of_pixels()
     if weights and not resuming:
         misc.say(
             str(transfer(weights, model if kind_of(weights.config) == name else model.get_submodule(kind.encoder)))

@@ -17,6 +17,7 @@ from data_pipeline.splits.held_out import LIST, kept_split, lines_of, make_split
 from data_pipeline.splits.overlap import count_seen, without_copies, without_learnt
 from models.card import ModelCard
 from models.formats.weights import Weights
+from models.loading import card_of
 from models.record import Record
 from training.history import Ancestry, has_its_path, resolved
 from training.identity import Identity, identify
@@ -46,6 +47,8 @@ def open_data(run: Run, weights: Weights | None = None, *, labelled: bool = Fals
         _label_kind(options, task),
         options.in_chans or (weights.config.in_chans if weights else None),
         precision_to_read(options, weights, is_fixed),
+        may_change_channels=not (is_fixed or options.in_chans),
+        bands_of=weights.card if weights else None,
         is_task_named=getattr(options, "task", None) is not None,
         card=fixed.card if fixed else None,
         card_source=fixed.source if fixed else "",
@@ -71,7 +74,8 @@ def open_for_generator(run: Run) -> Splits:
     options, classes = run.options, tuple(run.resumed["class_names"]) if run.resumed else None
     ancestry = Ancestry.of(options, None, run.resumed, run.resume_from)
     card = ModelCard(class_names=classes) if classes else None
-    splits = open_splits(options, Purpose(channels=options.in_chans, card=card, is_resumed=run.resumed is not None))
+    purpose = Purpose(channels=options.in_chans, card=card, is_resumed=run.resumed is not None)
+    splits = open_splits(options, replace(purpose, bands_of=card_of(run.resumed) if run.resumed else None))
     if classes == ():
         splits = replace(splits.map(lambda images: replace(images, labels=None)), class_names=())
     splits = _shown(_usable(splits, options, Purpose("classes")), only_labelled=True)

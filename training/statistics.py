@@ -47,7 +47,7 @@ def with_statistics(splits: Splits, options: RunOptions, weights: Weights | None
     """Sets `Splits.card`, and normalises by it the images that are read as floats."""
     if not isinstance(options, StatisticsOptions):
         return splits
-    if weights and (needed := weights.config.in_chans) != splits.train.channels:
+    if weights and is_fixed and (needed := weights.config.in_chans) != splits.train.channels:
         raise UsageError(f"the options contradict {weights.source}: in_chans is {needed} there, not {options.in_chans}")
     card = choose_card(options, splits.train, weights, is_fixed)
     if card.full_precision and (held := splits.val) and held is not splits.train and not is_fixed:
@@ -59,11 +59,21 @@ def with_statistics(splits: Splits, options: RunOptions, weights: Weights | None
 
 
 def choose_card(options: StatisticsOptions, images: ImageSet, weights: Weights | None, is_fixed: bool) -> ModelCard:
+    if weights and weights.config.in_chans != images.channels:  # its statistics are those of other bands
+        mean, std = _given(options, images.channels) or _measured(images)
+        weights = replace(weights, card=replace(weights.card, mean=mean, std=std))
+    card = _with_statistics_of(options, images, weights, is_fixed)
+    return replace(card, bands=images.bands, stored_bands=images.stored_bands)
+
+
+def _with_statistics_of(
+    options: StatisticsOptions, images: ImageSet, weights: Weights | None, is_fixed: bool
+) -> ModelCard:
     given = _given(options, images.channels)
     is_high_bit_depth = images.is_high_bit_depth and images.store.depth != BYTES  # bytes may be read as floats too
     if weights is None:
         if given is None:
-            is_photographs = images.channels == 3 and not (is_high_bit_depth or options.full_precision)
+            is_photographs = images.channels == 3 and not (is_high_bit_depth or options.full_precision or images.bands)
             return ModelCard(
                 *((IMAGENET_MEAN, IMAGENET_STD) if is_photographs else _measured(images)),
                 full_precision=is_high_bit_depth,

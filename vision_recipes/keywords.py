@@ -69,6 +69,7 @@ class _Images(TypedDict, total=False):
 
 class _IgnoreExif(TypedDict, total=False):
     ignore_exif: bool
+    bands: int | Sequence[int] | None
     frame: int | None
 
 

@@ -60,7 +60,8 @@ class EncodedStore(Store):
     def prepared(self, reading: Reading, rows: np.ndarray, note: Note) -> "EncodedStore":
         """Pictures are read as RGB. Bands of any other meaning are all kept."""
         store, probes = copy.copy(self), self._probed(rows, reading)
-        keeps_extras, wide = reading.full_precision is not False, [probe for probe in probes if probe.depth != BYTES]
+        keeps_extras = reading.full_precision is not False or bool(reading.bands)
+        wide = [probe for probe in probes if probe.depth != BYTES]
         counts = [probe.bands if keeps_extras or not probe.is_picture else 3 for probe in probes]
         store.channels = reading.channels or statistics.mode(counts or [3])
         store._has_four_bands = store.channels == 4 and statistics.mode([probe.bands for probe in probes] or [3]) == 4
@@ -78,9 +79,9 @@ class EncodedStore(Store):
         if probes and not any(probe.gives(store.channels) for probe in probes):
             raise UsageError(
                 f"--in_chans is {store.channels} (or the checkpoint's is), but images such as"
-                f" {self.name(probes[0].row)} have {probes[0].bands} bands"
+                f" {self.name(probes[0].row)} have {probes[0].bands} bands. To choose some, give --bands"
             )
-        if reading.channels is None and store.channels != 3:
+        if reading.channels is None and store.channels != 3 and not reading.bands:
             note(f"images such as {self.name(int(rows[0]))} have {store.channels} bands, and all are read")
         if wide and not store.is_high_bit_depth:
             what = f"images such as {self.name(wide[0].row)}"

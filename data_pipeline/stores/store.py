@@ -32,6 +32,9 @@ class Reading:
     # keeps to what it began with.
     chosen_by: Literal["recipe", "run", "model", "user"] = "recipe"
     depth: str = ""  # of the images that these are to join
+    may_change_channels: bool = False  # to the data's own, where its bands do not convert into `channels`
+    bands: tuple[int, ...] = ()  # none stands for all
+    stored_bands: int = 0  # how many the images that `bands` were chosen for had, if that is known
 
     def like(self, store: "Store") -> "Reading":
         """For images that join those of a prepared store, or are held out from them."""
@@ -42,6 +45,7 @@ class Reading:
             full_precision=store.is_high_bit_depth,
             depth=store.depth,
             chosen_by=chosen_by,
+            may_change_channels=False,
         )
 
     @property

@@ -97,6 +97,10 @@ def export(model: Any, format: str, folder: Path) -> list[str]:
     if record := getattr(model, "record", None):
         record.write(folder)
         notes.append(f"{RECORD_FILE} keeps later runs from scoring on training images. Delete it before publishing")
+    if bands := model.card.bands:
+        notes.append(
+            f"the model takes the bands {' '.join(map(str, bands))} of {model.card.stored_bands}, counted from 0"
+        )
     if model.card.full_precision:
         notes.append("the model takes 16-bit values divided by 65,535, or floats as stored, and then mean and std")
     return notes
@@ -125,7 +129,7 @@ def _write_timm(model: Any, folder: Path) -> list[str]:
             notes.append("timm has no decoder, so this is the encoder. It returns the features that `embed` does")
     if card.class_names:
         theirs["label_names"] = card.class_names
-    theirs |= _task(card)
+    theirs |= _extras(card)
     theirs["pretrained_cfg"] = _preprocessing(model) | {"num_classes": theirs["num_classes"]}
     for name in ("full_precision", "rounding"):  # timm refuses a key there that it does not know
         if name in theirs["pretrained_cfg"]:
@@ -147,7 +151,7 @@ def _as_timms_dinov2(model: Any, state: dict[str, Tensor], theirs: dict[str, Any
 def _write_transformers(model: Any, folder: Path) -> list[str]:
     convert: Any = dinov2_to_transformers if isinstance(model.config, Dinov2Config) else to_transformers
     tensors, config, preprocessor = convert(model.config, _plain_state(model), model.card)
-    config |= _task(model.card)
+    config |= _extras(model.card)
     if model.card.task in _PROBLEM_TYPES:
         config["problem_type"] = _PROBLEM_TYPES[model.card.task]
     _write_files(folder, tensors, {"config.json": config, PROCESSOR_FILE: preprocessor})
@@ -163,7 +167,7 @@ def _write_safetensors(model: Any, folder: Path) -> list[str]:
 
 
 def _write_onnx(model: Any, folder: Path) -> list[str]:
-    description = {"class_names": model.card.class_names} | _task(model.card)
+    description = {"class_names": model.card.class_names} | _extras(model.card)
     description |= {} if isinstance(model.config, BigGANConfig) else _preprocessing(model)
     notes = write_onnx(model, folder, description, _units(model.card))
     if isinstance(model.config, SegmenterConfig):
@@ -200,9 +204,13 @@ def _units(card: ModelCard) -> tuple[Tensor, Tensor] | None:
     return torch.tensor(card.fitted.get("mean", [0.0] * count)), torch.tensor(card.fitted.get("std", [1.0] * count))
 
 
-def _task(card: ModelCard) -> dict[str, Any]:
+def _extras(card: ModelCard) -> dict[str, Any]:
+    """What other libraries' files have no place for."""
     fitted = {} if _units(card) else card.fitted
-    return {} if card.task == "single" else {"vision_recipes_task": {"task": card.task, "fitted": fitted}}
+    task = {} if card.task == "single" else {"vision_recipes_task": {"task": card.task, "fitted": fitted}}
+    return task | (
+        {"vision_recipes_bands": {"bands": card.bands, "stored_bands": card.stored_bands}} if card.bands else {}
+    )
 
 
 def _plain_state(model: Any) -> dict[str, Tensor]:

@@ -95,8 +95,6 @@ class Pretrained:
         self.name, self._pool, self._built = str(self._network.source), pool, dict[Size, Candidate]()
         if not isinstance(config := self._network.config, ImageConfig):
             raise UsageError(f"{source} is a BigGAN, which takes no images")
-        if (channels := pool.images.channels) not in (1, config.in_chans) and (channels, config.in_chans) != (3, 1):
-            raise UsageError(f"{source} takes {config.in_chans} channels, and the images have {channels}")
         self.sizes = _sizes_for(self._network)
         try:
             self.at(0)
@@ -122,7 +120,7 @@ class Pretrained:
         return self.sizes[min(level, len(self.sizes) - 1)]
 
 
-class Encoder:
+class PoolEncoder:
     """Gives candidates the pool's images, or others that were read alike."""
 
     def __init__(self, pool: Pool, options: FitOptions) -> None:
@@ -199,7 +197,7 @@ class Encoder:
 
     def _file(self, candidate: Candidate, digests: np.ndarray) -> Any:
         card, options = self.pool.card, self.options
-        how = (self.pool.size, card.mean, card.std, card.full_precision, options.ignore_exif, options.frame)
+        how = (self.pool.size, card.mean, card.std, card.full_precision, options.ignore_exif, options.frame, card.bands)
         name = digest_of({"images": torch.from_numpy(digests)}, (candidate.key, how, self._precision)).hex()
         return options.cache_path / "layers" / f"{name}.pt"
 

@@ -13,9 +13,9 @@ from data_pipeline.image_set import ImageSet
 from data_pipeline.loading.loaders import check_unreadable
 from models.build import architecture_of, build
 from models.ensemble import EnsembleConfig, Whitening
-from recipes.few_labels.encoding import Candidate, Encoder
+from recipes.few_labels.encoding import Candidate, PoolEncoder
 from recipes.few_labels.labels import Labels
-from recipes.few_labels.learners import ANCHORS, Probe, Space
+from recipes.few_labels.learners import ANCHORS, FeatureSpace, Probe
 from recipes.few_labels.progress import Progress
 from recipes.few_labels.validation import Validation, cross_validate, is_better
 from recipes.few_labels.whitening import fit_whitening
@@ -38,12 +38,14 @@ class FeatureView:
 
 @dataclass(frozen=True)
 class Features:
-    encoder: Encoder
+    encoder: PoolEncoder
     rows: np.ndarray  # of the pool, ascending
     views: tuple[FeatureView, ...]
 
     @classmethod
-    def of(cls, candidates: Sequence[Candidate], rows: np.ndarray, encoder: Encoder, progress: Progress) -> "Features":
+    def of(
+        cls, candidates: Sequence[Candidate], rows: np.ndarray, encoder: PoolEncoder, progress: Progress
+    ) -> "Features":
         """A pretrained network has a second view, of its last layer alone. Descriptors weigh nothing beside one."""
         pool = encoder.pool
         readable, found = encoder.encode(
@@ -78,8 +80,8 @@ class Features:
     def candidates(self) -> list[Candidate]:
         return list(dict.fromkeys(view.candidate for view in self.used))
 
-    def space(self, rows: Any = slice(None), anchors: int = ANCHORS) -> Space:
-        return Space([view.values[rows] for view in self.used], [view.weight for view in self.used], anchors)
+    def space(self, rows: Any = slice(None), anchors: int = ANCHORS) -> FeatureSpace:
+        return FeatureSpace([view.values[rows] for view in self.used], [view.weight for view in self.used], anchors)
 
     def with_weight(self, number: int, weight: float) -> "Features":
         return replace(
@@ -128,7 +130,7 @@ class Features:
         views = tuple(replace(view, values=np.r_[view.values, found.pop(0)][order]) for view in self.used)
         return Features(self.encoder, joined, views)
 
-    def as_model(self, space: Space, weights: np.ndarray) -> Any:
+    def as_model(self, space: FeatureSpace, weights: np.ndarray) -> Any:
         """The `Ensemble` that gives `space.basis @ weights` for these images, and the like for new ones."""
         pool, members = self.encoder.pool, [each.member.cpu() for each in self.candidates]
         config = EnsembleConfig(

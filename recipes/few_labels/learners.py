@@ -22,7 +22,7 @@ class Head:
     scores: np.ndarray  # of each image that has no label, as if it were a new one
 
 
-class Space:
+class FeatureSpace:
     """The joint features of some images, which are in a random order, and all that is computed of them only once."""
 
     def __init__(self, parts: list[np.ndarray], weights: list[float], anchors: int = ANCHORS) -> None:
@@ -68,7 +68,7 @@ class Space:
         return Head(weights, (self.basis @ weights - self._leverages * targets) / (1 - self._leverages))
 
 
-Learner = Callable[[Space, Labels], Head]
+Learner = Callable[[FeatureSpace, Labels], Head]
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Probe:
     penalty: float = 0.1
     is_linear: bool = True
 
-    def __call__(self, space: Space, labels: Labels) -> Head:
+    def __call__(self, space: FeatureSpace, labels: Labels) -> Head:
         from sklearn.linear_model import Ridge
 
         width = space.width if self.is_linear else space.basis.shape[1] - 1
@@ -95,7 +95,7 @@ class Probe:
 class Propagation:
     """Labels every image through the graph, and fits the head to them all. For classes, head and graph take turns."""
 
-    def __call__(self, space: Space, labels: Labels) -> Head:
+    def __call__(self, space: FeatureSpace, labels: Labels) -> Head:
         scores = Probe()(space, labels).scores
         if labels.kind != "classes":
             scores = smoothed(space.graph, scores, reach=0.8, steps=10)
@@ -114,7 +114,7 @@ class Propagation:
         return "label propagation"
 
 
-def _head_for_likeliest(space: Space, shares: np.ndarray, labels: Labels) -> Head:
+def _head_for_likeliest(space: FeatureSpace, shares: np.ndarray, labels: Labels) -> Head:
     likeliest = without_chance_differences(shares, labels.targets.sum(axis=0)).argmax(axis=1)
     targets = np.zeros_like(shares)
     targets[np.arange(len(shares)), likeliest] = 1

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from recipes.few_labels.encoding import PIECE, Encoder
+from recipes.few_labels.encoding import PIECE, PoolEncoder
 from recipes.few_labels.estimate import Estimate, estimate
 from recipes.few_labels.features import Features
 from recipes.few_labels.labels import MANY_LABELS
-from recipes.few_labels.learners import Learner, Probe, Propagation, Space
+from recipes.few_labels.learners import FeatureSpace, Learner, Probe, Propagation
 from recipes.few_labels.progress import Progress
 from recipes.few_labels.starting import safe_mirrors, starting_features
 from recipes.few_labels.trained import FineTuned, Student, Trained
@@ -25,7 +25,7 @@ _PROBES = (Probe(0.1), Probe(1.0), Probe(0.01), Probe(0.1, is_linear=False), Pro
 
 @dataclass
 class Search:
-    encoder: Encoder
+    encoder: PoolEncoder
     progress: Progress
     tried: list[dict[str, Any]] = field(default_factory=list)  # each with its cross-validated score
 
@@ -80,7 +80,7 @@ class Search:
         best = other if is_better(scored[other], scored[usual]) else usual
         return best, scored[best]
 
-    def _validate(self, space: Space, learner: Learner, folds: list[int] | None = None) -> Validation:
+    def _validate(self, space: FeatureSpace, learner: Learner, folds: list[int] | None = None) -> Validation:
         return cross_validate(space, self.features.labels, learner, self.features.groups, folds)
 
     def _record(self, name: str, validation: Validation) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from recipes.few_labels.encoding import PIECE, Candidate, Encoder, Pretrained
-from recipes.few_labels.learners import Probe, Space
+from recipes.few_labels.encoding import PIECE, Candidate, PoolEncoder, Pretrained
+from recipes.few_labels.learners import FeatureSpace, Probe
 from recipes.few_labels.progress import Progress
 from recipes.few_labels.validation import Validation, cross_validate, is_better
 from recipes.few_labels.whitening import fit_whitening
@@ -19,7 +19,7 @@ _SMALL_SIDE, _LEVELS = 64, 4
 
 
 def choose_sizes(
-    networks: Sequence[Pretrained], encoder: Encoder, progress: Progress, seconds: float
+    networks: Sequence[Pretrained], encoder: PoolEncoder, progress: Progress, seconds: float
 ) -> tuple[list[Candidate], int]:
     """Each network at its size, and how many of the pool's first images they encode in `seconds`.
 
@@ -61,11 +61,13 @@ def choose_sizes(
     return [each.at(level) for each, level in zip(networks, levels, strict=True)], max(least, affordable(levels))
 
 
-def _probed(candidates: Sequence[Candidate], encoder: Encoder) -> tuple[Validation, Validation]:
+def _probed(candidates: Sequence[Candidate], encoder: PoolEncoder) -> tuple[Validation, Validation]:
     pool = encoder.pool
     labels = pool.labels.at_most(_TRIAL_IMAGES)
     rows = np.union1d(labels.rows, np.arange(min(len(pool), _TRIAL_IMAGES)))
     readable, features = encoder.encode(candidates, pool.images.subset(rows))
     whitened = [fit_whitening(each, 128)(torch.from_numpy(each)).numpy() for each in features]
-    first, second = (cross_validate(Space([each], [1], 0), labels.among(rows[readable]), Probe()) for each in whitened)
+    first, second = (
+        cross_validate(FeatureSpace([each], [1], 0), labels.among(rows[readable]), Probe()) for each in whitened
+    )
     return first, second

@@ -12,9 +12,9 @@ from data_pipeline.loading.ready import native_size
 from data_pipeline.views import CentreView, Size
 from evaluation.feature_cache import digest_of
 from models import ModelError
-from recipes.few_labels.encoding import Candidate, Encoder, Pretrained, descriptors
+from recipes.few_labels.encoding import Candidate, PoolEncoder, Pretrained, descriptors
 from recipes.few_labels.features import Features
-from recipes.few_labels.learners import Space
+from recipes.few_labels.learners import FeatureSpace
 from recipes.few_labels.options import PUBLIC
 from recipes.few_labels.progress import Progress
 from recipes.few_labels.sizes import MAX_SEARCHED, choose_sizes
@@ -29,7 +29,7 @@ _PRETRAINING_EPOCHS, _PRETRAINING_STEPS = 20, 1000  # it ends once it has had bo
 _MIRRORED_LABELS, _FOR_WHITENING = 200, 1000  # the second are unlabelled images
 
 
-def starting_features(encoder: Encoder, progress: Progress, share: float, least: int = 100) -> Features:
+def starting_features(encoder: PoolEncoder, progress: Progress, share: float, least: int = 100) -> Features:
     """Encoding, or else pretraining, gets this `share` of the time. It takes `least` images in any case."""
     pool, options = encoder.pool, encoder.options
     networks = _load(encoder, progress)
@@ -52,8 +52,8 @@ def starting_features(encoder: Encoder, progress: Progress, share: float, least:
     return features.with_trained(pretrained, 1.0, progress)
 
 
-def _load(encoder: Encoder, progress: Progress) -> list[Pretrained]:
-    """Weights that the user has named must load. The usual public ones need a network, and RGB or grey images."""
+def _load(encoder: PoolEncoder, progress: Progress) -> list[Pretrained]:
+    """Weights that the user has named must load. The usual public ones need a network."""
     networks, options = [], encoder.options
     for source in dict.fromkeys((*options.checkpoint, *options.public)):
         try:
@@ -72,7 +72,7 @@ def safe_mirrors(features: Features, progress: Progress) -> list[str]:
 
     def joint(mirror: str, rows: np.ndarray) -> np.ndarray:
         images = pool.images.subset(features.rows[rows]).converted(partial(mirrored, mirror=mirror))
-        return Space(features.of_others(images, None)[1], weights, anchors=0).features
+        return FeatureSpace(features.of_others(images, None)[1], weights, anchors=0).features
 
     for mirror in MIRRORS:
         if mirror != MIRRORS[2] or (len(found) == 2 and pool.size[0] == pool.size[1]):
@@ -81,7 +81,7 @@ def safe_mirrors(features: Features, progress: Progress) -> list[str]:
     return found
 
 
-def small_copies(images: ImageSet, size: Size, encoder: Encoder) -> ImageSet:
+def small_copies(images: ImageSet, size: Size, encoder: PoolEncoder) -> ImageSet:
     """In memory, so that training decodes nothing."""
     if native_size(images) and images.is_batched:
         return images
@@ -93,7 +93,9 @@ def small_copies(images: ImageSet, size: Size, encoder: Encoder) -> ImageSet:
     return ImageSet.from_tensor(pixels[: len(images)])
 
 
-def _pretrain(encoder: Encoder, rows: np.ndarray, mirrors: list[str], progress: Progress, seconds: float) -> Candidate:
+def _pretrain(
+    encoder: PoolEncoder, rows: np.ndarray, mirrors: list[str], progress: Progress, seconds: float
+) -> Candidate:
     """It depends on no label and no seed, so it is kept for the next round of labels."""
     pool, options = encoder.pool, encoder.options
     network = new_student(pool.size, pool.images.channels, seed=0)
@@ -106,7 +108,16 @@ def _pretrain(encoder: Encoder, rows: np.ndarray, mirrors: list[str], progress: 
     images, batch = small_copies(pool.images.subset(rows), size, encoder), min(BATCH, len(rows))
     views = TwoViews(MirroredCropView(size, min_area=0.3, mirrors=mirrors), pool.card)
     loader = TrainLoader(images, None, views, options, batch_size=batch)
-    how = (network.config, pool.card.mean, pool.card.std, mirrors, seconds, options.ignore_exif, options.frame)
+    how = (
+        network.config,
+        pool.card.mean,
+        pool.card.std,
+        mirrors,
+        seconds,
+        options.ignore_exif,
+        options.frame,
+        options.bands,
+    )
     file = options.cache_path / "pretrained" / f"{digest_of({'': torch.from_numpy(pool.digests[rows])}, how).hex()}.pt"
     epochs = max(_PRETRAINING_EPOCHS, min(100, _PRETRAINING_STEPS // len(loader)))
     schedule = Schedule("pretraining", file, min(seconds, 0.8 * progress.left), epochs, lr=6e-3)

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loading.batches import images_and_labels
 from data_pipeline.loading.loaders import TrainLoader
-from models.transformer import Encoder as Transformer
+from models.transformer import Encoder
 from recipes.few_labels.encoding import Candidate
 from recipes.few_labels.features import Features
 from recipes.few_labels.labels import Labels
-from recipes.few_labels.learners import Learner, Space, softened
+from recipes.few_labels.learners import FeatureSpace, Learner, softened
 from recipes.few_labels.progress import Progress
 from recipes.few_labels.starting import BATCH, small_copies
 from recipes.few_labels.student import Trainee, label_loss, new_student, student_loss
@@ -46,7 +46,7 @@ class Trained(ABC):
         with seeded(self.features.encoder.options.seed):
             return Trainee(self.candidate.member, self.features.encoder.pool.card, self._head())
 
-    def learn(self, space: Space, labels: Labels, learner: Learner, is_trial: bool, seconds: float) -> None:
+    def learn(self, space: FeatureSpace, labels: Labels, learner: Learner, is_trial: bool, seconds: float) -> None:
         options, network = self.features.encoder.options, self.candidate.member.network
         images = self._images(space, labels, learner)
         view = MirroredCropView(network.config.input_size, min_area=0.5, mirrors=self.mirrors)
@@ -70,7 +70,7 @@ class Trained(ABC):
     def _head(self) -> nn.Module: ...
 
     @abstractmethod
-    def _images(self, space: Space, labels: Labels, learner: Learner) -> ImageSet:
+    def _images(self, space: FeatureSpace, labels: Labels, learner: Learner) -> ImageSet:
         """With their targets."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Student(Trained):
             encoder.pool.images.subset(self.features.rows), self.candidate.member.network.config.input_size, encoder
         )
 
-    def _images(self, space: Space, labels: Labels, learner: Learner) -> ImageSet:
+    def _images(self, space: FeatureSpace, labels: Labels, learner: Learner) -> ImageSet:
         scores = learner(space, labels).scores
         targets = (
             softened(scores, 0.12)
@@ -136,7 +136,7 @@ class FineTuned(Trained):
         nn.init.zeros_(linear.weight)  # so that a random head's gradients do not wreck the features
         return nn.Sequential(nn.BatchNorm1d(width, affine=False), linear)
 
-    def _images(self, space: Space, labels: Labels, learner: Learner) -> ImageSet:
+    def _images(self, space: FeatureSpace, labels: Labels, learner: Learner) -> ImageSet:
         images = self.features.encoder.pool.images
         return replace(images.subset(self.features.rows[labels.rows]), labels=labels.targets)
 
@@ -146,6 +146,6 @@ class FineTuned(Trained):
     def _schedule(self, title: str, file: Path, seconds: float, steps: int) -> Schedule:
         network = self.start.member.network
         is_small = sum(each.numel() for each in network.parameters()) < 2e6
-        is_transformer = isinstance(network, Transformer) or hasattr(network, "patch_embed")
+        is_transformer = isinstance(network, Encoder) or hasattr(network, "patch_embed")
         lr = 1e-3 if is_small else 3e-5 if is_transformer else 3e-4
         return Schedule(title, file, seconds, _FINETUNING_EPOCHS, lr, "adamw", head_lr_scale=2e-3 / lr)

@@ -7,7 +7,7 @@ import numpy as np
 
 from recipes.few_labels.calibration import fit_temperature
 from recipes.few_labels.labels import Labels, split_by_fold
-from recipes.few_labels.learners import Learner, Space, softened
+from recipes.few_labels.learners import FeatureSpace, Learner, softened
 
 _UNLABELLED_PER_FOLD = 500
 
@@ -36,7 +36,7 @@ class Validation:
 
 
 def cross_validate(
-    space: Space,
+    space: FeatureSpace,
     labels: Labels,
     learner: Learner,
     groups: np.ndarray | None = None,

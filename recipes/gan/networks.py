@@ -1,5 +1,6 @@
 """The generator and the discriminator that a run starts from."""
 
+from dataclasses import replace
 from typing import Any
 
 from data_pipeline.image_set import Splits
@@ -42,6 +43,7 @@ def build(kind: type, config: BigGANConfig, options: BigGANOptions, splits: Spli
     with seeded(misc.derive_seed(options.seed, name)):
         network = kind(config)
     network.card = ModelCard(half, half, class_names=splits.class_names, z_var=options.z_var)
+    network.card = replace(network.card, bands=splits.train.bands, stored_bands=splits.train.stored_bands)
     if options.init:
         restore(network, initial_weights(options.init, name, options.load_weights), name)
     return place(network, options)

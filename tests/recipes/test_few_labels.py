@@ -15,7 +15,7 @@ from recipes.few_labels import propagation
 from recipes.few_labels.calibration import fit_temperature, temperature_for
 from recipes.few_labels.estimate import estimate
 from recipes.few_labels.labels import NEVER_SCORED, Labels, with_folds
-from recipes.few_labels.learners import Probe, Propagation, Space
+from recipes.few_labels.learners import FeatureSpace, Probe, Propagation
 from recipes.few_labels.student import contrastive_loss, student_loss
 from recipes.few_labels.suggestion import most_worth_labelling
 from recipes.few_labels.symmetry import MIRRORS, MirroredCropView
@@ -79,7 +79,7 @@ def test_spreading_reaches_the_closed_form_and_scikit_learns_labels():
 
 def test_a_heads_scores_are_those_of_ridge_regression_without_that_image():
     features, classes = clusters([30, 30], 0.4)
-    space, targets = Space([features], [1], anchors=8), np.eye(2, dtype=np.float32)[classes]
+    space, targets = FeatureSpace([features], [1], anchors=8), np.eye(2, dtype=np.float32)[classes]
     for row in (0, 31):
         others = np.arange(60) != row
         peer = Ridge(1e-4 * 60, fit_intercept=False).fit(space.basis[others].astype(float), targets[others])
@@ -89,7 +89,7 @@ def test_a_heads_scores_are_those_of_ridge_regression_without_that_image():
 @pytest.mark.parametrize("sizes", [[120] * 5, [450, 100, 30, 12, 8], [200, 150, 100, 80, 70], [500, 100]])
 def test_propagation_loses_nothing_to_a_probe_and_keeps_classes_of_any_size(sizes):
     features, classes = clusters(sizes, 0.22)
-    space, labels = Space([features], [1], anchors=50), labels_of(some_of_each(classes, 2), classes)
+    space, labels = FeatureSpace([features], [1], anchors=50), labels_of(some_of_each(classes, 2), classes)
     unlabelled = np.setdiff1d(np.arange(600), labels.rows)
     probed, found = (learner(space, labels).scores.argmax(axis=1) for learner in (Probe(), Propagation()))
     assert (found == classes)[unlabelled].mean() > max(0.96, (probed == classes)[unlabelled].mean() - 0.005)
@@ -106,7 +106,7 @@ def test_no_fold_divides_a_group_and_a_class_in_one_group_is_not_scored(seed):
 
 def test_labels_that_only_tell_the_groups_apart_score_like_chance():
     features, groups = clusters([10] * 16, 0.05)
-    classes, space = groups % 2, Space([features], [1], anchors=0)
+    classes, space = groups % 2, FeatureSpace([features], [1], anchors=0)
     grouped, plain = (
         cross_validate(space, labels_of(np.arange(160), classes, each), Probe()) for each in (groups, None)
     )
@@ -134,7 +134,7 @@ def test_the_error_of_a_change_is_that_of_scipys_paired_mean():
 @pytest.mark.parametrize("how", ["random", "balanced", "suggested"])
 def test_the_interval_covers_the_true_accuracy_however_the_labels_are_drawn(how):
     features, classes = clusters([700, 300, 120, 80], 0.45)
-    space, covered = Space([features[:800]], [1], anchors=0), 0
+    space, covered = FeatureSpace([features[:800]], [1], anchors=0), 0
     for seed in range(20):
         order = np.random.default_rng(seed).permutation(800)
         rows = order[:60] if how == "random" else order[some_of_each(classes[order], 15)]
@@ -154,7 +154,7 @@ def test_the_interval_covers_the_true_accuracy_however_the_labels_are_drawn(how)
 
 def test_suggestions_reach_every_cluster_and_then_the_rare_one_that_has_no_label():
     features, classes = clusters([300, 200, 80, 14, 6], 0.08)
-    space, labels = Space([features], [1], anchors=0), labels_of(some_of_each(classes, 3), classes)
+    space, labels = FeatureSpace([features], [1], anchors=0), labels_of(some_of_each(classes, 3), classes)
     assert {*classes[most_worth_labelling(space, labels.take(np.arange(0)), 10, seed=0)]} == {0, 1, 2, 3, 4}
     common = labels.take(classes[labels.rows] < 3)
     chosen = most_worth_labelling(space, common, 4, seed=0)

@@ -215,12 +215,11 @@ def _methods(
     return methods
 
 
-def _usable_public(options: BaselinesOptions, splits: Splits, experiment: Experiment) -> list[str]:
+def _usable_public(options: BaselinesOptions, experiment: Experiment) -> list[str]:
     usable = []
     for source in dict.fromkeys(options.public):
         try:
-            if {read_weights(source).config.in_chans, splits.train.channels} - {1, 3} and source in PUBLIC:
-                raise ModelError(f"it takes RGB, and the images have {splits.train.channels} channels")
+            read_weights(source)
             usable.append(source)
         except ModelError as error:
             experiment.note(f"a probe of {source} is left out: {error}")
@@ -251,7 +250,7 @@ def run(options: BaselinesOptions) -> dict[str, Any]:
     print(f"data: {splits.description}, {len(splits.train):,} training and {len(splits.held_out):,} held-out images")
     outputs = OutputFiles("baselines", options.overwrite, (options.data_path, options.val_data))
     experiment = Experiment(folder, data, counts, list(dict.fromkeys(options.seeds)), outputs)
-    methods = _methods(options, splits, records, counts, _usable_public(options, splits, experiment))
+    methods = _methods(options, splits, records, counts, _usable_public(options, experiment))
     spare = 0 if splits.is_made else math.ceil(2 * options.val_share * len(splits.train))  # groups make a share inexact
     experiment.tune(options.rate_factors, metric, max(2, len(splits.train) - spare))
     held_out = len(splits.held_out)

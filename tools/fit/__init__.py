@@ -21,7 +21,7 @@ from data_pipeline.splits.overlap import count_seen
 from models.formats.remote import as_path, is_url
 from models.migration import FORMAT_VERSION
 from models.record import Record
-from recipes.few_labels.encoding import Encoder
+from recipes.few_labels.encoding import PoolEncoder
 from recipes.few_labels.options import FitOptions
 from recipes.few_labels.pool import make_pool, open_with_unlabelled
 from recipes.few_labels.progress import Progress
@@ -69,7 +69,7 @@ def fit(options: FitOptions) -> dict[str, Any]:
     progress = Progress(options.cache_path / "fit" / name, options.minutes, began)
     counts = f"{len(pool.labels):,} labelled and {len(pool) - len(pool.labels):,} unlabelled images"
     progress.say(f"{counts}, on {misc.backend().describe()}. This takes up to {options.minutes:g} minutes")
-    search = Search(Encoder(pool, options), progress)
+    search = Search(PoolEncoder(pool, options), progress)
     model, expected = search.run()
     found, writers = findings(search, expected)
 

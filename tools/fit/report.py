@@ -13,12 +13,12 @@ from torch import Tensor
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loading.loaders import check_unreadable
 from evaluation.metric import wilson_interval
-from evaluation.mistakes import SHOWN, mistakes_sheet
+from evaluation.mistakes import mistakes_sheet
 from models.ensemble import kernel_basis
 from recipes.few_labels.estimate import Estimate, task_targets
 from recipes.few_labels.features import LAST_LAYER
 from recipes.few_labels.labels import MANY_LABELS
-from recipes.few_labels.learners import Space
+from recipes.few_labels.learners import FeatureSpace
 from recipes.few_labels.search import Search
 from training.tasks import Task
 from util.files import write_csv, write_picture
@@ -81,7 +81,7 @@ def _held_out(search: Search, val: ImageSet) -> tuple[ImageSet, Tensor, Tensor]:
     features, splits, before = search.features, search.encoder.pool.splits, len(search.encoder.unreadable)
     readable, parts = features.of_others(val, splits.digests_of(val), search.progress.counter("scoring", len(val)))
     check_unreadable(list(search.encoder.unreadable)[before:], len(val), search.encoder.options.max_unreadable)
-    joint = torch.from_numpy(Space(parts, [view.weight for view in features.used], anchors=0).features)
+    joint = torch.from_numpy(FeatureSpace(parts, [view.weight for view in features.used], anchors=0).features)
     weights, images = torch.from_numpy(search.weights), val.subset(readable)
     logits = torch.cat(
         [kernel_basis(rows, search.space.anchors) @ weights[:-1] + weights[-1] for rows in joint.split(4096)]
@@ -110,13 +110,10 @@ def _doubtful(task: Task, images: ImageSet, outputs: Tensor, targets: Tensor) ->
 
 
 def _writers(task: Task, images: ImageSet, outputs: Tensor, targets: Tensor) -> Writers:
-    headings, columns = zip(*task.truth(targets).items(), *task.predict(outputs).items(), strict=True)
-    rows = [("path", *headings), *zip(map(images.name, range(len(images))), *columns, strict=True)]
-    badness = task.mistakes(outputs, targets)
-    assert badness is not None
-    worst = badness.argsort(descending=True, stable=True)[: min(SHOWN, int((badness > 0).sum()))].tolist()
-    captions = [task.caption(outputs[row], targets[row]) for row in worst]
-    pictures = task.pictures(outputs, targets) | {"mistakes": partial(mistakes_sheet, images, worst, captions)}
+    rows = task.table(list(map(images.name, range(len(images)))), outputs, targets)
+    worst = task.worst(outputs, targets) or {}
+    sheet = partial(mistakes_sheet, images, list(worst), list(worst.values()))
+    pictures = task.pictures(outputs, targets) | {"mistakes": sheet}
     writers: Writers = {f"{name}.png": partial(_draw, draw) for name, draw in pictures.items()}
     return writers | {PREDICTIONS: partial(write_csv, rows=rows)}
 

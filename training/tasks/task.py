@@ -11,6 +11,7 @@ from torch import Tensor
 from data_pipeline.labels.raw import RawLabels
 from data_pipeline.purpose import LabelKind
 from evaluation.metric import Metric
+from evaluation.mistakes import SHOWN
 from models.protocols import Losses
 from util.errors import UsageError
 
@@ -73,6 +74,18 @@ class Task(ABC):
         """The lines under one image of mistakes.png."""
         columns = [*self.truth(target[None]).items(), *self.predict(output[None]).items()]
         return [f"{_IN_CAPTIONS.get(heading, heading)}: {values[0]}" for heading, values in columns[:_CAPTION_LINES]]
+
+    def table(self, paths: Sequence[str], outputs: Tensor, targets: Tensor) -> list[Sequence[Any]]:
+        """The rows of predictions.csv."""
+        headings, columns = zip(*self.truth(targets).items(), *self.predict(outputs).items(), strict=True)
+        return [("path", *headings), *zip(paths, *columns, strict=True)]
+
+    def worst(self, outputs: Tensor, targets: Tensor) -> dict[int, list[str]] | None:
+        """The rows that mistakes.png shows, with their captions."""
+        if (badness := self.mistakes(outputs, targets)) is None:
+            return None
+        rows = badness.argsort(descending=True, stable=True)[: min(SHOWN, int((badness > 0).sum()))]
+        return {row: self.caption(outputs[row], targets[row]) for row in rows.tolist()}
 
     def shares(self, targets: np.ndarray) -> np.ndarray:
         """For `--balance`: how often to draw each training image, on any scale."""
