@@ -12,6 +12,7 @@ from evaluation.inference import centre_view
 from recipes.classifier import TrainedClassifierOptions, build_classifier
 from training.architecture import starting_weights
 from training.data import open_data
+from training.lora import LoraOptions, lora_rank, with_adapters
 from training.optimizers import OPTIMIZERS, build_optimizer, layer_decay_groups
 from training.placement import place
 from training.plan import make_plan
@@ -23,7 +24,7 @@ from util.options import option, redefault
 
 
 @dataclass(frozen=True)
-class FinetuneOptions(TrainedClassifierOptions):
+class FinetuneOptions(LoraOptions, TrainedClassifierOptions):
     """Fine-tune a classifier."""
 
     example = "finetune --config few_labels --data_path photos --finetune mae"
@@ -54,9 +55,11 @@ def finetune(options: FinetuneOptions) -> dict[str, Any]:
         splits = open_data(run, weights, labelled=True)
         train = repeated(splits.train, options.min_epoch_images)
         plan = make_plan(options, len(train))
-        model = place(build_classifier(options, splits, weights, resuming=bool(run.resumed)), options)
+        rank = lora_rank(run, is_pretrained=bool(weights) and not options.random_weights)
+        model = build_classifier(options, splits, weights, resuming=bool(run.resumed))
+        model = place(with_adapters(model, rank, options.seed), options)
         del weights
-        ema = options.average_of(model)
+        ema = options.average_of(model, rank)
         groups = layer_decay_groups(model, options.weight_decay, options.layer_decay)
         optimizer = build_optimizer(options.optimizer, model, groups, plan.lr)
 

@@ -12,10 +12,10 @@ from recipes.segmenter import (
     build_segmenter,
     crops_of_an_epoch,
     segmenter_optimizer,
-    starts_pretrained,
 )
-from training.architecture import starting_weights
+from training.architecture import starting_weights, starts_pretrained
 from training.data import open_data
+from training.lora import lora_rank
 from training.placement import place
 from training.plan import make_plan
 from training.run import Run
@@ -56,8 +56,9 @@ def segment(options: SegmentOptions) -> dict[str, Any]:
         weights = starting_weights(run, options, options.finetune)
         splits = open_data(run, weights, labelled=True)
         assert splits.masks is not None
-        is_pretrained = starts_pretrained(run, options)
-        model = place(build_segmenter(options, splits, weights, bool(run.resumed), is_pretrained), options)
+        is_pretrained = starts_pretrained(run, bool(options.finetune) and not options.random_weights)
+        rank = lora_rank(run, is_pretrained)
+        model = place(build_segmenter(options, splits, weights, bool(run.resumed), is_pretrained, rank), options)
         del weights
         crops = crops_of_an_epoch(run, splits.train, splits.masks, model.config.input_size)
         plan = make_plan(options, len(crops))

@@ -16,6 +16,7 @@ RECIPES = {  # each one's metric, and the flags that it adds to its quickstart
     "cifar": ("acc1", []),
     "biggan": ("pixel_distance", ["--extractor", "none"]),
     "distill": ("val_loss", ["--val_images", "256"]),
+    "adapt": ("rank", ["--val_images", "256"]),
     "segment": ("miou", []),
 }
 CASES = {"gpu": ("mae_base", "cifar_fast", "mae_base_jpeg"), "tpu": ("mae_base",), "cpu": ("mae_base",)}

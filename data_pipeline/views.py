@@ -48,7 +48,7 @@ class CentreView(View):
     crop_pct: float = 1.0
     interpolation: str = "bicubic"
     squash: bool = False  # resizes each side by itself, whatever that does to the aspect
-    rounding: str = "torchvision"  # or "timm" or "transformers": the library whose pixels it gives
+    rounding: str = "torchvision"  # as in a `ModelCard`
 
     def __call__(self, images: Tensor, draws: Draws | None = None) -> Tensor:
         resized = self._resized_size(*images.shape[2:])
@@ -58,7 +58,7 @@ class CentreView(View):
         if self.crop_pct > 1:  # all three libraries then pad with black
             down, across = (max(0, want - have) for have, want in zip(resized, self.size, strict=True))
             images = F.pad(images, (across // 2, across - across // 2, down // 2, down - down // 2))
-        whole = math.floor if self.rounding == "transformers" else round
+        whole = math.floor if self.rounding in ("transformers", "floats") else round
         top, left = (whole((have - want) / 2) for have, want in zip(images.shape[2:], self.size, strict=True))
         return images[:, :, top : top + self.size[0], left : left + self.size[1]]
 

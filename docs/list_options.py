@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from main_adapt import AdaptOptions
 from main_cifar import CifarOptions
 from main_distill import DistillOptions
 from main_finetune import FinetuneOptions
@@ -24,6 +25,7 @@ COMMANDS: dict[str, type] = {
     "finetune": FinetuneOptions,
     "linprobe": ProbeOptions,
     "distill": DistillOptions,
+    "adapt": AdaptOptions,
     "segment": SegmentOptions,
     "cifar": CifarOptions,
     "biggan": BigGANOptions,

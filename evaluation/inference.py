@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loading.loaders import EvalLoader
-from data_pipeline.normalisation import normalise
+from data_pipeline.normalisation import Statistics, normalise
 from data_pipeline.options import ReadingOptions
 from data_pipeline.views import CentreView
 from models.first_layer import keep_input_precision
@@ -42,7 +43,19 @@ def evaluating(model: nn.Module, precision: str = "fp32") -> Iterator[None]:
 
 def centre_view(model: Any) -> CentreView:
     card, size = model.card, model.config.input_size
-    return CentreView(size, card.crop_pct, card.interpolation, card.crop_mode == "squash", card.rounding)
+    settings = size, card.crop_pct, card.interpolation, card.crop_mode == "squash", card.rounding
+    return _FloatCentreView(*settings, card.mean, card.std) if card.rounding == "floats" else CentreView(*settings)
+
+
+@dataclass(frozen=True)
+class _FloatCentreView(CentreView):
+    """Normalises first, so that nothing is rounded to bytes."""
+
+    mean: Statistics = ()
+    std: Statistics = ()
+
+    def __call__(self, images: Tensor, draws: Draws | None = None) -> Tensor:
+        return super().__call__(normalise(images, self.mean, self.std))
 
 
 def normalised_for(model: Any, images: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from models.probe import probe_kind
 from util import misc
 
 RIDGE = 0.01  # beside standardised features' unit variance
+_LEFT_OUT_RIDGE, _BIAS = 0.3, 100.0  # beside a row's mean square of 1. The bias is all but free
 
 
 def ridge_accuracy(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
@@ -29,6 +30,22 @@ def ridge_accuracy(train: Tensor, train_labels: Tensor, val: Tensor, val_labels:
     weights = torch.linalg.solve(covariance, sums.div_(len(train)).T)
     predicted = torch.cat([torch.addmm(shares, rows, weights).argmax(dim=1) for rows in val.split(256)])
     return 100 * (predicted == val_labels).double().mean().item()
+
+
+def left_out_hits(features: Tensor, labels: Tensor) -> Tensor:
+    """Whether a ridge classifier on all other images gets each one's class right, by the closed form."""
+    rows = ((features - features.mean(dim=0)) / (features.std(dim=0) + 1e-6)).double()
+    gram = rows @ rows.T / rows.shape[1] + _BIAS
+    inverse = torch.linalg.inv(gram + _LEFT_OUT_RIDGE * torch.eye(len(rows), dtype=torch.float64))
+    classes = labels.unique(return_inverse=True)[1]
+    targets = torch.nn.functional.one_hot(classes).double()
+    return (targets - inverse @ targets / inverse.diagonal()[:, None]).argmax(dim=1) == classes
+
+
+def effective_rank(features: Tensor) -> float:
+    """RankMe (Garrido et al. 2023): the exponential of the singular values' entropy. Equal rows give 1."""
+    values = torch.linalg.svdvals(features.double())
+    return torch.special.entr(values / values.sum().clamp(min=1e-30)).sum().exp().item()
 
 
 def labels_of(images: ImageSet, indices: Tensor) -> Tensor:
@@ -46,6 +63,7 @@ def cached_features(
     encoder = misc.backend().fetch(encoder)
     heads = [getattr(model.config, name, None) for name in ("num_heads", "norm_eps", "global_pool", "model")]
     heads += [name for name in ("joint_pool", "antialias") if getattr(model.config, name, False)]
+    heads += [model.config.model_args] if getattr(model.config, "model_args", None) else []
     heads += ["layers"] if probe_kind(model.config) == "layers" else []
     key = digest_of(encoder, (settings, heads, precision))
     outputs = cached_outputs(lambda: encode(model, images, options, batch_size, precision), images, key, folder, kind)

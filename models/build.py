@@ -32,6 +32,7 @@ from .probe import set_probe
 from .protocols import Classifier, takes_output
 from .registry import Registry
 from .segmenter import Segmenter, SegmenterConfig
+from .transformers_net import TransformersConfig, TransformersNet
 from .vit import VisionTransformer
 
 Config = ImageConfig
@@ -66,6 +67,7 @@ MODELS = Registry(
     conv_mae=Kind(ConvAutoencoder, ConvMAEConfig, encoder="encoder"),
     vit=Kind(VisionTransformer, ViTConfig),
     dinov2=Kind(Dinov2, Dinov2Config),
+    transformers=Kind(TransformersNet, TransformersConfig),
     named=Kind(build_named_net, NamedNetConfig),
     segmenter=Kind(lambda config: Segmenter(config, build(backbone_config(config))), SegmenterConfig),
     descriptors=Kind(Descriptors, DescriptorsConfig),

@@ -19,7 +19,9 @@ class ModelCard:
     full_precision: bool = False  # it takes 16-bit values over 65,535, or floats as stored, and then mean and std
     task: str = "single"  # the kind of label that the head predicts; `class_names` name its outputs
     fitted: dict[str, Any] = field(default_factory=dict, hash=False)  # by the task, such as a regression's scale
-    rounding: str = "torchvision"  # or "timm" or "transformers": each rounds sizes and the crop's place in its own way
+    # Or "timm" or "transformers": each rounds sizes and the crop's place in its own way. "floats" is as the last, with
+    # resized pixels that are not rounded to bytes.
+    rounding: str = "torchvision"
     bands: tuple[int, ...] = ()  # those of an image that it takes, in order; none stands for all
     stored_bands: int = 0  # how many an image had, where `bands` were chosen
 

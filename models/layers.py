@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .protocols import features
 from .transformer import Encoder
+from .transformers_net import TransformersNet
 
 LAYERS = 4
 
@@ -31,6 +32,9 @@ def each_layers_features(model: Any, imgs: Tensor) -> list[Tensor]:
         return [features(model, imgs)]
     if isinstance(model, Encoder):
         return _of_blocks(model, imgs)
+    if isinstance(model, TransformersNet) and not model.config.has_stages:
+        blocks = model.block_summaries(imgs)
+        return [blocks[layer] for layer in _evenly_spaced(len(blocks))]
     is_ours = hasattr(model, "stage_maps")
     maps = model.stage_maps(imgs) if is_ours else model.forward_intermediates(imgs, intermediates_only=True)
     chosen = _evenly_spaced(len(maps)) if len(maps) > LAYERS + 1 else range(len(maps))[-LAYERS:]

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,11 @@ from .formats.folders import WEIGHT_SUFFIXES, main_file, tensor_files
 from .formats.foreign import read_foreign
 from .formats.statistics import statistics
 from .formats.timm_folder import read_timm
+from .formats.transformers_any import read_any
 from .formats.transformers_dinov2 import MODEL_TYPES, read_dinov2
 from .formats.transformers_vit import read_transformers
 from .formats.weights import History, Weights
+from .lora import merged
 from .record import Record
 from .secrets import without_secrets
 from .transfer import summarise, transfer
@@ -170,14 +172,15 @@ def _own_weights(checkpoint: dict[str, Any], source: str, entry: str | None, for
     part, entry = None if entry else checkpoint.get("encoder_part"), entry or "model"
     if entry not in checkpoint:
         raise ModelError(f'{source} has no weights named "{entry}"')
-    architecture, state = (part or checkpoint)["architecture"], state_of(checkpoint, entry)
+    architecture, state = (part or checkpoint)["architecture"], merged(state_of(checkpoint, entry))
     if for_classifier and architecture["kind"] not in MODELS:
         architecture = checkpoint.get("as_vit", architecture)
     if part:
         prefix = f"{part['name']}."
         state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
     config = _own_config(architecture, source)
-    return Weights(config, state, card_of(checkpoint), source, keeps_pooling=bool(part))
+    notes = (f"{source} {fault}",) if (fault := checkpoint.get("fault")) else ()
+    return Weights(config, state, card_of(checkpoint), source, notes, keeps_pooling=bool(part))
 
 
 def _own_config(architecture: dict[str, Any], source: str) -> Config:
@@ -196,12 +199,24 @@ def _own_config(architecture: dict[str, Any], source: str) -> Config:
 
 def _folder_weights(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
     config = read_json(folder / "config.json")
-    readers = dict.fromkeys(("vit_mae", "vit"), read_transformers) | dict.fromkeys(MODEL_TYPES, read_dinov2)
-    if "architecture" not in config and (kind := str(config.get("model_type"))) not in readers:
-        raise ModelError(f"{source} is a {kind} model: only {', '.join(readers)} and timm's models are read")
-    weights = (read_timm if "architecture" in config else readers[kind])(folder, source, hints)
+    weights = _reader_for(config, source)(folder, source, hints)
     extras = config.get("vision_recipes_task", {}) | config.get("vision_recipes_bands", {})
     return dataclasses.replace(weights, card=dataclasses.replace(weights.card, **extras))
+
+
+def _reader_for(config: dict[str, Any], source: str) -> Callable[[Path, str, dict[str, Any]], Weights]:
+    """ViT, MAE and DINOv2 go into our own ViT, which needs no transformers, can be pretrained and exports to timm."""
+    if "architecture" in config:
+        return read_timm
+    kind, has_gelu = (
+        config.get("model_type"),
+        config.get("use_swiglu_ffn") or config.get("hidden_act", "gelu") == "gelu",
+    )
+    if has_gelu and config.get("qkv_bias", True) and kind in ("vit", "vit_mae", *MODEL_TYPES):
+        return read_dinov2 if kind in MODEL_TYPES else read_transformers
+    if kind == "vit_mae":  # the library's own would hide patches at random
+        raise ModelError(f"{source} must use hidden_act gelu and qkv_bias, as MAE does")
+    return read_any
 
 
 def card_of(checkpoint: dict[str, Any]) -> ModelCard:

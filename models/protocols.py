@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor, nn
 
 from .architectures import MAEConfig
@@ -55,6 +56,12 @@ def features(model: Any, imgs: Tensor) -> Tensor:
     if not hasattr(model, "features"):
         raise ModelError(f"{type(model).__name__} gives no features: it needs a method features(imgs)")
     return model.features(imgs)
+
+
+def feature_width(model: Any) -> int:
+    """Of a model on the CPU, which it leaves in eval mode."""
+    with torch.no_grad():
+        return features(model.eval(), torch.zeros(1, model.config.in_chans, *model.config.input_size)).shape[1]
 
 
 def losses_of(model: nn.Module) -> Callable[..., Losses]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .architectures import EncoderConfig, MAEConfig, NamedNetConfig
+from .bands import OTHER_BANDS, first_layer_for
 from .build import backbone_config
 from .dinov2 import Dinov2Config
 from .errors import ModelError
@@ -19,7 +20,6 @@ from .protocols import Classifier
 from .segmenter import SegmenterConfig
 
 _BACKBONE = "backbone."
-_OTHER_BANDS = "they are for {} bands, and the images have {}: the first layer is made to fit. Or choose with --bands"
 _MAY_BE_NEW = ("decoder", "mask_token", "norm.", "fc_norm.")  # a ViT's last norm moves with its pooling
 
 
@@ -71,7 +71,7 @@ def transfer(weights: Weights, model: Any, *, leave_out: tuple[str, ...] = ()) -
         resized=[key for key in resized if key in fitting],
         new=new,
         dropped=[key for key in weights.state if key not in fitting],
-        notes=(*weights.notes, *[_OTHER_BANDS.format(old, bands)] * bool(widened)),
+        notes=(*weights.notes, *[OTHER_BANDS.format(weights.source, old, bands)] * bool(widened)),
     )
 
 
@@ -79,17 +79,6 @@ def _takes_other_bands(stored: Tensor, own: Tensor | None, old: int, new: int) -
     if own is None or old == new or stored.ndim != 4 or stored.shape[1] != old:
         return False
     return own.shape == (len(stored), new, *stored.shape[2:])
-
-
-def band_mixing(old: int, new: int) -> Tensor:
-    """[old, new], as in timm: a first layer's filters take the new bands in turn, and keep the size of their sum."""
-    if new == 1:
-        return torch.ones(old, 1)
-    return torch.eye(old)[:, torch.arange(new) % old] * (old / new)
-
-
-def first_layer_for(filters: Tensor, bands: int) -> Tensor:
-    return torch.einsum("ochw,cb->obhw", filters.float(), band_mixing(filters.shape[1], bands))
 
 
 def _refuse_random_weights(new: list[str], weights: Weights, model: Any) -> None:

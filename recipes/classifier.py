@@ -23,6 +23,7 @@ from models.named_nets import OWN_NAMES, head_name
 from models.transfer import summarise, transfer
 from training.architecture import ModelOptions, fields_from_data, normalisation, plugin_fields, stored_fields
 from training.averaging import WeightAverage
+from training.lora import with_adapters
 from training.placement import place, seeded
 from training.tasks import TASKS
 from util import misc
@@ -197,10 +198,10 @@ class AveragingOptions:
 class TrainedClassifierOptions(AveragingOptions, ColourOptions, ClassifierOptions, MixingOptions):
     """For the recipes that train the whole network."""
 
-    def average_of(self, model: Any) -> WeightAverage | None:
+    def average_of(self, model: Any, lora_rank: int | None = None) -> WeightAverage | None:
         if not self.model_ema:
             return None
         with seeded(self.seed):
             average: Any = models.build(model.config)
         average.card = model.card
-        return WeightAverage(model, place(average, self), self.model_ema_decay)
+        return WeightAverage(model, place(with_adapters(average, lora_rank, self.seed), self), self.model_ema_decay)

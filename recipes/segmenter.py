@@ -22,6 +22,7 @@ from models.smallnet import DEFAULT_WIDTHS
 from models.transfer import backbone_of, transfer
 from recipes.classifier import choose_architecture
 from training.architecture import ModelOptions, check_vit_size, normalisation, stored_fields
+from training.lora import LoraOptions, with_adapters
 from training.optimizers import OPTIMIZERS, build_optimizer, decay_groups, layer_decay_groups
 from training.placement import seeded
 from training.run import Run
@@ -34,11 +35,12 @@ _CONVOLUTIONS_STRIDE = 32  # that of nearly all their last maps, which then lie 
 
 
 @dataclass(frozen=True)
-class SegmenterOptions(ModelOptions):
+class SegmenterOptions(LoraOptions, ModelOptions):
     finetune: str | None = option(None, "start from these weights: a file, a folder, a URL, a Hub or a timm/ name")
     random_weights: bool = option(False, "take only the architecture and normalisation from --finetune, as a control")
     freeze_backbone: bool = option(False, "leave a pretrained backbone as it is, and train the head alone")
     backbone_lr_scale: float = option(1.0, "a pretrained backbone's rate, as a share of the head's", above=0, high=1)
+    lora_lr_scale: float = option(0.1, "the same for its adapters, with --lora_rank", above=0, high=1)
     layer_decay: float = option(0.9, "and each of its layers', as a share of the next one's", above=0, high=1)
     optimizer: str = option("adamw", "one of ours, or a plugin's", registry=OPTIMIZERS)
     backbone_muon: bool = option(True, "Muon takes a pretrained backbone too; AdamW is cheaper at small batches")
@@ -48,13 +50,6 @@ class SegmenterOptions(ModelOptions):
     max_window: int = option(
         512, "without --input_size, windows are as large as the images, up to this side", low=16, high=MAX_SIDE
     )
-
-
-def starts_pretrained(run: Run, options: SegmenterOptions) -> bool:
-    """Checkpoints keep the answer, since a run may be resumed without its --finetune."""
-    from_options = bool(options.finetune) and not options.random_weights
-    run.entries["pretrained"] = (run.resumed or {}).get("pretrained", from_options)
-    return run.entries["pretrained"]
 
 
 def crops_of_an_epoch(run: Run, images: ImageSet, masks: Masks, window: Size) -> ImageSet:
@@ -70,8 +65,14 @@ def crops_of_an_epoch(run: Run, images: ImageSet, masks: Masks, window: Size) ->
 
 
 def build_segmenter(
-    options: SegmenterOptions, splits: Splits, weights: Weights | None, resuming: bool, is_pretrained: bool
+    options: SegmenterOptions,
+    splits: Splits,
+    weights: Weights | None,
+    resuming: bool,
+    is_pretrained: bool,
+    rank: int | None = None,
 ) -> Any:
+    """`rank` is that of LoRA's adapters, which are trained even on a frozen backbone."""
     is_whole = resuming or options.eval
     if weights and is_whole and not isinstance(weights.config, SegmenterConfig):
         raise UsageError(
@@ -99,7 +100,8 @@ def build_segmenter(
             model.get_classifier().bias[splits.fitted["ignore_index"]] = _NEVER
     if options.freeze_backbone and not is_pretrained and not options.eval:
         misc.say("the backbone is trained despite --freeze_backbone, since it starts from random weights")
-    model.choose_trained(options.freeze_backbone and is_pretrained)
+    with_adapters(model, rank, options.seed, model.backbone)
+    model.choose_trained(options.freeze_backbone and is_pretrained and not rank)
     return model
 
 
@@ -151,6 +153,7 @@ def _stride(backbone: Any) -> int:
 def segmenter_optimizer(model: Any, options: SegmenterOptions, lr: float, is_pretrained: bool) -> Optimizer:
     """A backbone that knows nothing yet learns as fast as the head."""
     scale, decay = (options.backbone_lr_scale, options.layer_decay) if is_pretrained else (1.0, 1.0)
+    scale = options.lora_lr_scale if options.lora_rank else scale
     groups = decay_groups(model.head, options.weight_decay)
     for group in layer_decay_groups(model.backbone, options.weight_decay, decay):
         if trained := [parameter for parameter in group["params"] if parameter.requires_grad]:

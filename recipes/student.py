@@ -3,14 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 import models
 from data_pipeline.image_set import Splits
 from models.formats.weights import Weights
 from models.named_nets import head_name
-from models.protocols import features
+from models.protocols import feature_width, features
 from models.transfer import transfer
 from recipes.classifier import choose_architecture, fit_whitening
 from training.architecture import ModelOptions, normalisation
@@ -23,7 +22,7 @@ from util.options import option, redefault
 @dataclass(frozen=True)
 class StudentOptions(ModelOptions):
     default_model: str = redefault(ModelOptions, "default_model", "vit_small_patch16")
-    init: str | None = option(None, "start the student from these weights: a file, a folder, a URL or a Hub name")
+    init: str | None = option(None, "start from these weights: a file, a folder, a URL or a Hub name")
     drop_path: float = option(0.0, "stochastic depth", low=0, below=1)
 
 
@@ -58,9 +57,8 @@ class StudentWithProjector(nn.Module):
         """`targets` are the teacher's features of some training images."""
         super().__init__()
         self.student, self.config, self.card = student, student.config, student.card
-        with seeded(seed), torch.no_grad():
-            width = features(student.eval(), torch.zeros(1, self.config.in_chans, *self.config.input_size)).shape[1]
-            self.projector = _Projector(width, targets)
+        with seeded(seed):
+            self.projector = _Projector(feature_width(student), targets)
 
     def forward(self, imgs: Tensor, targets: Any = None, output: Literal["losses", "features"] = "losses") -> Tensor:
         """Each image's squared error, as a share of the teacher's variance: predicting the mean gives 1."""
@@ -68,8 +66,3 @@ class StudentWithProjector(nn.Module):
         if output == "features":
             return own
         return (projector(own).float() - (targets - projector.mean) / projector.deviation).square().mean(dim=1)
-
-    @property
-    def set_grad_checkpointing(self) -> Any:
-        """There if the student has it, as timm's models do."""
-        return self.student.set_grad_checkpointing

@@ -15,13 +15,13 @@ from data_pipeline.views import Size
 from evaluation.feature_cache import digest_of
 from models import ModelCard, ModelError
 from models.architectures import as_size
+from models.bands import OTHER_BANDS, band_mixing
 from models.first_layer import first_layer_in_fp32
 from models.formats.weights import Weights
 from models.limits import MAX_HEADS, MAX_SIDE
 from models.loading import read_weights
 from models.protocols import features
 from models.secrets import without_secrets
-from models.transfer import band_mixing
 from training.placement import seeded
 from training.run import Run
 from training.statistics import GOOD_FIT
@@ -77,8 +77,8 @@ def channel_map(model: Any, card: ModelCard, bands: tuple[int, ...] = ()) -> tup
     if not bands and model.card.stored_bands == (card.stored_bands or have):
         bands = model.card.bands
     if not bands and have != wanted and {have, wanted} != {1, 3}:
-        misc.say(f"{model.source} is for {wanted} bands, and the images have {have}: its first layer is made to fit")
-        return band_mixing(wanted, have), torch.zeros(wanted)  # the same as mixing that layer's filters
+        misc.say(OTHER_BANDS.format(model.source, wanted, have))
+        return band_mixing(wanted, have), torch.zeros(wanted)
     mixing = _mixing(card.bands or tuple(range(have)), have, wanted, bands, model.source)
     centre, spread = (torch.tensor(values) for values in (card.mean, card.std))
     own = tuple((mixing @ centre).tolist()), tuple((mixing @ spread).tolist())
@@ -126,7 +126,8 @@ def _input_size(options: TeacherOptions, weights: Weights, students: Size) -> Si
     if options.teacher_input_size or not options.teacher_min_side:
         return as_size(options.teacher_input_size or own)
     stem = weights.state.get("patch_embed.proj.weight")  # of our ViTs and timm's
-    patch, zoom = 1 if stem is None else stem.shape[-1], max(1, options.teacher_min_side / min(students))
+    patch = getattr(weights.config, "patch_size", 1) if stem is None else stem.shape[-1]
+    zoom = max(1, options.teacher_min_side / min(students))
     size = as_size([math.ceil(round(side * zoom) / patch) * patch for side in students])
     return size if math.prod(size) < math.prod(own) else own
 

@@ -37,9 +37,11 @@ TINY = {
     "cifar": "--config quickstart --widths 8 8 --epochs 2 --batch_size 8",
     "biggan": "--config quickstart --G_ch 2 --D_ch 2 --dim_z 8 --epochs 2 --batch_size 8 --ema_start 2",
     "distill": f"--teacher {TEACHER} --model vit_micro_patch4 {_VIT} --lr 3e-3",
+    "adapt": f"--model vit_micro_patch4 {_VIT} --lr 3e-3",
     "segment": f"--model vit_micro_patch4 {_VIT} --head_width 8 --color_jitter 0.2 --lr 1e-2",
 }
 CONVOLUTIONAL = "--embed_dim -1 --depth -1 --num_heads -1 --decoder_num_heads -1"  # unsets the tiny ViT's sizes
+OF_THE_WEIGHTS = "--model none --embed_dim -1 --depth -1 --num_heads -1"  # so that a checkpoint gives the network
 SMALLNET = f"{CONVOLUTIONAL} --model smallnet --model_fields widths=8,8"
 MULTILABEL = "--data_path {table} --task multilabel --label_column tags"  # for the fixture `table`
 REGRESSION = "--data_path {table} --task regression --label_column hue,heat"

@@ -20,6 +20,7 @@ from data_pipeline.purpose import Purpose
 from data_pipeline.stores.arrays import ArrayStore
 from data_pipeline.stores.encoded import BandStore, FileStore, RangeStore
 from models import ImageConfig, ModelCard
+from models.bands import OTHER_BANDS, ForOtherBands
 from models.formats.remote import as_path
 from models.formats.weights import Weights
 from models.limits import MAX_HEADS, MAX_SIDE
@@ -143,7 +144,8 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
             mean, std = (" ".join(f"{value:.4g}" for value in values) for values in (card.mean, card.std))
             misc.say(f"statistics: measured on the input. To treat other images alike, give --mean {mean} --std {std}")
         if images.channels != model.config.in_chans:
-            model = self.load_model(input_size=self.input_size, in_chans=images.channels)
+            misc.say(OTHER_BANDS.format(model.source, model.config.in_chans, images.channels))
+            model = ForOtherBands(model, images.channels)
         model.card = card
         return model
 

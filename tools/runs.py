@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from upath import UPath
 
+import main_adapt
 import main_biggan
 import main_cifar
 import main_distill
@@ -42,6 +43,7 @@ RECIPES = {
     "cifar": Recipe(main_cifar, main_cifar.CifarOptions, "cifar"),
     "biggan": Recipe(main_biggan, main_biggan.BigGANOptions, "biggan"),
     "distill": Recipe(main_distill, main_distill.DistillOptions, "distill"),
+    "adapt": Recipe(main_adapt, main_adapt.AdaptOptions, "adapt"),
     "segment": Recipe(main_segment, main_segment.SegmentOptions, "segment"),
 }
 _MAX_RECORD_BYTES = 128 << 20

@@ -135,6 +135,12 @@ def starting_weights(run: Run | None, options: ModelOptions, source: str | None)
     return weights if isinstance(options, MaskOptions) else backbone_of(weights)
 
 
+def starts_pretrained(run: Run, by_the_options: bool) -> bool:
+    """Checkpoints keep the answer, since a run may be resumed without the weights that it began from."""
+    run.entries["pretrained"] = (run.resumed or {}).get("pretrained", by_the_options)
+    return run.entries["pretrained"]
+
+
 def stored_fields(weights: Weights, given: dict[str, Any], config_class: type, free: set[str]) -> dict[str, Any]:
     """The checkpoint's architecture. An option that contradicts it is an error, unless its field is `free`."""
     stored = {k: v for k, v in dataclasses.asdict(weights.config).items() if k in field_names(config_class)}

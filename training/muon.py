@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
 from models.protocols import Classifier
@@ -35,7 +36,7 @@ def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     heads: Any = model.get_classifier() if isinstance(model, Classifier) else tuple(layers[-1:])
     outputs = set(nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).modules())
     hidden = [layer for layer in layers if layer not in outputs][1:]
-    return {layer.weight for layer in hidden if getattr(layer, "groups", 1) == 1}
+    return {layer.weight for layer in hidden if getattr(layer, "groups", 1) == 1 and not is_parametrized(layer)}
 
 
 @torch.no_grad()

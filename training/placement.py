@@ -44,9 +44,12 @@ def place(model: Module, options: RunOptions) -> Module:
 
 def _recompute(model: Any, blocks: list[Recomputable]) -> None:
     if not blocks:
-        if not hasattr(model, "set_grad_checkpointing") or misc.XLA_CFG["is_xla"]:
-            raise UsageError("--activation_checkpointing needs a ViT or, without --xla, a timm model that supports it")
-        model.set_grad_checkpointing()
+        network = next((each for each in model.modules() if hasattr(each, "set_grad_checkpointing")), None)
+        if network is None or misc.XLA_CFG["is_xla"]:
+            raise UsageError(
+                "--activation_checkpointing needs a ViT or, without --xla, a model whose library supports it"
+            )
+        network.set_grad_checkpointing()
     for block in blocks:
         block.recompute = _recomputed
 

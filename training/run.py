@@ -53,7 +53,7 @@ class Run(Monitor):
         self.history: list[Metrics] = []  # the lines of log.txt
         self.stopped_by: str | None = None
         self.also_evaluate_every: list[int | None] = []  # epochs, beside --eval_interval
-        self.entries: dict[str, Any] = {}  # further plain values for each checkpoint
+        self.entries: dict[str, Any] = {}  # further plain values for each checkpoint. A "fault" fails the run
         self.facts: dict[str, Any] = {}  # and for results.json
         self.identity: Identity = {"weights": {}, "images": "", "labels": ""}
         self.is_scored_on_test = False
@@ -393,6 +393,10 @@ class Run(Monitor):
     def finish(self, **more: Any) -> Metrics:
         """Writes results.json, and returns what it holds."""
         misc.on_master(self._saver.flush)  # results.json says that all else is there
+        if (fault := self.entries.get("fault")) and not self.options.eval:
+            if self.stopped_by in (None, "patience"):
+                raise Diverged(f"the model in {self._attempt.folder.place} {fault}")
+            misc.warn(f"so far, the model {fault}")
         results = {
             "recipe": self.recipe,
             "output_dir": str(self._attempt.folder.place),

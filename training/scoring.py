@@ -12,7 +12,7 @@ from util import misc
 from util.errors import UsageError, did_you_mean
 
 Metrics = dict[str, Any]
-_ACCURACY = re.compile(r"(ema_|(teacher_)?probe_)?acc[15](_flips)?")
+_ACCURACY = re.compile(r"(ema_|(teacher_|start_)?probe_)?acc[15](_flips)?")
 
 
 class Best:

@@ -28,7 +28,7 @@ class NotFinite(RunError):
 
 
 class Diverged(RunError):
-    """Training reached a NaN or an infinity, and would again under the same options."""
+    """Training reached a NaN, an infinity or a spoilt model, and would again under the same options."""
 
 
 class DiskFull(OSError):

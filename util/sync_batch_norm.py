@@ -12,16 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from util import misc
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return misc.backend().sum_on_device(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return misc.backend().sum_on_device(gradient)
+from util.over_ranks import summed_over_ranks
 
 
 def batch_norm(
@@ -42,7 +33,7 @@ def batch_norm(
             return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
         # For XLA's own, SPMD gathers the whole batch on each device.
         return _scaled(x.float() - running_mean.view(per_channel), running_var + eps, weight, bias).to(x.dtype)
-    values, total = x.float(), _SumOverRanks.apply if across_ranks else torch.clone
+    values, total = x.float(), summed_over_ranks if across_ranks else torch.clone
     sums = total(torch.cat([values.sum(axes), values.new_full((1,), x.numel() // x.shape[1])]))
     count = sums[-1].detach()
     mean = sums[:-1] / count

@@ -15,7 +15,7 @@ if not (_HERE / "main_pretrain.py").exists():
     __path__.append(str(_HERE.parent))
     sys.meta_path.insert(0, CheckoutFinder(_HERE.parent))
 
-RECIPES = ("pretrain", "finetune", "linprobe", "cifar", "biggan", "distill", "segment")
+RECIPES = ("pretrain", "finetune", "linprobe", "cifar", "biggan", "distill", "adapt", "segment")
 TOOLS = (
     "suggest",
     "fit",

@@ -15,6 +15,7 @@ Start here, with a folder of images and few labels or none:
   predict     Label new images, or draw their masks
 Train by a recipe:
   pretrain    A masked autoencoder, without labels
+  adapt       Any pretrained backbone to your images, without labels
   distill     A small model that learns another's features, without labels
   finetune    A classifier, from pretrained weights or from scratch
   linprobe    A head on frozen weights

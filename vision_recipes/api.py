@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 from PIL import Image
 
+import main_adapt
 import main_biggan
 import main_cifar
 import main_distill
@@ -52,6 +53,7 @@ __all__ = [
     "Single",
     "Task",
     "UsageError",
+    "adapt",
     "baselines",
     "biggan",
     "check_data",
@@ -133,6 +135,19 @@ def distill(
     """Trains the student that `model` names to predict the features of `teacher`."""
     with calling(options, on_epoch, data_path=data, val_data=val_data) as given:
         return launch(main_distill.distill, build_options(main_distill.DistillOptions, given, "distill"))
+
+
+@takes(main_adapt.AdaptOptions)
+def adapt(
+    data: Data | None = None,
+    *,
+    val_data: Data | None = None,
+    on_epoch: OnEpoch | None = None,
+    **options: Unpack[keywords.Adapt],
+) -> Results:
+    """Adapts the weights that `init` names to unlabelled images. A collapsed or worse model raises `RunError`."""
+    with calling(options, on_epoch, data_path=data, val_data=val_data) as given:
+        return launch(main_adapt.adapt, build_options(main_adapt.AdaptOptions, given, "adapt"))
 
 
 @takes(main_segment.SegmentOptions)

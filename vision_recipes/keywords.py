@@ -174,6 +174,9 @@ class _Init(TypedDict, total=False):
 
 class _ProbeInterval(TypedDict, total=False):
     probe_interval: int | None
+
+
+class _ProbeImages(TypedDict, total=False):
     probe_images: int
     val_images: int
 
@@ -227,12 +230,21 @@ class _Task(TypedDict, total=False):
     task: str | None
 
 
+class _LoraRank(TypedDict, total=False):
+    lora_rank: int | None
+
+
 class _LayerDecay(TypedDict, total=False):
     layer_decay: float
 
 
 class _CacheFeatures(TypedDict, total=False):
     cache_features: bool
+
+
+class _BackboneLrScale(TypedDict, total=False):
+    backbone_lr_scale: float
+    color_jitter: float
 
 
 class _IgnoreIndex(TypedDict, total=False):
@@ -268,7 +280,7 @@ class _Num(TypedDict, total=False):
     num: int
 
 
-class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _DecoderNumHeads, _MaskRatio, _Init, _ProbeInterval, _MinCrop, _Flip, total=False):
+class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _DecoderNumHeads, _MaskRatio, _Init, _ProbeInterval, _ProbeImages, _MinCrop, _Flip, total=False):
     decoder_embed_dim: int | None
     decoder_depth: int | None
     decoder_downsampling: int | None
@@ -286,7 +298,7 @@ class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks
     use_byol_crop: bool
 
 
-class Finetune(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LayerDecay, total=False):
+class Finetune(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LoraRank, _LayerDecay, total=False):
     min_epoch_images: int
     min_augmented_images: int
 
@@ -297,7 +309,7 @@ class Linprobe(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks
     knn_temperature: float
 
 
-class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Init, _ProbeInterval, _MinCrop, _Flip, _DropPath, _CacheFeatures, total=False):
+class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Init, _ProbeInterval, _ProbeImages, _MinCrop, _Flip, _DropPath, _CacheFeatures, total=False):
     teacher: Text | None
     teacher_input_size: int | Sequence[int] | None
     teacher_min_side: int | None
@@ -305,16 +317,19 @@ class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks,
     teacher_num_heads: int | None
 
 
-class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Flip, _Finetune, _DropPath, _LayerDecay, _IgnoreIndex, total=False):
+class Adapt(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Init, _ProbeImages, _MinCrop, _Flip, _DropPath, _LoraRank, _BackboneLrScale, total=False):
+    temperature: float
+
+
+class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Flip, _Finetune, _DropPath, _LoraRank, _LayerDecay, _BackboneLrScale, _IgnoreIndex, total=False):
     freeze_backbone: bool
-    backbone_lr_scale: float
+    lora_lr_scale: float
     backbone_muon: bool
     head: Literal["conv", "linear"] | None
     head_width: int | None
     max_window: int
     min_scale: float
     max_scale: float
-    color_jitter: float
 
 
 class Cifar(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, total=False):

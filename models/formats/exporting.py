@@ -22,8 +22,10 @@ from ..probe import probe_kind
 from ..protocols import features
 from ..record import RECORD_FILE
 from ..segmenter import SegmenterConfig
+from ..transformers_net import TransformersConfig
 from .folders import PROCESSOR_FILE
 from .onnx_export import TOLERANCE, write_onnx
+from .transformers_any import as_librarys_model, save_with_library
 from .transformers_dinov2 import dinov2_to_transformers
 from .transformers_vit import to_transformers
 
@@ -46,6 +48,11 @@ def why_unsupported(model: Any) -> dict[str, str | None]:
     if (probe := probe_kind(config)) != "linear":
         unknown = f"it has no head like the {probe} probe's"
         return {"timm": unknown, "transformers": unknown, "safetensors": None, "onnx": None}
+    if isinstance(config, TransformersConfig):
+        other = (
+            None if as_librarys_model(model, {}, model.card) else "its classifier is no linear layer on these features"
+        )
+        return {"timm": "it has no such architecture", "transformers": other, "safetensors": None, "onnx": None}
     if isinstance(config, Dinov2Config):
         joint = "its ViT has no head on both the class token and the patches" if config.joint_pool else None
         return {"timm": joint or _why_eps_matters(model), "transformers": None, "safetensors": None, "onnx": None}
@@ -149,8 +156,13 @@ def _as_timms_dinov2(model: Any, state: dict[str, Tensor], theirs: dict[str, Any
 
 
 def _write_transformers(model: Any, folder: Path) -> list[str]:
-    convert: Any = dinov2_to_transformers if isinstance(model.config, Dinov2Config) else to_transformers
-    tensors, config, preprocessor = convert(model.config, _plain_state(model), model.card)
+    state, tensors = _plain_state(model), None
+    if isinstance(model.config, TransformersConfig):
+        head = {key.removeprefix("head."): value for key, value in state.items() if key.startswith("head.")}
+        config, preprocessor = save_with_library(as_librarys_model(model, head, model.card), model, folder)
+    else:
+        convert: Any = dinov2_to_transformers if isinstance(model.config, Dinov2Config) else to_transformers
+        tensors, config, preprocessor = convert(model.config, state, model.card)
     config |= _extras(model.card)
     if model.card.task in _PROBLEM_TYPES:
         config["problem_type"] = _PROBLEM_TYPES[model.card.task]
@@ -216,7 +228,7 @@ def _extras(card: ModelCard) -> dict[str, Any]:
 def _plain_state(model: Any) -> dict[str, Tensor]:
     """The same function with the usual parameters: one qkv bias, and a head with its batch norm and units folded in."""
     state = {key: value for key, value in model.state_dict().items() if not key.endswith((".q_bias", ".v_bias"))}
-    if isinstance(model.config, NamedNetConfig):
+    if isinstance(model.config, NamedNetConfig | TransformersConfig):
         state = model.state_dict()
     else:
         biases = {name: module.qkv_bias() for name, module in model.named_modules() if hasattr(module, "qkv_bias")}
@@ -233,9 +245,10 @@ def _plain_state(model: Any) -> dict[str, Tensor]:
     return state
 
 
-def _write_files(folder: Path, tensors: dict[str, Tensor], documents: dict[str, Any], **metadata: str) -> None:
-    dense = {key: value.contiguous() for key, value in tensors.items()}
-    # `save_file` would report a full disk as a SafetensorError.
-    (folder / "model.safetensors").write_bytes(save(dense, metadata={"format": "pt", **metadata}))
+def _write_files(folder: Path, tensors: dict[str, Tensor] | None, documents: dict[str, Any], **metadata: str) -> None:
+    if tensors is not None:
+        dense = {key: value.contiguous() for key, value in tensors.items()}
+        # `save_file` would report a full disk as a SafetensorError.
+        (folder / "model.safetensors").write_bytes(save(dense, metadata={"format": "pt", **metadata}))
     for name, content in documents.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")

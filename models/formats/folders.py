@@ -10,7 +10,8 @@ from ..record import RECORD_FILE
 
 WEIGHT_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".pth.tar")
 PROCESSOR_FILE = "preprocessor_config.json"
-SETTINGS_FILES = ("config.json", PROCESSOR_FILE, RECORD_FILE)
+JOINT_PROCESSOR_FILE = "processor_config.json"  # of a model for images and text
+SETTINGS_FILES = ("config.json", PROCESSOR_FILE, JOINT_PROCESSOR_FILE, RECORD_FILE)
 # In the order in which transformers and timm look for them.
 HUB_FILES = (
     "model.safetensors",

@@ -10,6 +10,7 @@ from ..card import ModelCard
 from ..errors import ModelError
 from .files import state_of
 from .original import read_original, read_vit
+from .original_dinov2 import is_dinov2, read_original_dinov2
 from .statistics import flag_statistics
 from .timm_folder import SIZE_ARGUMENTS, named_config, timm_card
 from .weights import Weights
@@ -26,6 +27,10 @@ def read_foreign(checkpoint: dict[str, Any], source: str, hints: dict[str, Any],
     name = _timm_name(claimed) or (None if vits else _timm_name(hints.get("model")))
     if name:
         return _read_timms(checkpoint, name, source, hints, entry)
+    if vits and is_dinov2(vits[0].state):
+        has_teacher = vits[1:] and any("teacher" in network.name for network in vits)  # which its authors evaluate
+        network = choose(vits, entry or ("teacher" if has_teacher else None), source)
+        return dataclasses.replace(read_original_dinov2(network.state, source, hints), notes=notes_on(network))
     if vits:
         network, arguments = as_our_vit(choose(vits, entry, source)), _model_arguments(saved)
         if not _is_plain(arguments):

@@ -1,14 +1,19 @@
 """transformers' preprocessor_config.json as a card, and back."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
+from PIL import Image
 
 from ..architectures import ImageConfig, Size, as_size
 from ..card import IMAGENET_MEAN, IMAGENET_STD, INTERPOLATIONS, ModelCard
 from ..errors import ModelError
+from ..transformers_net import library
 from .files import read_json
-from .folders import PROCESSOR_FILE
+from .folders import JOINT_PROCESSOR_FILE, PROCESSOR_FILE
 from .statistics import statistics
 
 # What each of their classes does where its file is silent.
@@ -21,6 +26,7 @@ _CLASSES: dict[str, dict[str, Any]] = {
     "Bit": _CLIPS | _CROPPING | {"size": 224, "default_to_square": False},
     "CLIP": _CLIPS | _CROPPING | {"size": 224, "default_to_square": False},
 }
+_SQUEEZED_FROM = 384
 # For a folder that has no such file: what the published models of its type have.
 _IMAGENETS = {"statistics": (IMAGENET_MEAN, IMAGENET_STD)}
 _PUBLISHED: dict[str, dict[str, Any]] = {
@@ -42,6 +48,47 @@ def processor_settings(folder: Path, model_type: str, source: str) -> dict[str, 
     if defaults is None:
         raise _unsupported(source, f"a {kind}")
     return defaults | stored
+
+
+def library_card(folder: Path, channels: int, hints: dict[str, Any], source: str) -> tuple[ModelCard, Size | None]:
+    """By transformers' own processor, whatever its class. The card is checked against what that makes of an image."""
+    if not any((folder / name).exists() for name in (PROCESSOR_FILE, JOINT_PROCESSOR_FILE)):
+        if not (hints.get("mean") and hints.get("std")):
+            raise ModelError(
+                f"{source} has no {PROCESSOR_FILE}, which says how to prepare its images: save the model's image "
+                "processor into that folder, or give mean and std"
+            )
+        return ModelCard(*statistics({}, hints, channels)), None
+    processor = library().AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    settings = _IMAGENETS | {name: value for name, value in processor.to_dict().items() if value is not None}
+    if crop_pct := settings.get("crop_pct"):  # as ConvNeXt's has it
+        side = _sides(settings["crop_size"] if settings.get("do_center_crop") else settings["size"])[0]
+        cropping = {"size": {"shortest_edge": int(side / crop_pct)}, "do_center_crop": True, "crop_size": side}
+        settings |= cropping if side < _SQUEEZED_FROM or settings.get("do_center_crop") else {"size": side}
+    card, size = processor_card(settings, channels, (), hints, source), output_size(settings)
+    size = size or _sides(settings["size"])
+    if channels == 3 and "vision_recipes" not in settings:
+        card = _checked(card, size, processor, source)
+    return card, size
+
+
+def _checked(card: ModelCard, size: Size, processor: Any, source: str) -> ModelCard:
+    """Red rises to the right and green downwards, so that each pixel of the result says where it came from."""
+    height, width = shape = (3 * size[0], 4 * size[1])
+    ramps = torch.meshgrid(torch.linspace(0, 1, height), torch.linspace(0, 1, width), indexing="ij")
+    image = torch.stack([ramps[1], ramps[0], torch.full(shape, 0.2)], dim=2).mul(255).round().byte()
+    made = processor(Image.fromarray(image.numpy()), return_tensors="pt")["pixel_values"][0].float()
+    if made.shape != (3, *size):
+        raise _unsupported(source, f"images of shape {list(made.shape)}")
+    made = made * torch.tensor(card.std)[:, None, None] + torch.tensor(card.mean)[:, None, None]
+    across = card.crop_pct * (1 if card.crop_mode == "squash" else 3 / 4)
+    places = ((torch.arange(side) + 0.5) / side - 0.5 for side in size)
+    rows, columns = torch.meshgrid(*places, indexing="ij")
+    expected = torch.stack([0.5 + across * columns, 0.5 + card.crop_pct * rows, torch.full(size, 0.2)])
+    if (made - expected).abs().max() > 0.01 + 1 / min(size):
+        raise _unsupported(source, f"steps of {type(processor).__name__}'s own")
+    is_rounded = (255 * made - (255 * made).round()).abs().max() < 0.01
+    return card if is_rounded else replace(card, rounding="floats")
 
 
 def output_size(settings: dict[str, Any]) -> Size | None:

@@ -39,8 +39,6 @@ _MASK_TOKEN = "embeddings.mask_token"  # only DINOv2's own pretraining uses it
 def read_dinov2(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
     theirs = read_json(folder / "config.json")
     swiglu, model_type = theirs.get("use_swiglu_ffn", False), theirs["model_type"]
-    if not (swiglu or theirs.get("hidden_act", "gelu") == "gelu") or not theirs.get("qkv_bias", True):
-        raise ModelError(f"{source} must use hidden_act gelu and qkv_bias, as DINOv2 does")
     stored = {key.removeprefix(f"{model_type}."): value for key, value in read_folder_state(folder).items()}
     stored.pop(_MASK_TOKEN, None)
     state = joined_state(stored, _PREFIXES, _IN_GATED_BLOCK if swiglu else _IN_BLOCK)

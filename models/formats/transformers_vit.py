@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..architectures import MAEConfig, ViTConfig
 from ..card import ModelCard
-from ..errors import ModelError
 from .files import read_folder_state, read_json
 from .image_processors import preprocessor_of, processor_card, processor_settings
 from .weights import Weights
@@ -94,8 +93,6 @@ def _published_name(key: str) -> str:
 
 def read_transformers(folder: Path, source: str, hints: dict[str, Any] | None = None) -> Weights:
     theirs = read_json(folder / "config.json")
-    if theirs.get("hidden_act", "gelu") != "gelu" or not theirs.get("qkv_bias", True):
-        raise ModelError(f"{source} must use hidden_act gelu and qkv_bias, as MAE does")
     stored = {_published_name(key): value for key, value in read_folder_state(folder).items()}
     state = joined_state(stored, _PREFIXES, _IN_BLOCK)
 

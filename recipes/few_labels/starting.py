@@ -12,13 +12,14 @@ from data_pipeline.loading.ready import native_size
 from data_pipeline.views import CentreView, Size
 from evaluation.feature_cache import digest_of
 from models import ModelError
+from recipes.contrastive import TwoViews, WithJitter, contrastive_head, contrastive_loss, jittered_views
 from recipes.few_labels.encoding import Candidate, PoolEncoder, Pretrained, descriptors
 from recipes.few_labels.features import Features
 from recipes.few_labels.learners import FeatureSpace
 from recipes.few_labels.options import PUBLIC
 from recipes.few_labels.progress import Progress
 from recipes.few_labels.sizes import MAX_SEARCHED, choose_sizes
-from recipes.few_labels.student import Trainee, TwoViews, contrastive_head, contrastive_loss, new_student
+from recipes.few_labels.student import Trainee, new_student
 from recipes.few_labels.symmetry import MIRRORS, MirroredCropView, keeps_labels, mirrored
 from recipes.few_labels.timed_training import Schedule, train
 from training.placement import seeded
@@ -106,8 +107,8 @@ def _pretrain(
     with seeded(0):
         model = Trainee(candidate.member, pool.card, contrastive_head(candidate.widths[-1]))
     images, batch = small_copies(pool.images.subset(rows), size, encoder), min(BATCH, len(rows))
-    views = TwoViews(MirroredCropView(size, min_area=0.3, mirrors=mirrors), pool.card)
-    loader = TrainLoader(images, None, views, options, batch_size=batch)
+    views = TwoViews.of(MirroredCropView(size, min_area=0.3, mirrors=mirrors))
+    loader = TrainLoader(images, views, WithJitter(), options, batch_size=batch)
     how = (
         network.config,
         pool.card.mean,
@@ -121,7 +122,9 @@ def _pretrain(
     file = options.cache_path / "pretrained" / f"{digest_of({'': torch.from_numpy(pool.digests[rows])}, how).hex()}.pt"
     epochs = max(_PRETRAINING_EPOCHS, min(100, _PRETRAINING_STEPS // len(loader)))
     schedule = Schedule("pretraining", file, min(seconds, 0.8 * progress.left), epochs, lr=6e-3)
-    train(
-        model, lambda batch: contrastive_loss(model(batch[0])), loader, schedule, progress, options.resolved_precision()
-    )
+
+    def loss(batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        return contrastive_loss(model(jittered_views(batch, pool.card)))
+
+    train(model, loss, loader, schedule, progress, options.resolved_precision())
     return replace(candidate, is_trained_here=True)

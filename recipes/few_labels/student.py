@@ -1,24 +1,19 @@
 """The networks that `fit` trains: a student of the propagated labels, a fine-tuned one, and one without labels."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import models
-from data_pipeline.draws import Draws
 from data_pipeline.normalisation import normalise
-from data_pipeline.views import Size, View
+from data_pipeline.views import Size
 from models import ModelCard, NamedNetConfig
 from models.ensemble import Member
 from models.layers import each_layers_features
 from training.placement import seeded
 
 MAX_SIDE = 64
-_TEMPERATURE = 0.2
-_JITTER = 0.15
 
 
 def new_student(size: Size, channels: int, seed: int) -> Any:
@@ -61,32 +56,3 @@ def student_loss(outputs: Tensor, targets: Tensor, kind: str, count: int) -> Ten
     predicted, features = outputs[:, count:], targets[:, count:]
     unexplained = (predicted / features.shape[1] ** 0.5 - features).square().sum(dim=1).mean()
     return label_loss(outputs[:, :count], targets[:, :count], kind) + unexplained
-
-
-def contrastive_head(width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 64))
-
-
-def contrastive_loss(outputs: Tensor) -> Tensor:
-    """InfoNCE, as in SimCLR (Chen et al. 2020): each view must pick out its image's other one, half a batch away."""
-    directions = F.normalize(outputs, dim=1)
-    cosines = (directions @ directions.T).fill_diagonal_(-torch.inf)
-    partners = torch.arange(len(outputs), device=outputs.device).roll(len(outputs) // 2)
-    return F.cross_entropy(cosines / _TEMPERATURE, partners)
-
-
-@dataclass(frozen=True)
-class TwoViews:
-    """Collates a batch as two normalised views of it. Colours vary only a little, since they may be the label."""
-
-    view: View
-    card: ModelCard
-
-    def __call__(self, images: Tensor, labels: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        views = []
-        for own in (replace(draws, seed=2 * draws.seed + number) for number in range(2)):
-            crops = normalise(self.view(images, own), self.card.mean, self.card.std)
-            gain, *tints = (_JITTER * (2 * own.uniform("jitter", 1 + crops.shape[1]).float() - 1)).T[..., None, None]
-            # Black lies about two deviations below the mean.
-            views.append((crops + 2) * (1 + gain[:, None]) - 2 + 0.7 * torch.stack(tints, dim=1))
-        return torch.cat(views), labels

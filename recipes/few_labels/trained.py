@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loading.batches import images_and_labels
 from data_pipeline.loading.loaders import TrainLoader
-from models.transformer import Encoder
+from models.lora import attention_layers
 from recipes.few_labels.encoding import Candidate
 from recipes.few_labels.features import Features
 from recipes.few_labels.labels import Labels
@@ -146,6 +146,6 @@ class FineTuned(Trained):
     def _schedule(self, title: str, file: Path, seconds: float, steps: int) -> Schedule:
         network = self.start.member.network
         is_small = sum(each.numel() for each in network.parameters()) < 2e6
-        is_transformer = isinstance(network, Encoder) or hasattr(network, "patch_embed")
+        is_transformer = bool(attention_layers(network))
         lr = 1e-3 if is_small else 3e-5 if is_transformer else 3e-4
         return Schedule(title, file, seconds, _FINETUNING_EPOCHS, lr, "adamw", head_lr_scale=2e-3 / lr)

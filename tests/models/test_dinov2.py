@@ -1,11 +1,14 @@
 """DINOv2's weights, against transformers and timm."""
 
+import re
+
 import numpy as np
 import pytest
 import timm
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 from support import assert_same_run, checkpoint, hub_folder, main
 
 import models
@@ -20,6 +23,7 @@ KIN = {
     "registers": ("Dinov2WithRegisters", {"num_register_tokens": 3}),
     "registers and swiglu": ("Dinov2WithRegisters", {"use_swiglu_ffn": True}),
 }
+_CHUNKED = r"blocks.\1.\1"
 TRAINING = "--epochs 2 --warmup_epochs 0 --batch_size 8 --input_size 16 --precision fp32 --device cpu"
 
 
@@ -120,3 +124,37 @@ def test_the_published_small_model_embeds_a_photograph_as_transformers_does(phot
     np.testing.assert_allclose(found["features"], theirs(**pixels).pooler_output, rtol=0, atol=1e-4)
     images = torch.randn(1, 3, 84, 126)
     assert_close(models.load(folder, input_size=(84, 126))(images), theirs(images).pooler_output)
+
+
+def as_its_authors_name_it(theirs):
+    """transformers' tensors, renamed by hand."""
+    stored, state = load_file(theirs / "model.safetensors"), {}
+    names = {"embeddings.": "", "patch_projection": "patch_embed.proj", "position_embeddings": "pos_embed"}
+    names |= {"encoder.layer": "blocks", "layernorm": "norm", "lambda1": "gamma"}
+    names |= {"layer_scale": "ls", "attention.output.dense": "attn.proj", "attention.attention.query": "attn.qkv"}
+    for key, value in stored.items():
+        if ".query." in key:
+            value = torch.cat([stored[key.replace("query", part)] for part in ("query", "key", "value")])
+        for old, new in (names | {"weights_in": "w12", "weights_out": "w3"}).items():
+            key = key.replace(old, new)
+        state |= {} if ".key." in key or ".value." in key else {key: value}
+    return state
+
+
+@pytest.mark.parametrize("kin", ["plain", "registers and swiglu"])
+def test_its_authors_backbones_and_training_checkpoints_load(kin, tmp_path):
+    theirs, images = saved(tmp_path / "in", kin), torch.randn(2, 3, 12, 12)
+    state = as_its_authors_name_it(tmp_path / "in")
+    chunked = {f"backbone.{re.sub(r'^blocks.(.)', _CHUNKED, key)}": value for key, value in state.items()}
+    chunked |= {"dino_head.mlp.0.weight": torch.ones(4, 16), "dino_head.mlp.0.bias": torch.ones(4)}
+    both = {
+        f"{who}.{key}": value * scale
+        for who, scale in (("student", 2), ("teacher", 1))
+        for key, value in chunked.items()
+    }
+    for number, content in enumerate([state, {"teacher": chunked}, {"model": both, "iteration": 7}]):
+        torch.save(content, file := f"{number}.pth")
+        assert_close(models.load(file, num_heads=2, input_size=12)(images), theirs(images).pooler_output)
+    assert torch.equal(models.load("2.pth#student", num_heads=2).cls_token, 2 * state["cls_token"])
+    with pytest.raises(ModelError, match="give num_heads"):
+        models.load("0.pth")

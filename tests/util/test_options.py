@@ -169,6 +169,7 @@ SHRUNK = {
     "--decoder_num_heads 2 --patch_size 4 --input_size 16",
     "finetune": "--embed_dim 16 --depth 1 --num_heads 2 --patch_size 4 --input_size 16",
     "cifar": "",
+    "adapt": f"--init {TEACHER} --input_size 16",
     "distill": f"--teacher {TEACHER}",
     "biggan": "--G_ch 4 --D_ch 4 --resolution 32 --extractor none --num_D_accumulations 2 --num_G_accumulations 2",
 }

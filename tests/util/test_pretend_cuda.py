@@ -27,6 +27,7 @@ RECIPES = [
     ("cifar", "--precision fp16 --optimizer sgd --lr 0.1 --cutmix 1"),
     ("distill", "--precision bf16 --max_steps 3"),
     ("distill", "--precision fp16 --no_cache_features --teacher_input_size 24 --device_augment --max_steps 3"),
+    ("adapt", "--precision fp16 --device_augment --max_steps 3"),
     ("segment", "--precision bf16 --balance --max_steps 3"),
     ("segment", "--precision fp16 --optimizer muon --max_steps 3"),
     ("ijepa", "--precision bf16 --max_steps 3"),

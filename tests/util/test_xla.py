@@ -8,7 +8,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MULTILABEL, REGRESSION, ROOT, at_step, checkpoint, in_processes, log_lines, train, train_poisoned
+from support import (
+    MULTILABEL,
+    OF_THE_WEIGHTS,
+    REGRESSION,
+    ROOT,
+    TEACHER,
+    at_step,
+    checkpoint,
+    in_processes,
+    log_lines,
+    train,
+    train_poisoned,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from util import misc
@@ -26,6 +38,7 @@ pytestmark = [pytest.mark.xla, pytest.mark.processes]
         ("linprobe", f"--depth 1 {REGRESSION}"),
         ("cifar", "--widths 8"),
         ("distill", "--depth 1 --train_images 16"),
+        ("adapt", f"--init {TEACHER} {OF_THE_WEIGHTS} --lora_rank 2 --train_images 16 --probe_images 2"),
         ("segment", "--depth 1 --train_images 16 --balance"),
         ("ijepa", "--depth 1 --train_images 16"),
         ("biggan", "--diffaugment --ema_start 8 --sample_every 4"),

@@ -48,6 +48,7 @@ RECIPES = {
     "cifar": ("--widths 8 --sync_bn", "acc1"),
     "biggan": ("--num_D_steps 1 --batch_size 16", "variety"),
     "distill": ("--depth 1 --no_cache_features --teacher_input_size 8", "val_loss"),
+    "adapt": ("--depth 1", "rank"),
     "segment": ("--depth 1", "miou"),
     "ijepa": ("--depth 1", "feature_rank"),
 }

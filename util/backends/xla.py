@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from models.lora import FROZEN
 from util.backends.eager import EagerBackend
 from util.backends.messages import exchange
 from util.cache import cache_folder
@@ -301,6 +302,7 @@ def _partition(name: str, shape: Sequence[int], mesh_shape: Sequence[int], fsdp:
     """For each axis of the weight, the axis of SPMD's mesh that it is split over: "data", "model" or None."""
     data, tensor_parallel = mesh_shape
     axes: list[str | None] = [None] * len(shape)
+    name = name.replace(FROZEN, ".weight")
     axis = next((axis for suffix, axis in _SPLIT_AXIS.items() if name.endswith(suffix)), None)
     if tensor_parallel > 1 and axis is not None:
         axes[axis] = "model"
