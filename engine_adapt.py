@@ -47,7 +47,7 @@ class Evaluation:
     def __init__(self, model: Contrastive, splits: Splits, run: Run, plan: Plan[Any]) -> None:
         self._model, self._splits, self._run, self._plan = model, splits, run, plan
         self._val, self._labelled = at_most(splits.held_out, plan.options.val_images), []
-        if splits.has_classes:  # a test split's labels decide nothing
+        if splits.has_classes and splits.held_out.labels is not None:  # a test split's labels decide nothing
             labelled, room = splits.only_labelled(), plan.options.probe_images
             for images in dict.fromkeys((labelled.train, labelled.train if splits.is_test else labelled.held_out)):
                 if len(images) and room:

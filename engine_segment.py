@@ -1,6 +1,5 @@
 """One step and one evaluation of a segmenter."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,22 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_pipeline.image_set import ImageSet
-from data_pipeline.loading.loaders import EvalLoader
 from data_pipeline.segmentation.coding import UNLABELLED
 from data_pipeline.segmentation.masks import Masks
-from data_pipeline.segmentation.views import WholeView, image_and_mask, with_mask_plane
-from evaluation.inference import left_out_by, normalised_for
+from data_pipeline.segmentation.views import image_and_mask, with_mask_plane
+from evaluation.inference import normalised_for
 from evaluation.metric import Metric
-from evaluation.overlays import class_colours, overlay_row, overlay_sheet, thinned
-from evaluation.windows import segmented
+from evaluation.overlays import Excerpts, class_colours, overlay_row, overlay_sheet
+from evaluation.windows import WholeImages, segmented
 from training.plan import Plan
 from training.run import Run
 from util import misc
 from util.errors import UsageError
 from util.phase import Phase
 
-_DRAWN = 6  # held-out images
-_PIXELS_AT_ONCE = 1 << 20  # counting takes some 20 bytes for each
+_DRAWN, _CROPS = 6, 2  # held-out images, and crops of each large one
 
 
 def segmentation_phase(model: Any, optimizer: torch.optim.Optimizer, pixels: np.ndarray, plan: Plan[Any]) -> Phase:
@@ -54,31 +51,31 @@ class Evaluation:
         if not masks.pixels(images)[:-1].any():
             raise UsageError("the held-out masks have no labelled pixel, so nothing can be scored")
         self._model, self._run, self._batch_size = model, run, plan.batches.per_rank
-        view, both = WholeView(model.config.input_size), with_mask_plane(images, masks)
-        self._loader = EvalLoader(both, view, plan.options, batch_size=1)
+        self._images = with_mask_plane(images, masks)
+        self._whole = WholeImages(self._images, plan.options)
         self._drawn = set(np.linspace(0, len(images) - 1, _DRAWN).round().astype(int).tolist())
 
     def __call__(self) -> dict[str, Any]:
-        names, images = self._model.card.class_names, self._loader.images
+        names, images = self._model.card.class_names, self._images
         colours = class_colours(len(names), self._model.card.fitted["colours"])
-        counts, rows = np.zeros((3, len(names)), np.int64), {}
-        for predicted, (index, planes) in segmented(self._model, self._images(), self._batch_size, "fp32"):
-            band = max(1, _PIXELS_AT_ONCE // predicted.shape[1])
-            for said, part in zip(predicted.split(band), planes.split(band, dim=1), strict=True):
-                counts += _counts(image_and_mask(part)[1].numpy(), said.numpy(), len(names))
-            if index in self._drawn:
-                image, truth = image_and_mask(thinned(planes))
-                rows[index] = images.name(index), overlay_row(image, (truth, thinned(predicted)), colours)
-        gathered, left_out = misc.all_gather((counts, rows)), left_out_by(self._loader)
-        shown = [row for _, row in sorted(item for _, found in gathered for item in found.items())]
-        self._run.picture("overlays", lambda: overlay_sheet(shown, ("image", "truth", "prediction"), names, colours))
+        counts, rows = np.zeros((3, len(names)), np.int64), dict[int, list[Any]]()
+        each = (
+            (images.name(index), planes, (index, planes, Excerpts(planes) if index in self._drawn else None))
+            for index, planes in self._whole
+        )
+        for piece in segmented(self._model, each, self._batch_size, "fp32"):
+            index, planes, excerpts = piece.tag
+            counts += _counts(image_and_mask(planes[:, *piece.window])[1].numpy(), piece.classes.numpy(), len(names))
+            if excerpts:
+                excerpts.add(piece.window, piece.classes)
+            for name, shown, said in excerpts.rows(images.name(index), _CROPS) if excerpts and piece.is_last else ():
+                image, truth = image_and_mask(shown)
+                rows.setdefault(index, []).append((name, overlay_row(image, (truth, said), colours)))
+        gathered, left_out = misc.all_gather((counts, rows)), self._whole.left_out()
+        sheet = [row for _, own in sorted(item for _, found in gathered for item in found.items()) for row in own]
+        self._run.picture("overlays", lambda: overlay_sheet(sheet, ("image", "truth", "prediction"), names, colours))
         metrics = _metrics(np.sum([found for found, _ in gathered], axis=0), names)
         return {"n": len(images) - len(left_out), **metrics, "left_out": left_out}
-
-    def _images(self) -> Iterator[tuple[str, Tensor, tuple[int, Tensor]]]:
-        for ([planes], _), [index] in self._loader:
-            if index >= 0:
-                yield self._loader.images.name(int(index)), planes[: self._model.config.in_chans], (int(index), planes)
 
 
 def _counts(true: np.ndarray, said: np.ndarray, classes: int) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from data_pipeline.views import ResizedCropView
 from engine_adapt import Evaluation, contrastive_phase
+from models.limits import MAX_SIDE
 from recipes.contrastive import JITTER, TEMPERATURE, Contrastive, TwoViews, WithJitter
 from recipes.student import StudentOptions, build_student
 from training.architecture import starting_weights, starts_pretrained
@@ -37,6 +38,9 @@ class AdaptOptions(LoraOptions, StudentOptions):
         0.02, "without --lora_rank: pretrained weights' rate, as a share of the projector's", above=0, high=1
     )
     temperature: float = option(TEMPERATURE, "of the contrastive loss", low=0.01, high=100)
+    tile_size: int | None = option(
+        None, "large TIFF scenes are cut into tiles of this side; unset: 5/4 of the input's", low=8, high=MAX_SIDE
+    )
     min_crop: float = option(0.3, "the least share of an image's area in a view", above=0, high=1)
     flip: bool = option(True, "mirror half of the views")
     color_jitter: float = option(JITTER, "how much a view's brightness and each band's level vary", low=0, below=1)
@@ -48,11 +52,12 @@ def adapt(options: AdaptOptions) -> dict[str, Any]:
     with Run(options, "adapt") as run:
         weights = starting_weights(run, options, options.init)
         splits = open_data(run, weights, limit=options.val_images)
-        plan = make_plan(options, len(splits.train))
         is_pretrained = starts_pretrained(run, bool(options.init))
         rank = lora_rank(run, is_pretrained)
         backbone = build_student(options, splits, weights, resuming=bool(run.resumed))
         del weights
+        splits = splits.map(lambda images: images.tiled(options.tile_size or max(backbone.config.input_size) * 5 // 4))
+        plan = make_plan(options, len(splits.train))
         run.announce(splits, backbone, plan.batches, f"{plan.lr:.3g}")
 
         model = place(Contrastive(with_adapters(backbone, rank, options.seed), options.seed), options)

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
+from torch import Tensor
 
 from data_pipeline.decoding.images import UnreadableImage
+from data_pipeline.decoding.scenes import strips
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.labels.values import NO_CLASS
 from data_pipeline.names import some
 from data_pipeline.normalisation import stretched
 from data_pipeline.purpose import Account
 from data_pipeline.stores.store import UnlikeImage
+from data_pipeline.stores.windowed import Windowed
 from util.text import printable
 
 REPORTED_LINES = 50  # of classes and of problems; `as_dict` has them all
@@ -114,16 +117,12 @@ def audit(splits: Splits) -> Audit:
         sums = np.zeros((3, images.channels))  # of the pixels with data, their values and their squares
         for index in range(len(images)):
             try:
-                pixels = images.read(index).numpy()
+                size, own_sums, digest = _examined(images.windowed(index))
             except (UnreadableImage, UnlikeImage) as error:
                 result.unreadable.append(str(error))
                 continue
-            size = f"{pixels.shape[1]}×{pixels.shape[2]}"
             sizes[size] += 1
-            for channel, values in enumerate(pixels.reshape(len(pixels), -1)):
-                values = values / 255 if pixels.dtype == np.uint8 else values[~np.isnan(values)]
-                sums[:, channel] += len(values), values.sum(dtype=np.float64), np.square(values, dtype=np.float64).sum()
-            digest = hashlib.blake2b(size.encode() + pixels.tobytes(), digest_size=16).digest()
+            sums += own_sums
             if (first := first_copy.setdefault(digest, (split, index))) != (split, index):
                 copies.setdefault(digest, [first]).append((split, index))
         result.splits[split] = _summary(images, splits.class_names, sizes, sums[1:] / sums[0].clip(min=1))
@@ -142,6 +141,19 @@ def audit(splits: Splits) -> Audit:
         if not leaked and not mislabelled:
             result.repeated.append(names)
     return result
+
+
+def _examined(image: Tensor | Windowed) -> tuple[str, np.ndarray, bytes]:
+    """Its size, each channel's sums, and a digest of its pixels."""
+    size, sums = f"{image.shape[1]}×{image.shape[2]}", np.zeros((3, image.shape[0]))
+    digest = hashlib.blake2b(size.encode(), digest_size=16)
+    for window in strips(image.shape[1:]):
+        pixels = image[:, *window].numpy()
+        for channel, values in enumerate(pixels.reshape(len(pixels), -1)):
+            values = values / 255 if pixels.dtype == np.uint8 else values[~np.isnan(values)]
+            sums[:, channel] += len(values), values.sum(dtype=np.float64), np.square(values, dtype=np.float64).sum()
+        digest.update(pixels.tobytes())
+    return size, sums, digest.digest()
 
 
 def contact_sheet(
@@ -226,7 +238,7 @@ def _spread(values: np.ndarray, count: int) -> np.ndarray:
 
 def thumbnail(images: ImageSet, index: int, side: int) -> Image.Image:
     try:
-        pixels = stretched(images.read(index, at_least=(side, side))).numpy()
+        pixels = stretched(images.sample(index, at_least=(side, side))).numpy()
     except (UnreadableImage, UnlikeImage):
         return Image.new("RGB", (side, side), "red")
     picture = Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels.mean(0).astype(np.uint8))

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,16 +11,20 @@ import torch
 from torch import Tensor
 
 from data_pipeline import arrow
+from data_pipeline.decoding.scenes import sample_of
 from data_pipeline.labels.raw import RawLabels
 from data_pipeline.labels.values import NO_CLASS
 from data_pipeline.manifest import Manifest
 from data_pipeline.purpose import Account
 from data_pipeline.stores.bands import with_bands
 from data_pipeline.stores.store import Conversion, ConvertedStore, MixedStore, Note, Reading, Store, TensorStore
+from data_pipeline.stores.windowed import Image, TileStore, Windowed
 from models.card import ModelCard
 
 if TYPE_CHECKING:
     from data_pipeline.segmentation.masks import Masks
+
+_PROBED = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +84,29 @@ class ImageSet:
     def read(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
         """As `Store.read`."""
         return self.store.read(int(self.rows[index]), at_least)
+
+    def scene_size(self, index: int) -> tuple[int, int] | None:
+        return self.store.scene_size(int(self.rows[index]))
+
+    def windowed(self, index: int, at_least: tuple[int, int] | None = None) -> Image:
+        """As `read`, but a scene is read only where it is sliced."""
+        if size := self.scene_size(index):
+            return Windowed((self.channels, *size), self.dtype, partial(self.store.window, int(self.rows[index])))
+        return self.read(index, at_least)
+
+    def sample(self, index: int, at_least: tuple[int, int] | None = None) -> Tensor:
+        """As `read`, but a mosaic of a few windows stands for a scene."""
+        if isinstance(image := self.windowed(index, at_least), Tensor):
+            return image
+        mosaic = sample_of(image.shape[1:], lambda window: image[:, *window].permute(1, 2, 0).numpy())
+        return torch.from_numpy(mosaic).permute(2, 0, 1)
+
+    def tiled(self, side: int) -> "ImageSet":
+        """With each scene as tiles, and then without labels. A few images tell whether there are scenes."""
+        if not any(map(self.scene_size, np.linspace(0, len(self) - 1, _PROBED).astype(int).tolist())):
+            return self
+        tiles = TileStore(self.store, self.rows, side)
+        return replace(self.subset(np.arange(len(self)).repeat(tiles.counts)), labels=None).read_from(tiles)
 
     def batch(self, indices: np.ndarray) -> Tensor:
         return self.store.batch(self.rows[indices])

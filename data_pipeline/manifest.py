@@ -32,7 +32,8 @@ class Manifest:
     origin, line   where a table lists it. Line 0 is nowhere
     split          train, val, test or `UNLISTED`
     group          such as a patient's id
-    mask           the path of its mask
+    mask           the path of its mask, or of the file that its shapes are from
+    shapes         its polygons and run lengths. Only data that has some has this column
     label 0, ...   its labels as they are written
     """
 
@@ -80,6 +81,10 @@ class Manifest:
 
     def has(self, name: str) -> np.ndarray:
         return arrow.to_numpy(self.column(name).is_valid())
+
+    @property
+    def has_shapes(self) -> bool:
+        return "shapes" in self.table.schema.names
 
     @property
     def label_columns(self) -> list[pa.Array]:

@@ -70,7 +70,7 @@ def _moments(images: ImageSet, limit: int) -> tuple[np.ndarray, np.ndarray]:
     moments, errors = [], []
     for index in np.linspace(0, len(images) - 1, min(limit, len(images))).astype(int):
         try:
-            pixels = images.read(int(index), at_least=(32, 32)).flatten(1).numpy()
+            pixels = images.sample(int(index), at_least=(32, 32)).flatten(1).numpy()
         except UnreadableImage as error:  # the loader reports it
             errors.append(error)
             continue

@@ -80,7 +80,8 @@ def open_here(options: SourceOptions, purpose: Purpose) -> Splits:
     if purpose.labels == "masks" and not any(listing.manifest.has("mask").any() for listing in listings):
         raise NoMasks(
             f"{where} has no masks. Give a folder in which images/ lies beside masks/, a table with a column of images "
-            "and a column of masks, or patterns such as --images 'photos/{id}.jpg' --masks 'labels/{id}.png'"
+            "and a column of masks, COCO's or LabelMe's JSON, "
+            "or patterns such as --images 'photos/{id}.jpg' --masks 'labels/{id}.png'"
         )
     listings.sort(key=lambda listing: {*listing.manifest.splits} <= {*HELD_OUT, UNLISTED})
     found = [_Found(listings, where, _names_train(options.data_path))]

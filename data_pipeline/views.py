@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ MAX_BATCHED_PIXELS = 128 * 128  # above it, resizing as a matrix product costs m
 @dataclass(frozen=True)
 class View(ABC):
     size: Size
+    slices_scenes: ClassVar[bool] = False  # `each` then also takes images that are read only where they are sliced
 
     @abstractmethod
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:

@@ -95,14 +95,14 @@ def collect(
     return Outputs(values[order], indices[order], left_out)
 
 
-def left_out_by(loader: EvalLoader) -> list[str]:
-    """Why each file that some rank could not read is missing. The user is told once."""
+def left_out_by(loader: EvalLoader, others: int = 0) -> list[str]:
+    """Why each file that some rank could not read is missing. The user is told once. `others` were read without it."""
     unreadable = {index: why for found in misc.all_gather(loader.unreadable) for index, why in found.items()}
     left_out = [why for _, why in sorted(unreadable.items())]
-    if len(left_out) >= len(loader.images):
+    if len(left_out) >= len(loader.images) + others:
         raise UsageError(f"none of the {len(loader.images)} images can be read. The first: {left_out[0]}")
     for why in left_out[:10] if not loader.reported else ():
-        misc.warn(f"{why}. Left out, as {len(left_out)} of {len(loader.images)} images are")
+        misc.warn(f"{why}. Left out, as {len(left_out)} of {len(loader.images) + others} images are")
     loader.reported = True
     return left_out
 

@@ -137,6 +137,18 @@ def write_scenes(folder, sizes, seed=0):
             Image.fromarray(pixels).save(folder / part / f"{index:03}.png")
 
 
+def write_geotiff(file, values, **settings):
+    """By GDAL. `values` are [bands, height, width]."""
+    import rasterio
+
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 399_960, 0, -10, 5_800_020)}
+    shape = dict(zip(("count", "height", "width"), values.shape, strict=True))
+    with rasterio.open(file, "w", "GTiff", dtype=values.dtype, **shape, **place | settings) as written:
+        written.write(values)
+    return file
+
+
 def hub_folder(name):
     from models import ModelError
     from models.formats.files import locate

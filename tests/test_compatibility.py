@@ -23,12 +23,14 @@ from tools.runs import read_run
 
 RUNS = sorted(ROOT.glob("tests/compatibility/v1/*/checkpoint-last.pth"))
 FOLDERS = {1: "v1_folders", 2: "v2", 3: "v3"}
+FIRST = {"adapt": 3}  # the version within which a recipe came, whose case has a folder of its own
 
 
-@pytest.mark.parametrize("recipe", TINY)
-@pytest.mark.parametrize("version", FOLDERS)
+@pytest.mark.parametrize(
+    ("version", "recipe"), [(v, recipe) for recipe in TINY for v in FOLDERS if v >= FIRST.get(recipe, 1)]
+)
 def test_a_stopped_run_goes_on_with_its_options_optimizer_and_held_out_images(version, recipe, capsys):
-    cases = ROOT / "tests/compatibility" / FOLDERS[version]
+    cases = ROOT / "tests/compatibility" / (recipe if version == FIRST.get(recipe) else FOLDERS[version])
     expected, run = load_file(cases / "outputs.safetensors"), Path(shutil.copytree(cases / recipe, "run"))
     assert checkpoint(run)["format_version"] == version
     torch.testing.assert_close(outputs_of(run), expected[recipe], rtol=0, atol=1e-4)

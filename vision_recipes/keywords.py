@@ -319,6 +319,7 @@ class Distill(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks,
 
 class Adapt(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Init, _ProbeImages, _MinCrop, _Flip, _DropPath, _LoraRank, _BackboneLrScale, total=False):
     temperature: float
+    tile_size: int | None
 
 
 class Segment(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _Flip, _Finetune, _DropPath, _LoraRank, _LayerDecay, _BackboneLrScale, _IgnoreIndex, total=False):

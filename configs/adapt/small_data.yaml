@@ -2,10 +2,9 @@
 # The values are ours, chosen on held-out training images. Measured: see docs/results.md.
 lora_rank: 16
 input_size: 84
-epochs: 2
-warmup_epochs: 0.2
+epochs: 1
+warmup_epochs: 0.1
 batch_size: 48
-lr: 1e-3
+lr: 2e-3
 schedule: linear
 val_images: 300
-eval_interval: 2

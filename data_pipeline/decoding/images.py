@@ -16,6 +16,7 @@ from torch import Tensor
 from data_pipeline.decoding import photographs, rasters, tiff
 from data_pipeline.decoding.dicom import read_dicom
 from data_pipeline.decoding.rasters import Raster, WrongFrame
+from data_pipeline.decoding.scenes import Scene, Window, open_scene
 from util.errors import UsageError
 
 MAX_PIXELS = rasters.MAX_PIXELS
@@ -93,6 +94,13 @@ def decode_values(
         return upright(raster.floats(channels), raster.orientation)
 
 
+def decode_window(scene: Scene, window: Window, channels: int, as_floats: bool, seen: Seen) -> Tensor:
+    """As `decode_values` or `decode_image`."""
+    with reading(scene.file):
+        seen(raster := scene.raster(window))
+        return upright(raster.floats(channels) if as_floats else _shown(raster, channels), 1)
+
+
 def read_raster(stream: IO[bytes], channels: int | None, frame: int | None, as_shown: bool = False) -> Raster | None:
     """None for what Pillow decodes. `as_shown` asks for what a viewer shows, where that is not the stored values."""
     stream.seek(0)
@@ -104,8 +112,10 @@ def read_raster(stream: IO[bytes], channels: int | None, frame: int | None, as_s
 
 
 def stored_raster(file: PathOrStream, channels: int | None, frame: int | None) -> Raster | None:
-    """What a TIFF, a DICOM file or a deep image holds. None for other images, which are not decoded."""
+    """What a TIFF, a DICOM file or a deep image holds, or a sample of a scene. Other images are not decoded."""
     with reading_stream(file) as stream:
+        if (scene := open_scene(file)) and scene.is_plain:
+            return scene.sample()
         if raster := read_raster(stream, channels, frame):
             return raster
         is_high_bit_depth = photographs.is_high_bit_depth_png(stream) or photographs.is_high_bit_depth_grey(
@@ -139,14 +149,19 @@ def binary_stream(file: PathOrStream) -> AbstractContextManager[IO[bytes]]:
 
 @contextmanager
 def reading_stream(file: PathOrStream) -> Iterator[IO[bytes]]:
-    """Whatever fails inside it becomes an `UnreadableImage`."""
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", "the image")
+    with reading(name), binary_stream(file) as stream:
+        if not stream.seekable():
+            stream = io.BytesIO(stream.read())
+        stream.seek(0)
+        yield stream
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Whatever fails inside it becomes an `UnreadableImage`."""
     try:
-        with binary_stream(file) as stream:
-            if not stream.seekable():
-                stream = io.BytesIO(stream.read())
-            stream.seek(0)
-            yield stream
+        yield
     except WrongFrame as error:
         raise UsageError(f"{name} {error}") from None
     except (MemoryError, UsageError):

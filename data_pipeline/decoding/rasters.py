@@ -8,7 +8,8 @@ from util.errors import UsageError
 
 MAX_PIXELS = 2**28  # 16,384 × 16,384; a 200-megapixel phone camera fits
 _MAX_SAMPLES = 4 * MAX_PIXELS  # of all bands together
-TOO_LARGE = f"it is over the limit of {MAX_PIXELS:,} pixels; scale it down or cut it into tiles"
+_WAY_OUT = "cut it into tiles. To segment or adapt, a tiled TIFF of up to 131,072 pixels a side will do"
+TOO_LARGE = f"it is over the limit of {MAX_PIXELS:,} pixels; scale it down or {_WAY_OUT}"
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 BYTES, WORDS, FLOATS = "8 bits", "16 bits or more", "floats"
 DEPTHS = {255: BYTES, 65535: WORDS, 1: FLOATS}  # by the value that counts as 1
@@ -63,6 +64,11 @@ class Raster:
             return (values >> 8).astype(np.uint8)
         return np.rint(values.astype(np.float32) * (255 / self.white)).astype(np.uint8)
 
+    def gaps(self) -> np.ndarray:
+        """[height, width]: where no band has data, or where it is wholly transparent."""
+        missing = np.isnan(self.values) if self.missing is None else self.missing | np.isnan(self.values)
+        return missing.all(axis=2) | (self.has_alpha and self.values[..., self.colours] == 0)
+
     def bands_for(self, channels: int) -> np.ndarray:
         bands = self.values.shape[2]
         if bands == channels:
@@ -103,4 +109,4 @@ def check_size(height: int, width: int, bands: int = 1) -> None:
     if height * width > MAX_PIXELS:
         raise OSError(TOO_LARGE)
     if height * width * bands > _MAX_SAMPLES:
-        raise OSError(f"its {bands:,} bands are over the limit of {_MAX_SAMPLES:,} values; cut it into tiles")
+        raise OSError(f"its {bands:,} bands are over the limit of {_MAX_SAMPLES:,} values; {_WAY_OUT}")

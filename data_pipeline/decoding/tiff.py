@@ -3,6 +3,7 @@
 import logging
 import math
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
@@ -19,6 +20,32 @@ _FLOAT_LIMIT = 3.4028e38  # float32's ends mark no data, and programs round them
 logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
+@dataclass(frozen=True)
+class PageTags:
+    """What says how to read a page's values."""
+
+    no_data: float | None
+    is_colour: bool
+    extra: int  # what the band after the colours is said to be
+    inverted_bits: int  # where 0 is white
+    orientation: int
+
+    @classmethod
+    def of(cls, page: Any) -> "PageTags":
+        no_data = no_data_value(page.tags.valueof(NO_DATA_TAG))
+        if no_data is not None and page.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                no_data = page.dtype.type(no_data)
+        is_inverted = page.photometric == PHOTOMETRIC.MINISWHITE and "PhotometricInterpretation" in page.tags
+        extra = page.extrasamples[0] if page.extrasamples else EXTRASAMPLE.UNSPECIFIED
+        orientation = int(page.tags.valueof("Orientation", 1))
+        return cls(no_data, page.photometric >= PHOTOMETRIC.RGB, extra, is_inverted and page.bitspersample, orientation)
+
+    @property
+    def has_marked_band(self) -> bool:
+        return self.extra != EXTRASAMPLE.UNSPECIFIED
+
+
 def read_tiff(stream: IO[bytes], channels: int | None, frame: int | None) -> Raster | None:
     """None for what Pillow decodes."""
     with tifffile.TiffFile(stream, name="image") as tiff:
@@ -30,13 +57,12 @@ def read_tiff(stream: IO[bytes], channels: int | None, frame: int | None) -> Ras
         is_jpeg_map = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG
         is_jpeg_map &= NO_DATA_TAG in page.tags
         if (page.photometric > PHOTOMETRIC.RGB and not is_jpeg_map) or np.min(page.bitspersample) < 8:
-            chosen_frame(len(_full_pages(tiff)), frame)
+            chosen_frame(len(full_pages(tiff)), frame)
             return None  # a palette, CMYK, YCbCr or a fax
-        no_data = no_data_value(page.tags.valueof(NO_DATA_TAG))
-        if no_data is not None and page.dtype.kind == "f":
-            with np.errstate(over="ignore"):
-                no_data = page.nodata = page.dtype.type(no_data)  # which tifffile gives to tiles that are left out
-        return _raster(_samples(tiff, channels, frame), page, no_data)
+        tags = PageTags.of(page)
+        if tags.no_data is not None and page.dtype.kind == "f":
+            page.nodata = tags.no_data  # which tifffile gives to tiles that are left out
+        return raster_of(_samples(tiff, channels, frame), tags)
 
 
 def no_data_value(tag: object) -> float | None:
@@ -53,23 +79,24 @@ def has_no_data_tag(stream: IO[bytes]) -> bool:
         return no_data_value(tiff.pages.first.tags.valueof(NO_DATA_TAG)) is not None
 
 
-def _raster(values: np.ndarray, page: Any, no_data: float | None) -> Raster:
+def raster_of(values: np.ndarray, tags: PageTags, has_alpha: bool | None = None) -> Raster:
+    """Unless it is given, the values tell whether a marked band is alpha."""
     if values.dtype.kind not in "uif":
         raise OSError(f"its samples are {values.dtype}; save their magnitudes or parts as bands")
-    white = white_of(values.dtype)
-    extra = page.extrasamples[0] if page.extrasamples else EXTRASAMPLE.UNSPECIFIED
-    is_marked = extra != EXTRASAMPLE.UNSPECIFIED
-    colours = 3 if page.photometric >= PHOTOMETRIC.RGB else int(values.shape[2] - is_marked == 1)
-    is_premultiplied = colours > 0 and extra == EXTRASAMPLE.ASSOCALPHA
-    has_alpha = is_premultiplied or (colours > 0 and is_marked and _is_cut_out(values[..., colours], white))
-    missing = _missing(values, no_data, has_alpha)
-    if page.photometric == PHOTOMETRIC.MINISWHITE and "PhotometricInterpretation" in page.tags:
-        top = {"u": 2**page.bitspersample - 1, "i": -1, "f": 1}[values.dtype.kind]
+    white, colours = white_of(values.dtype), 3 if tags.is_colour else int(values.shape[2] - tags.has_marked_band == 1)
+    is_premultiplied = colours > 0 and tags.extra == EXTRASAMPLE.ASSOCALPHA
+    if has_alpha is None:
+        has_alpha = is_premultiplied or (
+            colours > 0 and tags.has_marked_band and _is_cut_out(values[..., colours], white)
+        )
+    missing = _missing(values, tags.no_data, has_alpha)
+    if tags.inverted_bits:
+        top = {"u": 2**tags.inverted_bits - 1, "i": -1, "f": 1}[values.dtype.kind]
         values[..., : colours or None] = top - values[..., : colours or None]
     if is_premultiplied:
         opacity = values[..., colours, None].astype(float)
         values[..., :colours] = (values[..., :colours] * float(white) / np.where(opacity, opacity, 1)).clip(0, white)
-    return Raster(values, white, colours, has_alpha, int(page.tags.valueof("Orientation", 1)), missing)
+    return Raster(values, white, colours, has_alpha, tags.orientation, missing)
 
 
 def _is_cut_out(band: np.ndarray, white: int) -> bool:
@@ -87,7 +114,7 @@ def _missing(values: np.ndarray, no_data: float | None, has_alpha: bool) -> np.n
     return missing if missing.any() else None
 
 
-def _full_pages(tiff: Any) -> list[Any]:
+def full_pages(tiff: Any) -> list[Any]:
     """Without overviews, thumbnails and masks."""
     first = tiff.pages.first
     return [first] + [p for p in tiff.pages[1:] if p.shape == first.shape and not (p.is_reduced or p.is_mask)]
@@ -95,7 +122,7 @@ def _full_pages(tiff: Any) -> list[Any]:
 
 def _samples(tiff: Any, channels: int | None, frame: int | None) -> np.ndarray:
     """[height, width, bands] of one frame."""
-    first, pages = tiff.pages.first, _full_pages(tiff)  # before `series`, which leaves pages without their tags
+    first, pages = tiff.pages.first, full_pages(tiff)  # before `series`, which leaves pages without their tags
     series: Any = tiff.series[0] if tiff.pages.is_multipage or tiff.is_imagej else None
     is_stack = series is not None and series.size > first.size
     axes, shape = (series.axes, series.shape) if is_stack else ("", first.shape)

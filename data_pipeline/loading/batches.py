@@ -42,7 +42,8 @@ class BatchMaker(Dataset):
         assert self.view is not None
         unreadable: Unreadable = {}
         crops, shown, held, held_bytes = [], [], [], 0
-        for image, index in self.read(self.drawn(draws).read, draws, unreadable):
+        reader: Any = self.drawn(draws).windowed if self.view.slices_scenes else self.drawn(draws).read
+        for image, index in self.read(reader, draws, unreadable):
             held.append(image)
             shown.append(index)
             held_bytes += image.nbytes

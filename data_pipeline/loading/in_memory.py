@@ -49,7 +49,7 @@ def _first_shape(images: ImageSet) -> torch.Size:
     errors = []
     for index in range(len(images)):
         try:
-            return images.read(index).shape
+            return torch.Size(images.windowed(index).shape)
         except UnreadableImage as error:
             errors.append(str(error))
     raise UsageError(f"none of the {len(images)} images can be read. The first: {errors[0]}")
@@ -65,11 +65,11 @@ class _Chunks(Dataset):
         pixels, unreadable, count = torch.empty(len(indices), *self.shape, dtype=self.images.dtype).numpy(), {}, 0
         for index in indices:
             try:
-                image = self.images.read(index)
+                image = self.images.windowed(index)
             except UnreadableImage as error:
                 unreadable[index] = str(error)
                 continue
-            if image.shape != self.shape:
+            if image.shape != self.shape or not isinstance(image, torch.Tensor):
                 return None, {}
             pixels[count], count = image.numpy(), count + 1
         return pixels[:count], unreadable

@@ -12,6 +12,7 @@ from data_pipeline.manifest import Listing, Manifest
 from data_pipeline.names import some, split_mentioned
 from data_pipeline.options import SourceOptions
 from data_pipeline.purpose import Account, Purpose
+from data_pipeline.readers.annotations import holds_shapes, list_annotations
 from data_pipeline.readers.arrays import list_arrays, with_label_file
 from data_pipeline.readers.exported import packed_images
 from data_pipeline.readers.folder import choose_layout, list_images
@@ -27,6 +28,7 @@ from data_pipeline.readers.inventory import (
     has_suffix,
 )
 from data_pipeline.readers.layouts import Layout
+from data_pipeline.readers.mask_layouts import known_layout, mask_folders
 from data_pipeline.readers.named import list_named, sets_in
 from data_pipeline.readers.packed import split_of
 from data_pipeline.readers.parquet import holds_images, list_parquet
@@ -41,6 +43,7 @@ from data_pipeline.splits.assign import splits_to_use
 from data_pipeline.stores.encoded import FileStore
 from util.errors import UsageError, did_you_mean
 
+_JSON = (".json",)
 _MAX_PREVIEWS = 10  # image files that may lie beside Parquet files, and are not the data
 _PUBLISHED = {"cifar-10-python": "cifar10", "cifar-100-python": "cifar100", "stl10_binary": "stl10"}
 
@@ -50,6 +53,9 @@ def list_path(path: Path, options: SourceOptions, purpose: Purpose, account: Acc
     if path.is_dir():
         return _list_folder(path, options, purpose, account)
     root = Path(os.path.commonpath([file.parent for file in files]))
+    if has_suffix(files[0], _JSON) and purpose.labels == "masks":
+        home = home_of(root)
+        return [list_annotations([home / os.path.relpath(file, home) for file in files], Inventory(home), account)]
     if has_suffix(files[0], TABLES) or (has_suffix(files[0], PARQUET) and not holds_images(files[0])):
         return _list_table_files(files, root, options, purpose, account)
     if has_suffix(files[0], PARQUET + SHARDS + ARRAYS):
@@ -91,7 +97,10 @@ def _list_folder(path: Path, options: SourceOptions, purpose: Purpose, account: 
         account.flags = {"dataset": names[0]}
         return list_named(names[0], path)
     inventory = Inventory(path)
-    if not (options.images or options.table) and (packed := _packed_files(inventory)):
+    if purpose.labels == "masks" and (annotations := _annotation_files(inventory, options, purpose)):
+        listings = [list_annotations(annotations, inventory, account)]
+        account.flags = {"masks": options.masks} if options.masks else {}
+    elif not (options.images or options.table) and (packed := _packed_files(inventory)):
         listings = _list_packed(packed, path, options, purpose, account)
         inventory.use_files(packed)
     else:
@@ -107,6 +116,21 @@ def _list_folder(path: Path, options: SourceOptions, purpose: Purpose, account: 
         inventory.use_files(legend_files(listings))
     inventory.settle(account)
     return listings
+
+
+def _annotation_files(inventory: Inventory, options: SourceOptions, purpose: Purpose) -> list[Path]:
+    """Those that --masks names. Otherwise any, unless the folder has masks as images too."""
+    is_json = inventory.with_suffix(_JSON)
+    if options.masks:
+        named = Pattern(options.masks, "--masks").select(inventory, is_json).files
+        return (
+            [inventory.root / inventory.path(file) for file in named.tolist()]
+            if has_suffix(options.masks.rstrip("}"), _JSON)
+            else []
+        )
+    if options.table or not is_json.any() or known_layout(inventory) or mask_folders(inventory, purpose):
+        return []
+    return list(filter(holds_shapes, inventory.find(_JSON)))
 
 
 def fits(path: Path, options: SourceOptions) -> dict[str, str | None]:

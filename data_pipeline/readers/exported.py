@@ -38,6 +38,8 @@ def manifest_columns(
     """For a table in `folder`. Paths start there, or are absolute if they lie outside."""
     if not all(isinstance(store, FileStore | BandStore | RangeStore | ArrayStore) for store in manifest.stores):
         raise UsageError(f"a table names files, and these images are in none that it can name: {way_out}")
+    if manifest.has_shapes:
+        raise UsageError(f"a table names a file for each mask, and these masks are polygons: {way_out}")
     rows, home = manifest.take(entries), absolute_folder(folder)
 
     def from_home(paths: Iterable[str]) -> list[str]:

@@ -40,6 +40,6 @@ def own_files(root: Path, folder: str, names: list[str]) -> set[str]:
     are_masks = names_masks(Path(folder).name)  # predicted ones, as pseudo-labels
     for name, command in written.items():
         is_manifest = command in ("check-data", "suggest") and name.lower().endswith(".csv")
-        if not (is_manifest or (command == "predict" and are_masks and name.endswith(".png"))):
+        if not (is_manifest or (command == "predict" and are_masks and name.endswith((".png", ".tif")))):
             own.add(name)
     return own

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.decoding.images import UnreadableImage
+from data_pipeline.decoding.scenes import Window
 from data_pipeline.image_set import ImageSet
 from data_pipeline.stores.store import Store
 from data_pipeline.views import Size
@@ -31,7 +32,7 @@ def repeated(images: ImageSet, counts: np.ndarray) -> ImageSet:
 
 
 class _DecodedOnce(Store):
-    """Keeps the largest images' pixels in a temporary file, of which a crop reads only its own part.
+    """Keeps the largest images but scenes in a temporary file, of which a crop reads only its own part.
 
     The file has no name, so it is gone however the run ends. It takes half of the free space at most.
     """
@@ -40,6 +41,7 @@ class _DecodedOnce(Store):
         self._images, self.channels, self.is_high_bit_depth = images, images.channels, images.is_high_bit_depth
         self._kept: dict[int, np.ndarray] = {}
         large = [index for index in np.argsort(-counts).tolist() if counts[index] >= _CROPS_WORTH_KEEPING]
+        large = [index for index in large if not images.scene_size(index)]
         room = min(_MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // (2 * misc.get_world_size()))
         places = {}
         with suppress(OSError), tempfile.TemporaryFile() as file:  # on a full disk, each crop decodes its image
@@ -61,3 +63,9 @@ class _DecodedOnce(Store):
 
     def read(self, row: int, at_least: Size | None = None) -> Tensor:
         return torch.from_numpy(self._kept[row]) if row in self._kept else self._images.read(row)
+
+    def scene_size(self, row: int) -> Size | None:
+        return self._images.scene_size(row)
+
+    def window(self, row: int, window: Window) -> Tensor:
+        return self._images.windowed(row)[:, *window]

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from data_pipeline import arrow
 from data_pipeline.decoding.images import upright
+from data_pipeline.decoding.scenes import Scene, Window, open_scene
 from data_pipeline.image_set import ImageSet
 from data_pipeline.manifest import Manifest
 from data_pipeline.segmentation.coding import Coding
-from data_pipeline.segmentation.stored import Shade, StoredMask, mask_from, read_mask
+from data_pipeline.segmentation.shapes import drawn
+from data_pipeline.segmentation.stored import Shade, StoredMask, mask_from, read_mask, read_mask_window
 from data_pipeline.stores.dataset_items import as_array
 from data_pipeline.stores.encoded import BandStore, EncodedStore
 from data_pipeline.stores.store import Store
@@ -25,17 +27,30 @@ class MaskReader:
     manifest: Manifest
     ignore_exif: bool
     frame: int | None = None
+    classes: tuple[str, ...] = ()  # that number the shapes, where masks are drawn
 
     def is_file(self, entry: int) -> bool:
         return isinstance(self.manifest.location(entry)[0], EncodedStore | BandStore)
 
+    def shapes(self, entry: int) -> bytes | None:
+        return self.manifest.table["shapes"][entry].as_py() if self.manifest.has_shapes else None
+
+    def scene(self, entry: int) -> Scene | None:
+        return open_scene(self.name(entry)) if self.is_file(entry) else None
+
     def name(self, entry: int) -> str:
+        if self.shapes(entry):
+            return f"what {arrow.path_at(self.manifest.column('mask'), entry)} has for {self.manifest.describe(entry)}"
         if self.is_file(entry):
             return arrow.path_at(self.manifest.column("mask"), entry)
         return f"the mask of {self.manifest.describe(entry)}"
 
-    def stored(self, entry: int) -> StoredMask:
-        """Raises `OSError`."""
+    def stored(self, entry: int, window: Window | None = None) -> StoredMask:
+        """Raises `OSError`. Only a `scene` has windows."""
+        if window and (scene := self.scene(entry)):
+            return read_mask_window(scene, window)
+        if shapes := self.shapes(entry):
+            return drawn(shapes, self.classes)
         if self.is_file(entry):
             return read_mask(self.name(entry), self.ignore_exif, self.frame)
         store, row = self.manifest.location(entry)
@@ -69,7 +84,7 @@ class Masks:
     with_gaps: dict[int, tuple[Store, int]] = field(default_factory=dict)
     seed: int | None = None  # of a Dataset's random transforms
 
-    def read(self, entry: int) -> Tensor:
+    def read(self, entry: int, window: Window | None = None) -> Tensor:
         """int16 [height, width] of class numbers and `UNLABELLED`, upright."""
 
         def class_of(shade: Shade) -> int:
@@ -78,10 +93,11 @@ class Masks:
             return number
 
         try:
-            mask, turn = self.reader.stored(entry), int(self.turns[entry])
+            mask, turn = self.reader.stored(entry, window), int(self.turns[entry])
             if entry in self.with_gaps:
                 store, row = self.with_gaps[entry]
-                mask = without_gaps(mask, turn, (store if self.seed is None else store.drawn(self.seed)).read(row))
+                store = store if self.seed is None else store.drawn(self.seed)
+                mask = without_gaps(mask, turn, store.window(row, window) if window else store.read(row))
             return upright(mask.translated(class_of), turn)[0]
         except OSError as error:
             raise UsageError(self.reader.unusable(entry, error)) from error

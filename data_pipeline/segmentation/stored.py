@@ -10,7 +10,9 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from data_pipeline.decoding import photographs
-from data_pipeline.decoding.images import read_raster, reading_stream
+from data_pipeline.decoding.images import read_raster, reading, reading_stream
+from data_pipeline.decoding.rasters import Raster
+from data_pipeline.decoding.scenes import Scene, Window, open_scene, sample_of
 from data_pipeline.decoding.tiff import NO_DATA_TAG, no_data_value
 
 MAX_CLASSES = 4096
@@ -95,11 +97,26 @@ def read_mask(file: str, ignore_exif: bool, frame: int | None = None) -> StoredM
                 no_data = no_data_value(getattr(image, "tag_v2", {}).get(NO_DATA_TAG))  # of a TIFF with a palette
                 return mask if no_data is None else mask.without(mask.values == no_data)
             raster = replace(raster, orientation=orientation)
-        if raster.missing is None:
-            return replace(mask_from(raster.values), orientation=raster.orientation)
-        missing = np.asarray(raster.missing.all(axis=2))
-        mask = mask_from(np.where(missing[..., None], 0, raster.values))
-        return replace(mask, orientation=raster.orientation).without(missing)
+        return _of_raster(raster)
+
+
+def read_mask_window(scene: Scene, window: Window) -> StoredMask:
+    with reading(scene.file):
+        if scene.is_plain:
+            return _of_raster(scene.raster(window))
+        values = scene.values(window)[..., 0]
+        if scene.palette is None:
+            return mask_from(values != scene.is_inverted)
+        mask = StoredMask(values, "palette", (scene.palette.T >> 8).ravel().tolist())
+        return mask if scene.no_data is None else mask.without(values == scene.no_data)
+
+
+def _of_raster(raster: Raster) -> StoredMask:
+    if raster.missing is None:
+        return replace(mask_from(raster.values), orientation=raster.orientation)
+    missing = np.asarray(raster.missing.all(axis=2))
+    mask = mask_from(np.where(missing[..., None], 0, raster.values))
+    return replace(mask, orientation=raster.orientation).without(missing)
 
 
 def _is_lossy(image: Image.Image, file: str) -> bool:
@@ -118,6 +135,9 @@ def _black_and_white(image: Image.Image) -> np.ndarray:
 
 def looks_like_a_mask(file: Path) -> bool:
     try:
+        if scene := open_scene(str(file)):
+            with reading(file):
+                return len(np.unique(sample_of(scene.size, scene.values))) <= 3 * _FEW_VALUES
         return 1 < len(read_mask(str(file), ignore_exif=True, frame=0).counts()) <= _FEW_VALUES
     except OSError:
         return False
@@ -155,6 +175,8 @@ def _opaque_and_not(alpha: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def stored_layout(file: str, ignore_exif: bool) -> tuple[tuple[int, int], int]:
     """An image's height and width as it is stored, and the turn that reading gives it."""
+    if scene := open_scene(file):
+        return scene.size, 1
     with reading_stream(file) as stream:
         if raster := read_raster(stream, None, frame=0):
             return (raster.values.shape[0], raster.values.shape[1]), raster.orientation

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import filterfalse
 
 import numpy as np
 
 from data_pipeline.decoding.images import UnreadableImage
+from data_pipeline.decoding.scenes import strips
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.labels.classes import require_same_classes
 from data_pipeline.manifest import Listing
@@ -20,9 +22,11 @@ from data_pipeline.purpose import Purpose
 from data_pipeline.segmentation.coding import UNLABELLED, Coding, choose_coding, stored_legend
 from data_pipeline.segmentation.legend import Legend, find_legend
 from data_pipeline.segmentation.masks import TASK, MaskReader, Masks, without_gaps
-from data_pipeline.segmentation.stored import Shade, stored_layout
+from data_pipeline.segmentation.shapes import BACKGROUND, is_background
+from data_pipeline.segmentation.stored import MAX_CLASSES, Shade, stored_layout
 from data_pipeline.stores.encoded import EncodedStore
 from data_pipeline.stores.store import Store
+from data_pipeline.stores.windowed import Image
 from models.architectures import Size
 from util.cluster import usable_cores
 from util.errors import UsageError
@@ -43,14 +47,17 @@ def with_masks(splits: Splits, listings: Sequence[Listing], options: SourceOptio
     card = purpose.card if purpose.card and purpose.card.task == TASK else None
     fitted, ignore_index = card.fitted if card else {}, getattr(options, "ignore_index", None)
     ignore_index = fitted.get("ignore_index") if ignore_index is None else ignore_index
-    legend = _legend(listings, ignore_index)
+    legend = _legend(listings, ignore_index, card.class_names if card else ())
     if card:
         stored = stored_legend(card.class_names, fitted, purpose.card_source)
         require_same_classes((legend or stored).names, stored.names, purpose.card_source)
         legend = replace(legend, colours=legend.colours or stored.colours) if legend else stored
 
     manifest, sets = splits.train.manifest, dict.fromkeys(filter(None, (splits.train, splits.val)))
-    reader, has_mask = MaskReader(manifest, options.ignore_exif, options.frame), manifest.has("mask")
+    reader, has_mask = (
+        MaskReader(manifest, options.ignore_exif, options.frame, legend.names if legend else ()),
+        manifest.has("mask"),
+    )
     found, problems, with_gaps = dict[int, _Found](), list[str](), dict[int, tuple[Store, int]]()
     for images in sets:
         indices = np.flatnonzero(has_mask[images.entries])
@@ -87,7 +94,19 @@ def with_masks(splits: Splits, listings: Sequence[Listing], options: SourceOptio
     return replace(splits, class_names=coding.legend.names, task=TASK, fitted=coding.fitted(), masks=masks)
 
 
-def _legend(listings: Sequence[Listing], ignore_index: int | None) -> Legend | None:
+def _legend(listings: Sequence[Listing], ignore_index: int | None, learnt: tuple[str, ...]) -> Legend | None:
+    if drawn := [listing.manifest.labels for listing in listings if listing.manifest.has_shapes]:
+        # Shapes name their classes, so the numbers are free: a model's, those of classes.txt, or else their own order.
+        listed = find_legend(listings, ignore_index)
+        names = listed.names if listed else tuple(dict.fromkeys(name for labels in drawn for name in labels.classes))
+        if len(drawn) < len(listings) and not (listed and is_background(names[0])):
+            raise UsageError(
+                f'to join polygons with other masks, list the classes in classes.txt, "{BACKGROUND}" first'
+            )
+        names = names if names and is_background(names[0]) else (BACKGROUND, *filterfalse(is_background, names))
+        if len(names) > MAX_CLASSES:
+            raise UsageError(f"{drawn[0].source} has {len(names):,} classes, and the limit is {MAX_CLASSES:,}")
+        return Legend(learnt or names, source=(listed or drawn[0]).source)
     named = [
         Legend(each.classes, source=each.source) for listing in listings if (each := listing.manifest.labels).classes
     ]
@@ -99,6 +118,8 @@ def _legend(listings: Sequence[Listing], ignore_index: int | None) -> Legend | N
 
 def _examined(reader: MaskReader, images: ImageSet, index: int) -> _Found:
     entry = int(images.entries[index])
+    if (scene := reader.scene(entry)) and images.scene_size(index):
+        return _examined_by_windows(reader, entry, scene.size, images.windowed(index))
     try:
         mask = reader.stored(entry)
         counts, size = mask.counts(), mask.values.shape
@@ -116,13 +137,38 @@ def _examined(reader: MaskReader, images: ImageSet, index: int) -> _Found:
         return _Found(counts, _turned(size, mask.orientation), mask.orientation)
     # A mask has seldom a tag of its own. It takes its image's, unless its shape shows that it was drawn upright.
     turn = image_turn if mask.orientation == 1 and size == image_size else mask.orientation
+    turn = 1 if reader.shapes(entry) and size == _turned(image_size, image_turn) else turn  # tools show images upright
     (height, width), expected = _turned(size, turn), _turned(image_size, image_turn)
     if (height, width) == expected:
         if image is None or not images.is_high_bit_depth or not (images.store.is_random or image.isnan().any()):
             return _Found(counts, expected, turn)
         return _Found(without_gaps(mask, turn, image).counts(), expected, turn, has_gaps=True)
-    sizes = f"is {height} pixels high and {width} wide, and its image {expected[0]} and {expected[1]}"
-    return _Found(counts, problem=f"{reader.name(entry)} {sizes}. A mask has the size of its image")
+    return _Found(counts, problem=_other_size(reader.name(entry), (height, width), expected))
+
+
+def _examined_by_windows(reader: MaskReader, entry: int, size: Size, image: Image) -> _Found:
+    """The image is read too, since a damaged tile would otherwise end the run when a crop first meets it."""
+    if size != image.shape[1:]:
+        return _Found({}, problem=_other_size(reader.name(entry), size, image.shape[1:]))
+    counts, has_gaps = Counter[Shade](), False
+    for window in strips(size):
+        try:
+            pixels = image[:, *window]
+        except UnreadableImage as error:
+            return _Found({}, problem=str(error))
+        try:
+            mask = reader.stored(entry, window)
+            if pixels.is_floating_point() and pixels.isnan().any():
+                mask, has_gaps = without_gaps(mask, 1, pixels), True
+            counts.update(mask.counts())
+        except OSError as error:
+            return _Found({}, problem=reader.unusable(entry, error))
+    return _Found(counts, size, has_gaps=has_gaps)
+
+
+def _other_size(name: str, size: Size, expected: tuple[int, ...]) -> str:
+    sizes = f"is {size[0]} pixels high and {size[1]} wide, and its image {expected[0]} and {expected[1]}"
+    return f"{name} {sizes}. A mask has the size of its image"
 
 
 def _turned(size: tuple[int, ...], orientation: int) -> Size:

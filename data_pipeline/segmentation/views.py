@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from data_pipeline.decoding.scenes import Window
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet
 from data_pipeline.segmentation.coding import UNLABELLED
 from data_pipeline.segmentation.masks import Masks
 from data_pipeline.stores.store import Store
+from data_pipeline.stores.windowed import Image
 from data_pipeline.views import View
 from util.errors import UsageError
 
@@ -26,7 +28,18 @@ class _WithMaskPlane(Store):
         self.channels = images.channels + _MASK_PLANES
 
     def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        image, mask = self._images.read(row), self._masks.read(int(self._images.entries[row]))
+        return self._joined(row, self._images.read(row), self._masks.read(int(self._images.entries[row])))
+
+    def scene_size(self, row: int) -> tuple[int, int] | None:
+        """Where the mask can be read by windows too."""
+        size = self._images.scene_size(row)
+        return size if size and self._masks.reader.scene(int(self._images.entries[row])) else None
+
+    def window(self, row: int, window: Window) -> Tensor:
+        image = self._images.windowed(row)[:, *window]
+        return self._joined(row, image, self._masks.read(int(self._images.entries[row]), window))
+
+    def _joined(self, row: int, image: Tensor, mask: Tensor) -> Tensor:
         if image.shape[1:] != mask.shape:
             raise UsageError(f"{self._images.name(row)} and its mask no longer have one size")
         planes = image.new_empty(self.channels, *mask.shape)
@@ -71,6 +84,7 @@ class WholeView(View):
 class ScaledCropView(View):
     """A window at a random scale and place, mirrored half of the time. Each pixel of the mask is the nearest one's."""
 
+    slices_scenes = True
     min_scale: float = 0.5
     max_scale: float = 2.0
     flip: bool = True
@@ -83,19 +97,20 @@ class ScaledCropView(View):
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
         return self.each(images.unbind(), draws)
 
-    def each(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
-        windows = images[0].new_zeros(len(images), len(images[0]), *self.size)
+    def each(self, images: Sequence[Image], draws: Draws) -> Tensor:
+        device = images[0].device if isinstance(images[0], Tensor) else None
+        windows = torch.zeros(len(images), images[0].shape[0], *self.size, dtype=images[0].dtype, device=device)
         for planes, window, drawn in zip(images, windows, draws.uniform("window", 6).tolist(), strict=True):
             zoom, down, across, mirror, contrast, brightness = drawn
             scale = self.min_scale * (self.max_scale / self.min_scale) ** zoom
             rows, to_rows = _stretch(planes.shape[1], self.size[0], scale, down)
             columns, to_columns = _stretch(planes.shape[2], self.size[1], scale, across)
-            crop, target = planes[None, :, rows, columns].float(), window[:, to_rows, to_columns]
+            crop, target = planes[:, rows, columns][None].float(), window[:, to_rows, to_columns]
             image = F.interpolate(crop[:, :-_MASK_PLANES], target.shape[1:], mode="bilinear", antialias=True)
             if self.jitter:
                 shift = self.jitter * (2 * brightness - 1) * image.std(correction=0)
                 image = image + shift + self.jitter * (2 * contrast - 1) * (image - image.mean())
-            image = image if planes.is_floating_point() else image.round_().clamp_(0, 255)
+            image = image if planes.dtype.is_floating_point else image.round_().clamp_(0, 255)
             mask = F.interpolate(crop[:, -_MASK_PLANES:], target.shape[1:], mode="nearest-exact")
             both = torch.cat([image, mask], dim=1)[0]
             target.copy_(both.flip(2) if self.flip and mirror < 0.5 else both)

@@ -140,7 +140,7 @@ def fingerprint(splits: Splits) -> str | None:
     pixels = []
     for place in sample_indices(len(order), _FINGERPRINTED):
         with suppress(UnreadableImage):
-            pixels.append(hashlib.sha256(images.read(order[place]).numpy().tobytes()).hexdigest())
+            pixels.append(hashlib.sha256(images.sample(order[place]).numpy().tobytes()).hexdigest())
     return digest_of_lines([*sorted(lines), *labels, *pixels])
 
 

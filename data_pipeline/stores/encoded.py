@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import os
 import statistics
 from abc import abstractmethod
@@ -25,10 +26,12 @@ from data_pipeline.decoding.images import (
     binary_stream,
     decode_image,
     decode_values,
+    decode_window,
     reading_stream,
     stored_raster,
 )
 from data_pipeline.decoding.rasters import BYTES, DEPTHS, WORDS, Raster
+from data_pipeline.decoding.scenes import Window, open_scene
 from data_pipeline.decoding.tiff import has_no_data_tag
 from data_pipeline.stores.store import Note, Reading, Store, UnlikeImage, resized
 from util.errors import UsageError
@@ -152,6 +155,14 @@ class FileStore(EncodedStore):
     def file(self, row: int) -> str:
         return self.name(row)
 
+    def scene_size(self, row: int) -> tuple[int, int] | None:
+        return scene.size if (scene := open_scene(self.name(row))) and scene.is_plain else None
+
+    def window(self, row: int, window: Window) -> Tensor:
+        if not ((scene := open_scene(self.name(row))) and scene.is_plain):
+            return super().window(row, window)
+        return decode_window(scene, window, self.channels, self.is_high_bit_depth, partial(self._check, row))
+
     def stamps(self, rows: np.ndarray) -> Iterator[bytes]:
         yield repr((str(Path(self.root).absolute()), self._settings)).encode()
         root = os.fsencode(os.path.join(self.root, ""))  # noqa: PTH118
@@ -185,6 +196,30 @@ class BandStore(Store):
         bands = [self.files.read(row * self.channels + band) for band in range(self.channels)]
         size = max((band.shape[1:] for band in bands), key=torch.Size.numel)
         return torch.cat([band if band.shape[1:] == size else resized(band, size, "bilinear") for band in bands])
+
+    def scene_size(self, row: int) -> tuple[int, int] | None:
+        """Where the largest band is a scene."""
+        sizes = [self.files.scene_size(row * self.channels + band) for band in range(self.channels)]
+        return max(filter(None, sizes), key=math.prod, default=None)
+
+    def window(self, row: int, window: Window) -> Tensor:
+        if not (size := self.scene_size(row)):
+            return super().window(row, window)
+        return torch.cat([self._band_window(row * self.channels + band, window, size) for band in range(self.channels)])
+
+    def _band_window(self, file: int, window: Window, size: tuple[int, int]) -> Tensor:
+        """A coarser band is resized from a pixel more on each side, and so gives what it would as a whole."""
+        whole = None if (own := self.files.scene_size(file)) else self.files.read(file)
+        own = own or (whole.shape[1], whole.shape[2])  # type: ignore[union-attr]
+        taken, kept, enlarged = [], [], []
+        for part, coarse, fine in zip(window, own, size, strict=True):
+            steps = math.gcd(coarse, fine)  # at whose ends the two grids meet
+            first, last = max(0, part.start * steps // fine - 1), min(steps, math.ceil(part.stop * steps / fine) + 1)
+            taken.append(slice(first * coarse // steps, last * coarse // steps))
+            kept.append(slice(part.start - first * fine // steps, part.stop - first * fine // steps))
+            enlarged.append((last - first) * fine // steps)
+        band = self.files.window(file, (taken[0], taken[1])) if whole is None else whole[:, *taken]
+        return (band if own == size else resized(band, enlarged, "bilinear"))[:, *kept]
 
     def stamps(self, rows: np.ndarray) -> Iterator[bytes]:
         yield from self.files.stamps(self._files_of(rows))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.decoding.rasters import BYTES
+from data_pipeline.decoding.scenes import Window
 from util.errors import UsageError
 
 Conversion = Callable[[Tensor], Tensor]  # of one image or of a batch alike
@@ -92,6 +93,13 @@ class Store(ABC):
         `at_least` (height, width) allows decoding at a reduced size that is no smaller.
         """
 
+    def scene_size(self, row: int) -> tuple[int, int] | None:
+        """The height and width of an image that is best read by `window`."""
+        return None
+
+    def window(self, row: int, window: Window) -> Tensor:
+        return self.read(row)[:, *window]
+
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32 if self.is_high_bit_depth else torch.uint8
@@ -166,6 +174,12 @@ class ConvertedStore(Store):
     def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
         return self.conversion(self.source.read(row, at_least))
 
+    def scene_size(self, row: int) -> tuple[int, int] | None:
+        return self.source.scene_size(row)
+
+    def window(self, row: int, window: Window) -> Tensor:
+        return self.conversion(self.source.window(row, window))
+
     @property
     def mapped_size(self) -> tuple[int, int] | None:
         return self.source.mapped_size
@@ -190,7 +204,15 @@ class MixedStore(Store):
         self.is_encoded = any(store.is_encoded for store in stores)
 
     def read(self, row: int, at_least: tuple[int, int] | None = None) -> Tensor:
-        pixels = self.stores[self.which[row]].read(int(self.rows[row]), at_least)
+        return self._alike(self.stores[self.which[row]].read(int(self.rows[row]), at_least))
+
+    def scene_size(self, row: int) -> tuple[int, int] | None:
+        return self.stores[self.which[row]].scene_size(int(self.rows[row]))
+
+    def window(self, row: int, window: Window) -> Tensor:
+        return self._alike(self.stores[self.which[row]].window(int(self.rows[row]), window))
+
+    def _alike(self, pixels: Tensor) -> Tensor:
         return pixels if pixels.dtype == self.dtype else pixels / 255
 
     def encoded(self, row: int) -> bytes | None:

@@ -2,7 +2,7 @@
 
     PYTHONPATH=.:tests python tests/compatibility/make.py tests/compatibility/v3
 
-A folder whose name begins with `fit` gets a model of `fit` instead. It refuses a folder that exists,
+A folder whose name begins with `fit` or `adapt` gets that case alone instead. It refuses a folder that exists,
 since a released version's cases are never made again.
 """
 
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from support import TEACHER, TINY, main, scenes_of, train, write_photos, write_scenes
+from support import OF_THE_WEIGHTS, TEACHER, TINY, main, scenes_of, train, write_photos, write_scenes
 
 import models
 from recipes.few_labels import search, trained
@@ -69,9 +69,30 @@ def make_fit(cases):
     (cases / "outputs.json").write_text(json.dumps(outputs_of("fit").tolist()))
 
 
+def write_swin():
+    """A family whose modules transformers names otherwise than its files do."""
+    import transformers
+
+    sizes = {"embed_dim": 4, "depths": [1], "num_heads": [1], "image_size": 16, "window_size": 2}
+    transformers.SwinModel(transformers.SwinConfig(**sizes)).save_pretrained("swin")
+    transformers.ViTImageProcessor(size=16).save_pretrained("swin")
+
+
+def make_adapt(cases):
+    """A stopped run of adapt, with adapters and chosen bands, on a network of transformers."""
+    write_data(), write_swin()
+    flags = f"--init swin {OF_THE_WEIGHTS} --lora_rank 2 --bands 2 0 1 --val_share 0.2 --seed 3"
+    train("adapt", "photos", "adapt", f"{flags} --max_steps {STOP}")
+    shutil.copytree("adapt", cases / "adapt", ignore=lambda _, names: set(names) - set(_KEPT))
+    train("adapt", "photos", "on", f"{flags} --max_steps {END}")
+    save_file({"adapt": outputs_of("adapt"), "adapt resumed": outputs_of("on")}, cases / "outputs.safetensors")
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["XDG_CACHE_HOME"] = scratch
-        (make_fit if folder.name.startswith("fit") else make)(folder)
+        next(
+            (own for name, own in {"fit": make_fit, "adapt": make_adapt}.items() if folder.name.startswith(name)), make
+        )(folder)

@@ -5,8 +5,10 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import ROOT, checkpoint, write_photos
+import rasterio
+from support import ROOT, checkpoint, hub_folder, main, scene, write_geotiff, write_photos
 
 import vision_recipes
 from docs import list_options
@@ -97,3 +99,24 @@ def test_the_python_examples_run_in_order_on_images_that_the_quickstart_resizes(
         exec(code, session)
     assert session["model"].config.input_size == (32, 32) and session["means"]["loss"] > 0
     assert session["features"].shape == (4, 96) and checkpoint("tuned")["epoch"] == 1
+
+
+@pytest.mark.hub
+def test_the_guide_takes_thirteen_bands_and_public_rgb_weights_to_a_georeferenced_map():
+    hub_folder("facebook/dinov2-small")
+    generator = np.random.default_rng(0)
+    for name in [*(f"fields/images/{index}.tif" for index in range(7)), "new_scene.tif"]:
+        image, mask = scene(generator, (42, 42) if "/" in name else (60, 75))
+        bands = 1 + 20 * image.transpose(2, 0, 1)[np.arange(13) * 3 // 13].astype(np.uint16)
+        bands[:, -4:, :9] = 0
+        write_geotiff(name, bands, nodata=0)
+        if "/" in name:
+            write_geotiff(name.replace("images", "masks"), mask[None])
+    for _, line in FENCED.findall(text_of(ROOT / "docs/guide.md").partition("## From GeoTIFFs")[2])[1:]:
+        _, command, *flags = line.split()
+        main(command, flags)
+    assert checkpoint("mapper")["model"]["backbone.patch_embed.proj.weight"].shape == (384, 13, 14, 14)
+    with rasterio.open("maps/new_scene.tif") as ours, rasterio.open("new_scene.tif") as source:
+        assert (ours.crs, ours.transform) == (source.crs, source.transform)
+        assert np.array_equal(ours.read_masks(1), source.dataset_mask())
+        assert (ours.read(1) == mask)[(mask != 255) & (source.dataset_mask() > 0)].mean() > 0.8

@@ -88,8 +88,11 @@ def test_the_sliding_window_equals_a_plain_sum_over_the_whole_image(trained, siz
         for left in starts[size[1]]:
             window = ..., slice(top, top + 16), slice(left, left + 16)
             total[window] += model(padded[window][None])[0].detach() * tent[:, None] * tent
-    [(first, _), (second, tag)] = segmented(model, [("a", image, 1), ("b", image, 2)], 3, "fp32")
-    assert tag == 2 and torch.equal(first, second) and (first == total.argmax(0)[: size[0], : size[1]]).all()
+    found, pieces = torch.full((2, *size), -1), list(segmented(model, [("a", image, 0), ("b", image, 1)], 3, "fp32"))
+    for piece in pieces:
+        found[piece.tag][piece.window] += piece.classes + 1
+    assert (found == total.argmax(0)[: size[0], : size[1]]).all()
+    assert [piece.tag for piece in pieces if piece.is_last] == [0, 1] and pieces[-1].is_last
 
 
 def test_the_loss_is_cross_entropy_over_the_labelled_pixels(scenes):
