@@ -99,7 +99,7 @@ def train(network: Any, pixels: Tensor, options: MethodOptions) -> None:
         optimizer.zero_grad()
 
 
-def probed(features: Tensor, labels: np.ndarray) -> float:
+def probed(features: np.ndarray, labels: np.ndarray) -> float:
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
@@ -116,11 +116,9 @@ def main(argv: Sequence[object] | None = None) -> dict[str, float]:
     options = parse_options(MethodOptions, argv)
     images = in_memory(open_splits(SourceOptions(data_path=options.data_path), Purpose("classes", 3)).train)[0]
     torch.manual_seed(0)
-    order, network, began = (
-        torch.randperm(len(images)),
-        models.load(options.init, input_size=options.input_size),
-        time.process_time(),
-    )
+    order = torch.randperm(len(images))
+    network: Any = models.load(options.init, input_size=options.input_size)
+    began = time.process_time()
     held_out, others = order[: min(_HELD_OUT, len(images) // 2)], order[min(_HELD_OUT, len(images) // 2) :]
     if options.method != "none":
         train(network, images.pixels[others], options)
@@ -132,7 +130,7 @@ def main(argv: Sequence[object] | None = None) -> dict[str, float]:
             torch.cat(each) for each in zip(*(each_layers_features(network.eval(), b) for b in batches), strict=True)
         ]
     last = layers[-1][:, : network.config.embed_dim]  # the class token
-    found |= {"last layer": probed(last, labels), "four layers": probed(torch.cat(layers, dim=1), labels)}
+    found |= {"last layer": probed(last.numpy(), labels), "four layers": probed(np.hstack(layers), labels)}
     found["rank"] = effective_rank(last)
     print(f"{options.method} at {options.lr:g}:", ", ".join(f"{name} {value:.1f}" for name, value in found.items()))
     return found

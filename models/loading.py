@@ -62,14 +62,14 @@ def _filled(weights: Weights, overrides: dict[str, Any]) -> nn.Module:
     config = dataclasses.replace(weights.config, **changes)
     check_size(config, weights)
     model: Any = build(config)
+    mean, std = statistics(overrides, {}, config.in_chans, (weights.card.mean, weights.card.std))
+    model.card = dataclasses.replace(weights.card, mean=mean, std=std)
     report = transfer(weights, model)
     if report.new:
         raise ModelError(f"{weights.source} has no weights that fit {summarise(report.new)}")
     if report.dropped:
         dropped = summarise(report.dropped)
         raise ModelError(f"{weights.source} has weights that the architecture has no place for: {dropped}")
-    mean, std = statistics(overrides, {}, config.in_chans, (weights.card.mean, weights.card.std))
-    model.card = dataclasses.replace(weights.card, mean=mean, std=std)
     for note in report.notes:
         logging.getLogger(__name__).warning(note)
     return model

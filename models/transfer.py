@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .architectures import EncoderConfig, MAEConfig, NamedNetConfig
-from .bands import OTHER_BANDS, first_layer_for
+from .bands import OTHER_BANDS, band_mixing, first_layer_for
 from .build import backbone_config
+from .card import ModelCard
 from .dinov2 import Dinov2Config
 from .errors import ModelError
 from .formats.weights import Weights
@@ -45,14 +46,19 @@ def summarise(keys: list[str]) -> str:
     return ", ".join(dict.fromkeys(re.sub(r"\.\d+\..+\..*", ".*", key) for key in keys))
 
 
-def transfer(weights: Weights, model: Any, *, leave_out: tuple[str, ...] = ()) -> Transfer:
-    """Loads all tensors but those whose names begin with one of `leave_out`. Only a head or a decoder may be new."""
+def transfer(
+    weights: Weights, model: Any, *, leave_out: tuple[str, ...] = (), card: ModelCard | None = None
+) -> Transfer:
+    """Loads all tensors but those whose names begin with one of `leave_out`. Only a head or a decoder may be new.
+
+    Where `model` is a part of another, `card` is that one's.
+    """
     own = model.state_dict()
     state = {key: value for key, value in weights.state.items() if not key.startswith(leave_out)}
     resized = {key: value for key, value in _resized_positions(weights, model).items() if key in state}
     old, bands = weights.config.in_chans, model.config.in_chans
     widened = {
-        key: first_layer_for(value, bands)
+        key: first_layer_for(value, band_mixing(weights.card, card or model.card))
         for key, value in state.items()
         if _takes_other_bands(value, own.get(key), old, bands)
     }

@@ -91,7 +91,7 @@ def build_autoencoder(
         taker = model.get_submodule("encoder") if kind_of(weights.config) == "named" else model
         if options.eval and taker is not model:
             raise UsageError(f"--eval would score random weights: {weights.source} has no decoder")
-        report = transfer(weights, taker, leave_out=() if has_same_target else ("decoder_pred.",))
+        report = transfer(weights, taker, leave_out=() if has_same_target else ("decoder_pred.",), card=model.card)
         misc.say(str(report))
         if report.new and options.eval:
             raise UsageError(f"--eval would score random weights: {weights.source} lacks {summarise(report.new)}")

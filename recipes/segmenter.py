@@ -94,7 +94,7 @@ def build_segmenter(
         new = ("head.",) if not has_same_head else () if has_same_classes else ("head.classify.",)
         misc.say(str(transfer(weights, model, leave_out=new)))
     elif weights:
-        misc.say(str(transfer(weights, model.backbone)))
+        misc.say(str(transfer(weights, model.backbone, card=model.card)))
     if splits.fitted["ignore_index"] in range(config.nb_classes) and not is_whole:
         with torch.no_grad():
             model.get_classifier().bias[splits.fitted["ignore_index"]] = _NEVER

@@ -78,7 +78,7 @@ def channel_map(model: Any, card: ModelCard, bands: tuple[int, ...] = ()) -> tup
         bands = model.card.bands
     if not bands and have != wanted and {have, wanted} != {1, 3}:
         misc.say(OTHER_BANDS.format(model.source, wanted, have))
-        return band_mixing(wanted, have), torch.zeros(wanted)
+        return band_mixing(model.card, card), torch.zeros(wanted)
     mixing = _mixing(card.bands or tuple(range(have)), have, wanted, bands, model.source)
     centre, spread = (torch.tensor(values) for values in (card.mean, card.std))
     own = tuple((mixing @ centre).tolist()), tuple((mixing @ spread).tolist())

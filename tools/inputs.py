@@ -145,7 +145,7 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
             misc.say(f"statistics: measured on the input. To treat other images alike, give --mean {mean} --std {std}")
         if images.channels != model.config.in_chans:
             misc.say(OTHER_BANDS.format(model.source, model.config.in_chans, images.channels))
-            model = ForOtherBands(model, images.channels)
+            model = ForOtherBands(model, card)
         model.card = card
         return model
 

@@ -183,7 +183,6 @@ def build_model(name: str, options: ModelOptions, splits: Splits, weights: Weigh
         model: Any = build(configure(name, plugin_fields(name, options, given, splits) | stored | given))
     model.card = normalisation(options, splits, weights).of_pixels()
     if weights and not resuming:
-        misc.say(
-            str(transfer(weights, model if kind_of(weights.config) == name else model.get_submodule(kind.encoder)))
-        )
+        taker = model if kind_of(weights.config) == name else model.get_submodule(kind.encoder)
+        misc.say(str(transfer(weights, taker, card=model.card)))
     return model

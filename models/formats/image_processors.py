@@ -60,7 +60,9 @@ def library_card(folder: Path, channels: int, hints: dict[str, Any], source: str
             )
         return ModelCard(*statistics({}, hints, channels)), None
     processor = library().AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    settings = _IMAGENETS | {name: value for name, value in processor.to_dict().items() if value is not None}
+    settings: dict[str, Any] = _IMAGENETS | {
+        name: value for name, value in processor.to_dict().items() if value is not None
+    }
     if crop_pct := settings.get("crop_pct"):  # as ConvNeXt's has it
         side = _sides(settings["crop_size"] if settings.get("do_center_crop") else settings["size"])[0]
         cropping = {"size": {"shortest_edge": int(side / crop_pct)}, "do_center_crop": True, "crop_size": side}

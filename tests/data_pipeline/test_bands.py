@@ -10,7 +10,7 @@ from support import OF_THE_WEIGHTS, ROOT, TEACHER, checkpoint, main, train
 from timm.models import adapt_input_conv
 
 import models
-from models.bands import first_layer_for
+from models.bands import band_mixing, first_layer_for
 from recipes.teacher import channel_map
 from util.errors import UsageError
 
@@ -81,7 +81,15 @@ def test_arrays_and_photographs_have_bands_too(photos):
 @pytest.mark.parametrize("bands", [1, 2, 4, 13])
 def test_a_first_layer_for_other_bands_is_timms(bands):
     filters = torch.randn(5, 3, 4, 4)
-    torch.testing.assert_close(first_layer_for(filters, bands), adapt_input_conv(bands, filters))
+    mixing = band_mixing(models.ModelCard(), models.ModelCard((0,) * bands, (1,) * bands))
+    torch.testing.assert_close(first_layer_for(filters, mixing), adapt_input_conv(bands, filters))
+
+
+def test_bands_chosen_among_those_that_the_weights_know_keep_their_filters():
+    train("finetune", write_bands("six"), "all", "--aa none --max_steps 1")
+    train("finetune", "six", "some", f"{PRETRAINED} --finetune all --bands 4 1 --lr 0 --min_lr 0")
+    before, after = (models.load(run).patch_embed.proj.weight for run in ("all", "some"))
+    torch.testing.assert_close(after, 3 * before[:, [4, 1]])
 
 
 @pytest.mark.parametrize(("recipe", "flag"), [("finetune", "--finetune"), ("pretrain", "--init"), ("adapt", "--init")])
