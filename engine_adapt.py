@@ -54,6 +54,7 @@ class Evaluation:
                     self._labelled.append(at_most(images, room))
                     room -= len(self._labelled[-1])
         if run.resumed is None:
+            misc.say("scoring the starting weights")
             rank, hits = self._measure()
             run.entries["start"] = {"rank": rank, "hits": hits}
         elif "start" in run.resumed:
@@ -66,7 +67,7 @@ class Evaluation:
     def __call__(self) -> dict[str, Any]:
         start, (rank, hits) = self._run.entries["start"], self._measure()
         metrics: dict[str, Any] = {"rank": rank, "start_rank": start["rank"], "outcome": "unchecked"}
-        said = "No probe could check it, since that needs two labelled images of each of two classes"
+        said = "no probe could check it, since that needs two labelled images of each of two classes"
         if common := sorted(hits.keys() & start["hits"].keys()):
             before, after = (np.array([each[digest] for digest in common]) for each in (start["hits"], hits))
             metrics |= {"probe_acc1": 100 * float(after.mean()), "start_probe_acc1": 100 * float(before.mean())}
@@ -78,7 +79,7 @@ class Evaluation:
         fault = faults.get(metrics["outcome"])
         self._run.entries["fault"] = fault and f"{fault}: {said}. {_ADVICE}"
         self._run.close_bar()
-        misc.say(f"against the starting weights: {metrics['outcome']} ({said[0].lower()}{said[1:]})")
+        misc.say(f"against the starting weights: {metrics['outcome']} ({said})")
         return metrics | {"n": self._count, "left_out": self._left_out}
 
     def _measure(self) -> tuple[float, Hits]:

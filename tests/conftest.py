@@ -29,7 +29,7 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from s3_server import S3Bucket, running_s3_server  # noqa: E402
-from support import scenes_of, skip_curves, unpacked_wheel, write_photos, write_scenes  # noqa: E402
+from support import scenes_of, skip_plots, unpacked_wheel, write_photos, write_scenes  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -48,6 +48,7 @@ def pytest_runtest_setup(item):
 def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own folder and caches. Only those marked `hub` may look up a host that is not loopback."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "fsync", lambda file: None)  # it guards only against a power cut, and takes a twentieth
     caches = tmp_path_factory.mktemp("caches")
     monkeypatch.setenv("XDG_CACHE_HOME", str(caches))
     monkeypatch.setenv("TORCH_HOME", str(caches))
@@ -63,9 +64,9 @@ def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def curves_where_asked(request, monkeypatch):
-    if not request.node.get_closest_marker("curves"):
-        skip_curves(monkeypatch.setattr)
+def plots_where_asked(request, monkeypatch):
+    if not request.node.get_closest_marker("plots"):
+        skip_plots(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="session")

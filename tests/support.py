@@ -215,17 +215,19 @@ class Ended:
         return self.result
 
 
-def skip_curves(patch=setattr):
-    """Drawing curves.png takes up to half of a tiny run's time, so only tests marked `curves` do it."""
+def skip_plots(patch=setattr):
+    """Drawing curves.png and confusion.png takes half of a tiny run's time, so only tests marked `plots` do it."""
     from training import report
+    from training.tasks import single
 
-    patch(report, "plot_curves", lambda groups: Image.new("RGB", (1, 1)))
+    for module, name in ((report, "plot_curves"), (single, "plot_confusion")):
+        patch(module, name, lambda *_: Image.new("RGB", (1, 1)))
 
 
 def _process(function, arguments, environment, cwd, prefix):
     from util.cli import exit_with
 
-    skip_curves()
+    skip_plots()
     os.chdir(cwd)
     os.environ.update(environment)
     log = os.open(f"{prefix}.log", os.O_WRONLY | os.O_CREAT)

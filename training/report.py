@@ -47,7 +47,6 @@ class Report:
 
         if self.options.wandb:
             self._start_wandb(self._config())
-        self.write_config()
         self.write_log(history)
         self._held.enter_context(_threads_quiet_on_a_full_disk())
         with needing_room(self._events):

@@ -105,6 +105,7 @@ def test_awkward_names_are_drawn_without_boxes_and_results_explain_the_numbers(d
     assert drawn[1].legends[0].texts[3].get_text() == r"data_path=\u732b"
 
 
+@pytest.mark.plots
 def test_a_run_on_awkward_folder_names_keeps_each_classs_metrics_and_draws_them(drawn, tmp_path):
     write_photos(tmp_path / "data/train", {"caf\udce9": 3, "$_$": 3, "猫": 3})
     write_photos(tmp_path / "data/val", {"猫": 2}, seed=1)

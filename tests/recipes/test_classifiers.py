@@ -57,7 +57,7 @@ def test_the_quick_probe_matches_scikit_learns_ridge():
     assert ridge_accuracy(features[:100], labels[:100], features[100:], labels[100:]) == pytest.approx(expected)
 
 
-@pytest.mark.curves
+@pytest.mark.plots
 def test_fine_tuning_takes_everything_from_the_checkpoint_and_says_so(pretrained, photos, capsys):
     results = main(
         "finetune",

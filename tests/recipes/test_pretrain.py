@@ -41,7 +41,7 @@ def test_with_no_arguments_it_trains_on_the_sample_in_a_fresh_folder_each_time(c
     assert re.search(data + r"batch: effective batch 32.*\nlearning rate: 0.002", shown)
 
 
-@pytest.mark.curves
+@pytest.mark.plots
 def test_a_run_learns_and_leaves_the_documented_files(photos):
     results = train(
         "pretrain", photos, "run", "--epochs 20 --lr 1e-2 --eval_interval 20 --probe_interval 10 --log_interval 6"

@@ -63,6 +63,7 @@ def arrays(images, labels, known):
     return "data.npz"
 
 
+@pytest.mark.plots
 def test_the_three_commands_work_from_the_wheel_and_after_a_spreadsheet_has_saved_the_table(wheel, pool, photos):
     shutil.copytree(pool, "photos")
     script = f"""if True:

@@ -223,6 +223,7 @@ def test_a_bare_resume_keeps_how_the_run_ran_but_not_its_limits(photos, capsys):
     assert not parse_options(FinetuneOptions, ["--resume", scored], "finetune").eval
 
 
+@pytest.mark.plots
 def test_a_picture_that_cannot_be_drawn_does_not_end_the_run(photos, monkeypatch, capsys):
     monkeypatch.setattr("training.tasks.single.plot_confusion", lambda *_: 1 / 0)
     monkeypatch.setattr("training.report.plot_curves", lambda *_: 1 / 0)

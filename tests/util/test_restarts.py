@@ -12,7 +12,7 @@ from support import Processes, arguments, assert_same_run, in_processes, train
 DIES_ONCE = """
 import os, signal, sys
 import support
-support.skip_curves()
+support.skip_plots()
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     support.at_step(3, lambda run: run._saver.wait())
     support.at_step(4, lambda run: os.kill(os.getpid(), signal.SIGKILL), rank=1)
