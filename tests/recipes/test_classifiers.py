@@ -85,7 +85,7 @@ def test_fine_tuning_takes_everything_from_the_checkpoint_and_says_so(pretrained
         ("--no_k_bias_in_vit", "no_k_bias_in_vit is False there"),
         ("--mean 0.5 --std 0.5", "contradict"),
         ("--nb_classes 1000", "has 3 classes"),
-        ("--in_chans 1", "in_chans is 3 there"),
+        ("--in_chans 1 --eval", "in_chans is 3 there"),
         ("--eval", "no classification head"),
         ("--best_metric acc", 'Did you mean "acc'),
     ],

@@ -89,15 +89,15 @@ def test_the_teacher_gets_its_own_channels_and_normalisation(have, bands, wanted
         torch.testing.assert_close(Teacher(model, card, bands)(images), expected, rtol=0, atol=1e-3)
 
 
-def test_floats_on_any_scale_teach_the_same_through_chosen_bands():
+def test_floats_on_any_scale_teach_the_same_through_chosen_bands(capsys):
     values = np.random.default_rng(0).normal(size=(24, 5, 16, 16)).astype(np.float32)
     losses = []
     for name, array in {"a": 300 * values + 2000, "b": values / 1000 + 5}.items():
         np.savez(f"{name}.npz", x_train=array[:20], x_test=array[20:])  # a made split would depend on the values
         losses.append(train("distill", f"{name}.npz", name, "--teacher_bands 4 2 0 --max_steps 1")["val_loss"])
     assert losses[0] == pytest.approx(losses[1], rel=1e-2)
-    with pytest.raises(UsageError, match=r"takes 3 channels, and the images have 5.*--teacher_bands"):
-        train("distill", "a.npz", "c")
+    train("distill", "a.npz", "c", "--max_steps 1")
+    assert "is for 3 bands, and the images have 5" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("flags", "shape"), [("", "20×20"), ("8 --input_size 8 12", "8×12"), ("11", "16×16")])
@@ -190,7 +190,7 @@ def test_a_sweep_pools_its_seeds(photos):
         ("--teacher null", "--teacher must be given"),
         (f"--teacher {RELEASED / 'biggan'}", "holds a BigGAN"),
         (f"--teacher {ROOT}/tests/reference/mae_plain/checkpoint.pth", "give --teacher_num_heads"),
-        ("--teacher_bands 0 1 3", "takes 3 of the channels 0 to 2"),
+        ("--teacher_bands 0 1 3", "takes 3, or one, of those that are read"),
         (f"--eval --init {TEACHER}", "give its run with --resume"),
         (f"--resume {TEACHER}", "use it as --teacher, or as --init"),
     ],

@@ -11,12 +11,13 @@ from sklearn.preprocessing import normalize, scale
 from sklearn.semi_supervised import LabelSpreading
 
 from data_pipeline.draws import Draws
+from recipes.contrastive import contrastive_loss
 from recipes.few_labels import propagation
 from recipes.few_labels.calibration import fit_temperature, temperature_for
 from recipes.few_labels.estimate import estimate
 from recipes.few_labels.labels import NEVER_SCORED, Labels, with_folds
 from recipes.few_labels.learners import FeatureSpace, Probe, Propagation
-from recipes.few_labels.student import contrastive_loss, student_loss
+from recipes.few_labels.student import student_loss
 from recipes.few_labels.suggestion import most_worth_labelling
 from recipes.few_labels.symmetry import MIRRORS, MirroredCropView
 from recipes.few_labels.validation import Validation, change_in_loss, cross_validate

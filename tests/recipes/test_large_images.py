@@ -9,7 +9,6 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 from support import checkpoint, main
 
-import engine_segment
 from data_pipeline.segmentation import crops
 from data_pipeline.segmentation.masks import Masks
 
@@ -60,8 +59,7 @@ def test_a_run_that_stops_within_an_epoch_of_crops_goes_on_exactly():
 
 
 @pytest.mark.parametrize("classes", [3, 300])
-def test_scoring_in_bands_counts_what_scikit_learn_does(classes, monkeypatch):
-    monkeypatch.setattr(engine_segment, "_PIXELS_AT_ONCE", 170)
+def test_scoring_in_bands_counts_what_scikit_learn_does(classes):
     write([(64, 64)], classes)
     results = segment("run", "--ignore_index 1")
     main("predict", "--checkpoint run --input data/val/images --output found")

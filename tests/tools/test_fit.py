@@ -258,8 +258,7 @@ def test_sixteen_bits_and_other_bands_in_a_bucket(s3):
     labels = np.arange(80) % 2
     images = np.random.default_rng(0).normal(3000, 30, (80, 5, 12, 20)) + 40 * labels[:, None, None, None]
     np.savez("data.npz", x=images.astype(np.uint16), y=np.where(np.arange(80) < 20, labels, -1))
-    with pytest.raises(UsageError, match="takes 3 channels, and the images have 5"):
-        api.fit("data.npz", **OWN)
+    assert any("checkpoint-last" in view for view in api.fit("data.npz", **OWN | {"methods": None})["views"])
     api.fit("data.npz", public=None, output_dir=s3.url)
     assert [int(row[1]) for row in api.predict(s3.url, "data.npz")] == list(labels)
 
