@@ -78,9 +78,8 @@ class CheckpointOptions(OutputOptions, PluginOptions):
         return OutputFiles(self.command, self.overwrite, (self.checkpoint, without_entry, *inputs))
 
     def load_model(self, **overrides: Any) -> Any:
-        overrides |= {
-            name: getattr(self, name) for name in ("weights", "num_heads", "decoder_num_heads", "mean", "std")
-        }
+        given = {name: getattr(self, name) for name in ("weights", "num_heads", "decoder_num_heads", "mean", "std")}
+        overrides = given | overrides
         with misc.master_first():
             model = models.load(self.checkpoint, **{name: value for name, value in overrides.items() if value})
         misc.say(f"weights: {getattr(model, 'source', self.checkpoint)}")
@@ -112,11 +111,17 @@ class InferenceOptions(CheckpointOptions, ReadingOptions, DeviceOptions):
 
     def open(self) -> tuple[Any, ImageSet]:
         """The model on its device, and the images. Refuses an output that must not be written."""
-        model = self.load_model(input_size=self.input_size)
+        # --mean may be for other bands than the model's, and one number suits any.
+        any_bands = {"mean": self.mean[:1], "std": self.std[:1]} if self._fits_weights else {}
+        model = self.load_model(input_size=self.input_size, **any_bands)
         if not isinstance(model.config, ImageConfig):
             raise UsageError(f"{self.checkpoint} is a BigGAN, which takes no images: use `sample`")
+        given = {name: values for name in any_bands if len(values := getattr(self, name)) > 1}
+        if is_for_own_bands := all(len(values) == model.config.in_chans for values in given.values()):
+            model.card = replace(model.card, **given)
         images = misc.on_master(lambda: self._images(model.config.in_chans, model.card))
-        if self._fits_weights and (images.channels, images.bands) != (model.config.in_chans, model.card.bands):
+        has_own_bands = (images.channels, images.bands) == (model.config.in_chans, model.card.bands)
+        if self._fits_weights and not (has_own_bands and is_for_own_bands):
             model = self._for_other_bands(model, images)
         if self.output and not (self._writes_masks and isinstance(model.config, SegmenterConfig)):
             self._check_suffix()

@@ -102,7 +102,7 @@ def test_rgb_weights_get_a_first_layer_for_all_bands_and_the_run_says_so(recipe,
     np.testing.assert_allclose(models.load("run").card.mean, 0.5, atol=0.02)
 
 
-def test_a_teacher_and_embed_follow_the_same_rule(capsys):
+def test_a_teacher_and_embed_follow_the_same_rule():
     source, images = ROOT / "tests/compatibility/v1/finetune", torch.randn(2, 6, 16, 16)
     teacher, wide = models.load(source), models.load(source, in_chans=6)
     scale, shift = channel_map(teacher, wide.card)
@@ -111,7 +111,17 @@ def test_a_teacher_and_embed_follow_the_same_rule(capsys):
     np.save("six.npy", images.numpy())
     found = embedded(source, "six.npy", "--mean 0 --std 1")
     np.testing.assert_allclose(found, wide(images, output="features").detach(), rtol=0, atol=1e-5)
-    assert embedded(TEACHER, write_bands("six")).std(axis=0).all() and "give --mean" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", ["", "--bands 4 2 0"])
+def test_the_statistics_that_embed_prints_give_one_image_its_features_again(flags, capsys):
+    for file in Path(write_bands("six")).rglob("*.tif"):  # far darker than photographs
+        tifffile.imwrite(file, tifffile.imread(file) // 50, photometric="minisblack", planarconfig="contig")
+    expected = embedded(TEACHER, "six", flags)
+    advice = capsys.readouterr().out.partition("alike, give ")[2].partition("\n")[0]
+    np.testing.assert_allclose(embedded(TEACHER, "six/a/00.tif", f"{flags} {advice}"), expected[:1], atol=2e-3)
+    with pytest.raises(UsageError, match="one for each of"):
+        embedded(TEACHER, "six", f"{flags} --mean 0.1 0.2 --std 1 1")
 
 
 def test_a_teachers_bands_are_numbered_as_the_files_are():
