@@ -65,12 +65,16 @@ def choose_coding(
     ignore_index: int | None,
     lenient: bool,
     ignores_value: bool,
+    no_data: Collection[float | None] = (),
 ) -> Coding:
-    """`masks` has each combination of shades that a mask holds, with the name of one such mask."""
+    """`masks` has each combination of shades that a mask holds, with the name of one such mask.
+
+    `no_data` are the values that masks hold too, but that their tags leave out.
+    """
     shades = frozenset().union(*masks)
     if legend and _are_colours(shades, legend, ignore_index):
         is_voc = any(s.is_index and s.number == _USUAL_IGNORE_INDEX and s.colour not in legend.colours for s in shades)
-        greys = {shade.number for shade in shades if not shade.is_index} - {None}
+        greys = {*no_data, *(shade.number for shade in shades if not shade.is_index)} - {None}
         is_a_line = ignore_index in range(len(legend.names)) and (ignore_index,) * 3 in legend.colours
         ignores_value = ignores_value or (ignore_index in greys and not is_a_line)
         ignore_index = _USUAL_IGNORE_INDEX if ignore_index is None and is_voc else ignore_index

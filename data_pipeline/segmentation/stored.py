@@ -43,6 +43,7 @@ class StoredMask:
     palette: list[int] = field(default_factory=list)
     orientation: int = 1  # as in EXIF
     missing: np.ndarray | None = None  # [height, width]: where it or its image has no data, and so no value
+    no_data: float | None = None  # the value that its own tag leaves out, if it holds that
 
     def without(self, missing: np.ndarray) -> "StoredMask":
         if not missing.any():
@@ -116,7 +117,8 @@ def _of_raster(raster: Raster) -> StoredMask:
         return replace(mask_from(raster.values), orientation=raster.orientation)
     missing = np.asarray(raster.missing.all(axis=2))
     mask = mask_from(np.where(missing[..., None], 0, raster.values))
-    return replace(mask, orientation=raster.orientation).without(missing)
+    no_data = float(raster.values[missing].flat[0]) if missing.any() else None
+    return replace(mask, orientation=raster.orientation, no_data=no_data).without(missing)
 
 
 def _is_lossy(image: Image.Image, file: str) -> bool:

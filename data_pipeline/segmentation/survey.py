@@ -41,6 +41,7 @@ class _Found:
     turn: int = 1
     problem: str = ""
     has_gaps: bool = False  # in its image
+    no_data: float | None = None  # of the mask
 
 
 def with_masks(splits: Splits, listings: Sequence[Listing], options: SourceOptions, purpose: Purpose) -> Splits:
@@ -74,7 +75,8 @@ def with_masks(splits: Splits, listings: Sequence[Listing], options: SourceOptio
         for index in np.flatnonzero(is_lacking & (not options.lenient_data)).tolist():
             problems.append(f"{images.name(index)} has no mask. If it is unlabelled, give --lenient_data")
     combinations = {frozenset(found[entry].counts): reader.name(entry) for entry in reversed(found)}
-    coding = choose_coding(combinations, legend, ignore_index, options.lenient_data, fitted.get("ignores_value", False))
+    ignores_value, no_data = fitted.get("ignores_value", False), {one.no_data for one in found.values()}
+    coding = choose_coding(combinations, legend, ignore_index, options.lenient_data, ignores_value, no_data)
 
     turns, sizes, tallies = np.ones(len(manifest), int), np.zeros((len(manifest), 2), int), []
     for entry, one in found.items():
@@ -141,8 +143,8 @@ def _examined(reader: MaskReader, images: ImageSet, index: int) -> _Found:
     (height, width), expected = _turned(size, turn), _turned(image_size, image_turn)
     if (height, width) == expected:
         if image is None or not images.is_high_bit_depth or not (images.store.is_random or image.isnan().any()):
-            return _Found(counts, expected, turn)
-        return _Found(without_gaps(mask, turn, image).counts(), expected, turn, has_gaps=True)
+            return _Found(counts, expected, turn, no_data=mask.no_data)
+        return _Found(without_gaps(mask, turn, image).counts(), expected, turn, has_gaps=True, no_data=mask.no_data)
     return _Found(counts, problem=_other_size(reader.name(entry), (height, width), expected))
 
 
@@ -150,7 +152,7 @@ def _examined_by_windows(reader: MaskReader, entry: int, size: Size, image: Imag
     """The image is read too, since a damaged tile would otherwise end the run when a crop first meets it."""
     if size != image.shape[1:]:
         return _Found({}, problem=_other_size(reader.name(entry), size, image.shape[1:]))
-    counts, has_gaps = Counter[Shade](), False
+    counts, has_gaps, no_data = Counter[Shade](), False, None
     for window in strips(size):
         try:
             pixels = image[:, *window]
@@ -161,9 +163,10 @@ def _examined_by_windows(reader: MaskReader, entry: int, size: Size, image: Imag
             if pixels.is_floating_point() and pixels.isnan().any():
                 mask, has_gaps = without_gaps(mask, 1, pixels), True
             counts.update(mask.counts())
+            no_data = no_data if mask.no_data is None else mask.no_data
         except OSError as error:
             return _Found({}, problem=reader.unusable(entry, error))
-    return _Found(counts, size, has_gaps=has_gaps)
+    return _Found(counts, size, has_gaps=has_gaps, no_data=no_data)
 
 
 def _other_size(name: str, size: Size, expected: tuple[int, ...]) -> str:

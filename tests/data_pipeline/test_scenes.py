@@ -163,3 +163,14 @@ def test_a_large_image_is_shown_in_crops_at_its_own_scale_where_there_is_most_to
     (_, _, overview), (name, pixels, crop) = excerpts.rows("a", 1)
     assert name == "a, from row 444 and column 1,244" and torch.equal(overview, classes[::2, ::2])
     assert torch.equal(pixels, image[:, 444:, 1244:]) and torch.equal(crop, classes[444:, 1244:])
+
+
+@pytest.mark.parametrize("by_windows", [False, True])
+def test_ignoring_the_code_that_a_tag_calls_no_data_keeps_the_first_class(by_windows, as_scenes):
+    as_scenes() if by_windows else None
+    codes = np.array([0, 10, 10, 20], np.uint8).repeat(10)
+    write_geotiff("data/images/a.tif", np.full((3, 40, 40), 99, np.uint8))
+    write_geotiff("data/masks/a.tif", np.tile(codes, (1, 40, 1)), nodata=0)
+    Path("data/classes.txt").write_text("trees 10 10 10\nshrubs 20 20 20")
+    shares = main("check_data", "--data_path data --ignore_index 0")["pixel_shares"]["train"]
+    assert shares == {"classes": {"trees": 50, "shrubs": 25}, "unlabelled": 25}
