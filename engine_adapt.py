@@ -85,16 +85,19 @@ class Evaluation:
     def _measure(self) -> tuple[float, Hits]:
         val = self._features_of(self._val)
         self._count, self._left_out = len(val.indices), val.left_out
+        return effective_rank(val.values), self._probed()
+
+    def _probed(self) -> Hits:
         found = [(images, self._features_of(images)) for images in self._labelled]
         if not found:
-            return effective_rank(val.values), {}
+            return {}
         labels = torch.cat([labels_of(images, own.indices) for images, own in found])
         digests = np.concatenate([self._splits.digests_of(images)[own.indices.numpy()] for images, own in found])
         _, firsts = np.unique(digests, return_index=True)  # a copy would give its original's label away
         if (labels[firsts].bincount() > 1).sum() < 2:
-            return effective_rank(val.values), {}
+            return {}
         hits = left_out_hits(torch.cat([own.values for _, own in found])[firsts], labels[firsts])
-        return effective_rank(val.values), dict(zip(digests[firsts].tolist(), hits.tolist(), strict=True))
+        return dict(zip(digests[firsts].tolist(), hits.tolist(), strict=True))
 
     def _features_of(self, images: Any) -> Outputs:
         return features_of(self._model, images, self._plan.options, self._plan.batches.per_rank, self._plan.precision)

@@ -16,7 +16,7 @@ from torch import Tensor
 from data_pipeline.decoding import photographs, rasters, tiff
 from data_pipeline.decoding.dicom import read_dicom
 from data_pipeline.decoding.rasters import Raster, WrongFrame
-from data_pipeline.decoding.scenes import Scene, Window, open_scene
+from data_pipeline.decoding.scenes import Scene, Window, open_image_scene
 from util.errors import UsageError
 
 MAX_PIXELS = rasters.MAX_PIXELS
@@ -114,7 +114,7 @@ def read_raster(stream: IO[bytes], channels: int | None, frame: int | None, as_s
 def stored_raster(file: PathOrStream, channels: int | None, frame: int | None) -> Raster | None:
     """What a TIFF, a DICOM file or a deep image holds, or a sample of a scene. Other images are not decoded."""
     with reading_stream(file) as stream:
-        if (scene := open_scene(file)) and scene.is_plain:
+        if scene := open_image_scene(file):
             return scene.sample()
         if raster := read_raster(stream, channels, frame):
             return raster

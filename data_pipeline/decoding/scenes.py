@@ -107,6 +107,11 @@ def open_scene(file: object) -> Scene | None:
     return None
 
 
+def open_image_scene(file: object) -> Scene | None:
+    """Only masks are read by windows if they have a palette, or one bit."""
+    return scene if (scene := open_scene(file)) and scene.is_plain else None
+
+
 @lru_cache(maxsize=256)
 def _opened(file: str, version: object, least_pixels: int) -> Scene | None:
     with tifffile.TiffFile(file) as opened:

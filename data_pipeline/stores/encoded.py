@@ -31,7 +31,7 @@ from data_pipeline.decoding.images import (
     stored_raster,
 )
 from data_pipeline.decoding.rasters import BYTES, DEPTHS, WORDS, Raster
-from data_pipeline.decoding.scenes import Window, open_scene
+from data_pipeline.decoding.scenes import Window, open_image_scene
 from data_pipeline.decoding.tiff import has_no_data_tag
 from data_pipeline.stores.store import Note, Reading, Store, UnlikeImage, resized
 from util.errors import UsageError
@@ -156,10 +156,10 @@ class FileStore(EncodedStore):
         return self.name(row)
 
     def scene_size(self, row: int) -> tuple[int, int] | None:
-        return scene.size if (scene := open_scene(self.name(row))) and scene.is_plain else None
+        return scene.size if (scene := open_image_scene(self.name(row))) else None
 
     def window(self, row: int, window: Window) -> Tensor:
-        if not ((scene := open_scene(self.name(row))) and scene.is_plain):
+        if not (scene := open_image_scene(self.name(row))):
             return super().window(row, window)
         return decode_window(scene, window, self.channels, self.is_high_bit_depth, partial(self._check, row))
 

@@ -20,7 +20,7 @@ from ..transformers_net import (
 )
 from .files import read_folder_state, read_json
 from .image_processors import library_card, preprocessor_of
-from .transformers_vit import labels_of
+from .transformers_vit import class_names_in, labels_of
 from .weights import Weights
 
 
@@ -48,7 +48,7 @@ def read_any(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
         if any(name.endswith("ForImageClassification") for name in whole.get("architectures") or ()):
             if head := _head_in(whole, stored, net, transformers):
                 labels = whole.get("id2label") or {index: f"LABEL_{index}" for index in range(len(head.weight))}
-                card = replace(card, class_names=tuple(labels[index] for index in sorted(labels, key=int)))
+                card = replace(card, class_names=class_names_in(labels))
                 state |= head.state_dict(prefix="head.")
             else:
                 notes = (f"the head of {source} is left out, since it is no linear layer on the features",)

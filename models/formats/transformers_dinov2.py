@@ -13,7 +13,7 @@ from ..errors import ModelError
 from .files import read_folder_state, read_json
 from .folders import PROCESSOR_FILE
 from .image_processors import output_size, preprocessor_of, processor_card, processor_settings
-from .transformers_vit import FIELDS, joined_state, labels_of, split_state
+from .transformers_vit import FIELDS, class_names_in, joined_state, labels_of, split_state
 from .weights import Weights
 
 MODEL_TYPES = {"dinov2": "Dinov2", "dinov2_with_registers": "Dinov2WithRegisters"}
@@ -64,7 +64,7 @@ def read_dinov2(folder: Path, source: str, hints: dict[str, Any]) -> Weights:
         joint_pool=classes > 0,
     )
     labels = theirs.get("id2label", {}) if classes else {}
-    names = tuple(labels[index] for index in sorted(labels, key=int))
+    names = class_names_in(labels)
     card = processor_card(settings, config.in_chans, names, hints, source)
     size, notes = as_size(hints.get("input_size") or config.input_size), []
     if any(side % config.patch_size for side in size):

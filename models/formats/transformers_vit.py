@@ -104,7 +104,7 @@ def read_transformers(folder: Path, source: str, hints: dict[str, Any] | None = 
     else:
         config = ViTConfig(**fields, global_pool=False, nb_classes=len(state.get("head.weight", ())))
     labels = theirs.get("id2label", {}) if "head.weight" in state else {}
-    names = tuple(labels[index] for index in sorted(labels, key=int))
+    names = class_names_in(labels)
     settings = processor_settings(folder, theirs["model_type"], source)
     return Weights(config, state, processor_card(settings, config.in_chans, names, hints or {}, source), source)
 
@@ -129,6 +129,10 @@ def to_transformers(
         architecture = "ViTForImageClassification" if config.nb_classes else "ViTModel"
         theirs |= labels_of(card, config.nb_classes) | {"model_type": "vit", "architectures": [architecture]}
     return split_state(state, _PREFIXES, _IN_BLOCK), theirs, preprocessor_of(config, card)
+
+
+def class_names_in(id2label: dict[Any, str]) -> tuple[str, ...]:
+    return tuple(id2label[index] for index in sorted(id2label, key=int))
 
 
 def labels_of(card: ModelCard, classes: int) -> dict[str, Any]:

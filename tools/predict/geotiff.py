@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 
 from data_pipeline.decoding.images import stored_raster
-from data_pipeline.decoding.scenes import Window, open_scene
+from data_pipeline.decoding.scenes import Window, open_image_scene
 from data_pipeline.decoding.tiff import NO_DATA_TAG
 from data_pipeline.stores.encoded import BandStore, FileStore
 from data_pipeline.stores.store import Store
@@ -52,7 +52,7 @@ def _as_stored(tiff: Any, tag: Any) -> tuple[Any, ...]:
 
 def gaps_of(file: str, frame: int | None) -> Callable[[Window], np.ndarray]:
     """Where no band of it has data, or where it is transparent."""
-    if (scene := open_scene(file)) and scene.is_plain:
+    if scene := open_image_scene(file):
         return lambda window: scene.raster(window).gaps()
     gaps = raster.gaps() if (raster := stored_raster(file, None, frame)) else None
     return lambda window: np.zeros([part.stop - part.start for part in window], bool) if gaps is None else gaps[window]
