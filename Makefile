@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 # check-device installs nothing. It takes the PYTHON that is given, or else .venv's if there is one.
 INSTALLED := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
+# It prints --xla, or else says that this Python or machine has no torch_xla.
+XLA_FLAG := $(BIN)/python -m util.backends.xla_builds
 
 .PHONY: demo test test-quick lint check-device
 
 demo: .venv/xla.installed
-	$(BIN)/python main_pretrain.py --xla
+	$(BIN)/python main_pretrain.py $$($(XLA_FLAG))
 
 test: .venv/test.installed
+	@$(XLA_FLAG) >/dev/null
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-quick: .venv/test.installed

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from data_pipeline.image_set import Splits
 from data_pipeline.loading.ready import at_most
-from evaluation.inference import Outputs, features_of
+from evaluation.inference import Outputs, centre_view, features_from
 from evaluation.metric import Metric
 from evaluation.probes import effective_rank, labels_of, left_out_hits
 from recipes.contrastive import Contrastive, contrastive_loss, jittered_views
@@ -53,6 +53,7 @@ class Evaluation:
                 if len(images) and room:
                     self._labelled.append(at_most(images, room))
                     room -= len(self._labelled[-1])
+        self._loaders = {each: plan.eval_loader(each, centre_view(model)) for each in (self._val, *self._labelled)}
         if run.resumed is None:
             misc.say("scoring the starting weights")
             rank, hits = self._measure()
@@ -100,7 +101,7 @@ class Evaluation:
         return dict(zip(digests[firsts].tolist(), hits.tolist(), strict=True))
 
     def _features_of(self, images: Any) -> Outputs:
-        return features_of(self._model, images, self._plan.options, self._plan.batches.per_rank, self._plan.precision)
+        return features_from(self._model, self._loaders[images], self._plan.precision)
 
 
 def compared(before: np.ndarray, after: np.ndarray) -> str:

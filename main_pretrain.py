@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from data_pipeline.augmentation.patch_masks import WithMasks
 from data_pipeline.views import ResizedCropView
 from engine_pretrain import normaliser, reconstruction_loss
-from recipes.autoencoder import AutoencoderOptions, build_autoencoder
+from recipes.autoencoder import AutoencoderOptions, build_autoencoder, loss_on_blanks
 from recipes.autoencoder_evaluation import Evaluation
 from recipes.quick_probe import QuickProbeOptions
 from training.architecture import starting_weights
 from training.data import open_data
+from training.largest_batch import with_largest_batch
 from training.optimizers import OPTIMIZERS, build_optimizer, decay_groups
 from training.placement import place
 from training.plan import make_plan
@@ -35,6 +37,9 @@ class PretrainOptions(QuickProbeOptions, ResolutionOptions, AutoencoderOptions):
     use_byol_crop: bool = option(False, "draw each crop once, and clamp it to the image")
     flip: bool = option(True, "mirror half of the images")
     val_images: int = option(2000, "hold out, and evaluate on, at most this many images", low=1)
+    largest_batch: bool | None = option(
+        None, "take the largest batch that fits and divides the effective batch, as when --batch_size is unset"
+    )
     optimizer: str = option("adamw", "one of ours, or a plugin's", registry=OPTIMIZERS)
 
 
@@ -45,6 +50,7 @@ def pretrain(options: PretrainOptions) -> dict[str, Any]:
         plan = make_plan(options, len(splits.train))
         model = place(build_autoencoder(options, splits, weights, resuming=bool(run.resumed)), options)
         del weights
+        plan = with_largest_batch(plan, run, model, partial(loss_on_blanks, model))
         groups = decay_groups(model, options.weight_decay)
         optimizer = build_optimizer(options.optimizer, model, groups, plan.lr, betas=(0.9, 0.95))
 

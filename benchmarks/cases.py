@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks import ours, peers
+from benchmarks.made_up import at_imagenets_size
 from benchmarks.peak import training_flops
 from benchmarks.timing import Variant
 from data_pipeline.opening import open_splits
@@ -129,7 +130,8 @@ def batches_32(setting: Setting) -> Case:
 
 
 def batches_224(setting: Setting) -> Case:
-    folder, batch, workers = setting.photographs(), 4 if setting.trial else 32, setting.workers
+    folder = at_imagenets_size(setting.photographs(), setting.scratch / "large")
+    batch, workers = 4 if setting.trial else 32, setting.workers
     peer = partial(peers.load, batch=batch, workers=workers)
     own = partial(ours.load, folder=folder, view=ResizedCropView((224, 224)), batch=batch, num_workers=workers)
     variants = [
@@ -139,8 +141,8 @@ def batches_224(setting: Setting) -> Case:
         Variant("ours, --cache", partial(own, cache=True, cache_dir=str(setting.scratch))),
         *[Variant("ours, --device_augment", partial(own, device_augment=True))] * setting.is_cuda,
     ]
-    title = f"Batches at 224 pixels from photographs, with {workers} workers each"
-    return Case(title, variants, batch, 2 if setting.trial else 10 * workers, rounds=5, lead_in=setting.queued)
+    title = f"Batches at 224 pixels from JPEGs of 500×375 and 100 KB, with {workers} workers each"
+    return Case(title, variants, batch, 2 if setting.trial else 10 * workers, rounds=9, lead_in=setting.queued)
 
 
 def biggan(setting: Setting) -> Case:

@@ -69,6 +69,7 @@ def run_check(check: Check, seconds: float, log: Path) -> Outcome:
         return Outcome("not run", f"it needs {check.needs}, which is not installed")
     if seconds <= 0:
         return Outcome("not run", "no time was left")
+    check.prepare()
     limit = seconds if check.is_benchmark else min(seconds, HANG_SECONDS)
     status = _run_python(check.arguments, limit, log)
     output = log.read_text(errors="replace")

@@ -3,10 +3,11 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from benchmarks.made_up import write_jpegs, write_shards
 from util.errors import RunError
 
 RECIPES = {  # each one's metric, and the flags that it adds to its quickstart
@@ -31,6 +32,7 @@ class Check:
     read: Callable[[str], str]  # from the command's output to the report's words. It raises RunError on a fault
     needs: str | None = None  # a package that is not always installed
     is_benchmark: bool = False
+    prepare: Callable[[], object] = lambda: None  # writes its data
 
 
 def checks_for(kind: str, gpus: int, scratch: Path) -> list[Check]:
@@ -39,6 +41,10 @@ def checks_for(kind: str, gpus: int, scratch: Path) -> list[Check]:
     checks = [_recipe(name, name, scratch / name, steps, device) for name in RECIPES]
     stopped = scratch / "pretrain"
     checks.append(_recipe("resume", "pretrain", stopped, 2 * steps, [*device, "--resume", str(stopped)]))
+    checks.append(_streaming(scratch, steps, device))
+    if kind != "tpu":  # which `fit` does not take
+        flags = ["--public", "none", "--minutes", "0.3", "--train_images", "100", "--output_dir", str(scratch / "fit")]
+        checks.append(Check("fit", ["-m", "vision_recipes", "fit", *flags, *device], partial(_fitted, scratch / "fit")))
     if kind != "cpu":
         layouts = {"as on the CPU": device}
         if kind == "tpu":
@@ -57,6 +63,16 @@ def checks_for(kind: str, gpus: int, scratch: Path) -> list[Check]:
         command = ["-m", "benchmarks.speed", *device, *size, "--only", case, "--output", str(file)]
         checks.append(Check(case, command, partial(_rates, file), needs="transformers", is_benchmark=True))
     return checks
+
+
+def _streaming(scratch: Path, steps: int, device: list[str]) -> Check:
+    """Shards at a file:// URL take a bucket's way: through fsspec, into a cache of half their size."""
+    shards = scratch / "shards"
+    flags = ["--data_path", shards.as_uri(), "--max_cache_gb", "0.012", "--cache_dir", str(scratch / "cache")]
+    streamed = _recipe("streaming", "pretrain", scratch / "streamed", steps, [*flags, *device])
+    return replace(
+        streamed, prepare=lambda: write_shards(write_jpegs(scratch / "photos", 64, (96, 96)), shards, 24, 128)
+    )
 
 
 def agreement_checks(layouts: dict[str, list[str]], scratch: Path) -> list[Check]:
@@ -89,6 +105,14 @@ def _trained(folder: Path, metric: str, steps: int, output: str) -> str:
     if results["xla_fallbacks"]:
         raise RunError(f"{words}; these fell back to the CPU: {', '.join(results['xla_fallbacks'])}")
     if results["steps"] != steps or not math.isfinite(results[metric]):
+        raise RunError(words)
+    return words
+
+
+def _fitted(folder: Path, output: str) -> str:
+    results = _results(folder)
+    words = f"{results['estimate']['value']:.1f}% estimated from 100 labels, on {results['hardware']}"
+    if not results["estimate"]["value"] > 40:  # guessing gives 10
         raise RunError(words)
     return words
 

@@ -40,7 +40,7 @@ from util.config import parse_options
 
 # A run that outlasts any benchmark, and evaluates nothing meanwhile.
 LONG_RUN = ["--epochs", "100000", "--eval_interval", "100000"]
-LONG_EPOCH = 500_000  # images; a shorter epoch would start its workers anew, which the peers are spared too
+LONG_EPOCH = 500_000  # images; the workers' queues run dry at an epoch's end, which the peers are spared too
 
 
 def pretrain(pace: Pace, flags: list[object], repeated: bool = False) -> None:

@@ -105,8 +105,11 @@ def bare_xla_loop(pace: Pace, config: MAEConfig, batch: int) -> None:
 
 
 def photographs(folder: Path, size: int) -> Dataset:
-    crop = transforms.RandomResizedCrop(size, (0.2, 1), interpolation=BICUBIC)
-    return datasets.ImageFolder(folder / "train", _pillow_steps(crop))
+    return datasets.ImageFolder(folder / "train", crop_and_normalise(size))
+
+
+def crop_and_normalise(size: int) -> Any:
+    return _pillow_steps(transforms.RandomResizedCrop(size, (0.2, 1), interpolation=BICUBIC))
 
 
 def as_tensors(folder: Path, size: int) -> Dataset:

@@ -14,10 +14,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
-import numpy as np
-from PIL import Image
-
 from benchmarks.cases import CASES, Case, Setting
+from benchmarks.made_up import write_jpegs
 from benchmarks.peak import report_device
 from benchmarks.timing import Child, Device, Timing, time_in_turns
 from util.cli import exit_with
@@ -100,23 +98,10 @@ def chosen_cases(options: SpeedOptions, kind: str) -> list[str]:
     return list(options.only or (ON_XLA if options.xla else (name for name in CASES if name not in left_out)))
 
 
-def _write_jpegs(folder: Path, count: int, size: tuple[int, int], classes: int = 10) -> Path:
-    """Synthetic images, for a machine that has no data. They cost about as much to decode as photographs."""
-    generator = np.random.default_rng(0)
-    for index in range(count + classes):
-        coarse = Image.fromarray(generator.integers(256, size=(size[0] // 8, size[1] // 8, 3), dtype=np.uint8))
-        smooth = np.asarray(coarse.resize(size[::-1], Image.Resampling.BICUBIC))
-        grainy = (smooth + generator.integers(-12, 13, size=(*size, 1))).clip(0, 255).astype(np.uint8)
-        file = folder / ("train" if index < count else "val") / str(index % classes) / f"{index}.jpg"
-        file.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(grainy).save(file, quality=90)
-    return folder
-
-
 def _folder(given: str | None, stand_in: Path, count: int, size: tuple[int, int]) -> Callable[[], Path]:
     if given and not all((Path(given) / split).is_dir() for split in ("train", "val")):
         raise UsageError(f"{given} needs a train/ and a val/ folder, each with a folder for each class")
-    return cache(lambda: Path(given).resolve() if given else _write_jpegs(stand_in, count, size))
+    return cache(lambda: Path(given).resolve() if given else write_jpegs(stand_in, count, size))
 
 
 def _examine(device: Device, trial: bool) -> tuple[bool, str, str, str, float]:

@@ -1,4 +1,4 @@
-"""Fine-tuned accuracy against pretraining time, for five recipes, on the built-in sample. See docs/performance.md.
+"""Fine-tuned accuracy against pretraining time, for six recipes, on the built-in sample. See docs/performance.md.
 
     python -m benchmarks.time_to_accuracy --output_dir study
 
@@ -9,8 +9,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from statistics import mean, median
+from statistics import fmean, mean, median
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -33,6 +34,7 @@ class Arm:
     # Each point of a curve is a run with a whole schedule: a checkpoint from halfway would be at a disadvantage.
     epochs: tuple[int, ...]
     stages: tuple[int, ...] = ()
+    lengths: tuple[int, ...] = ()  # of the stages and of the rest, in proportion; none stands for equal ones
 
 
 ARMS = {
@@ -45,6 +47,13 @@ ARMS = {
         "--decoder_depth 1 --lr 4e-3 --optimizer muon --target hog",
         (12,),
         (16, 20),
+    ),
+    "quick": Arm(
+        "The same, with quick Muon",
+        "--decoder_depth 1 --lr 4e-3 --optimizer quick_muon --target hog",
+        (12,),
+        (16, 20),
+        (5, 4, 3),
     ),
 }
 POINTS = {f"{name}-{epochs}": (arm, epochs) for name, arm in ARMS.items() for epochs in arm.epochs}
@@ -71,7 +80,10 @@ def accuracy_and_steps(folder: Path, point: str, seed: int) -> tuple[float, int]
 
 
 def flags_of(arm: Arm, stages: Sequence[int]) -> list[object]:
-    return ["--config", "sample_exact", *arm.flags.split(), *(["--stage_sizes", *stages] if stages else [])]
+    flags = ["--config", "sample_exact", *arm.flags.split(), *(["--stage_sizes", *stages] if stages else [])]
+    if arm.lengths and stages == arm.stages:
+        return [*flags, "--stage_ends", *(round(end / sum(arm.lengths), 2) for end in accumulate(arm.lengths[:-1]))]
+    return [*flags]
 
 
 def _finished(recipe: Any, flags: list[object], folder: Path) -> dict[str, Any]:
@@ -81,12 +93,12 @@ def _finished(recipe: Any, flags: list[object], folder: Path) -> dict[str, Any]:
 
 
 def seconds_a_step(arms: Sequence[Arm] = tuple(ARMS.values())) -> dict[Arm, float]:
-    """An arm's stages are equally long, so its step is the mean of theirs. A timed run stays in its first stage."""
+    """An arm's step is the mean of its stages'. A timed run stays in its first stage."""
     timed = [(arm, stage) for arm in arms for stage in (*((size,) for size in arm.stages), ())]
     variants = [Variant(arm.label, partial(ours.pretrain, flags=flags_of(arm, stage))) for arm, stage in timed]
     timings = time_in_turns(variants, Device("cpu", False, "fp32"), TIMED_STEPS, ROUNDS)
     seconds = [(arm, median(timing.rounds) / TIMED_STEPS) for (arm, _), timing in zip(timed, timings, strict=True)]
-    return {arm: mean(taken for owner, taken in seconds if owner is arm) for arm in arms}
+    return {arm: fmean([taken for owner, taken in seconds if owner is arm], arm.lengths or None) for arm in arms}
 
 
 def _timed(points: Sequence[str]) -> list[dict[str, Any]]:

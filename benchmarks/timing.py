@@ -170,10 +170,10 @@ class Child:
         self._connection.send(batches)
         return self.answer()
 
-    def end(self) -> None:
+    def end(self, patience: float = 30) -> None:
         with suppress(OSError):
             self._connection.send(0)
-        self._process.join(30)
+        self._process.join(patience)
         self._process.kill()
 
 

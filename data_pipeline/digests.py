@@ -28,6 +28,7 @@ from data_pipeline.stores.dataset import DatasetStore
 from data_pipeline.stores.dataset_items import as_array, image_in, item_of
 from data_pipeline.stores.encoded import BandStore, FileStore, RangeStore
 from data_pipeline.stores.store import Store
+from data_pipeline.streaming.store import StreamedStore
 from data_pipeline.workers import can_fork, in_order, useful_workers
 from util import misc
 from util.cluster import usable_cores
@@ -52,7 +53,7 @@ def mixed(values: np.ndarray, salt: Any) -> np.ndarray:
 
 
 def image_digests(manifest: Manifest, entries: np.ndarray, cache: Path) -> np.ndarray:
-    """One for each row of the manifest, and 0 for those that are not among `entries`."""
+    """One for each row of the manifest, and 0 for those that are not among `entries`, or whose shards are unread."""
     digests, stores, rows = np.zeros(len(manifest), np.int64), manifest.numbers("store"), manifest.numbers("row")
     for number in np.unique(stores[entries]).tolist():
         own = entries[stores[entries] == number]
@@ -69,6 +70,8 @@ def _of_store(store: Store, rows: np.ndarray, cache: Path) -> np.ndarray:
         return mixed(each.reshape(len(rows), -1), bands).sum(axis=1)
     if isinstance(store, RangeStore):
         return _of_ranges(store, rows, cache)
+    if isinstance(store, StreamedStore):
+        return store.digests(rows)
     if isinstance(store, ArrayStore):
         file, settings = store.stored.file, ("digests", store.stored.key, store.axes)
         read = partial(_hashed, map(_of_pixels, _progress(store.array)))

@@ -19,6 +19,7 @@ from data_pipeline.purpose import Account
 from data_pipeline.stores.bands import with_bands
 from data_pipeline.stores.store import Conversion, ConvertedStore, MixedStore, Note, Reading, Store, TensorStore
 from data_pipeline.stores.windowed import Image, TileStore, Windowed
+from data_pipeline.streaming.store import StreamedStore
 from models.card import ModelCard
 
 if TYPE_CHECKING:
@@ -73,6 +74,21 @@ class ImageSet:
     @property
     def dtype(self) -> torch.dtype:
         return self.store.dtype
+
+    @property
+    def streamed(self) -> StreamedStore | None:
+        """Where its images come from, if reading one may fetch a shard."""
+        source = self.manifest.location(int(self.entries[0]))[0] if len(self) and self.store.is_encoded else None
+        return source if isinstance(source, StreamedStore) else None
+
+    def in_few_shards(self, count: int) -> np.ndarray:
+        """Which images a sample of `count` may be drawn from. On a disk, that is all of them."""
+        if not (store := self.streamed):
+            return np.ones(len(self), bool)
+        return store.in_few_shards(self.manifest.numbers("row")[self.entries], self.labels, count)
+
+    def for_sampling(self, count: int) -> "ImageSet":
+        return self.subset(np.flatnonzero(self.in_few_shards(count))) if self.streamed else self
 
     def name(self, index: int) -> str:
         return self.manifest.describe(int(self.entries[index]))

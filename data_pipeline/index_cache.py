@@ -36,14 +36,22 @@ def version_of(file: Path) -> list[int]:
 
 def remembered(file: Path, entry: Path, read: Callable[[], Arrays], note: Callable[[str], None]) -> Arrays:
     """What `read` gives, from `entry` if that was made from this version of `file`."""
-    version, stored = version_of(file), entry.with_suffix(".npz")
+    version = version_of(file)
+    if (arrays := kept(entry)) and "version" in arrays and arrays["version"].tolist() == version:
+        return arrays
+    keep(entry, {**(arrays := read()), "version": np.array(version)}, note)
+    return arrays
+
+
+def kept(entry: Path) -> Arrays | None:
     unusable = (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile)
-    with suppress(*unusable), stored.open("rb") as stream, np.load(stream) as arrays:
-        if arrays["version"].tolist() == version:
-            return dict(arrays)
-    arrays = read()
+    with suppress(*unusable), entry.with_suffix(".npz").open("rb") as stream, np.load(stream) as arrays:
+        return dict(arrays)
+    return None
+
+
+def keep(entry: Path, arrays: Arrays, note: Callable[[str], None]) -> None:
     try:
-        write_arrays(stored, {**arrays, "version": np.array(version)})
+        write_arrays(entry.with_suffix(".npz"), arrays)
     except OSError as error:
         note(f"cannot keep an index in {entry.parent} ({error.strerror}), so every start is slow. Set --cache_dir")
-    return arrays

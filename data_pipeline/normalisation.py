@@ -67,7 +67,7 @@ def stretched(image: Tensor) -> Tensor:
 
 def _moments(images: ImageSet, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Each channel's mean and deviation over evenly spaced images, which count by their share of pixels with data."""
-    moments, errors = [], []
+    images, moments, errors = images.for_sampling(limit), [], []
     for index in np.linspace(0, len(images) - 1, min(limit, len(images))).astype(int):
         try:
             pixels = images.sample(int(index), at_least=(32, 32)).flatten(1).numpy()

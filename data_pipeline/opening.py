@@ -20,12 +20,18 @@ from data_pipeline.options import ReadingOptions, SourceOptions
 from data_pipeline.purpose import Account, NoMasks, Purpose, as_flags
 from data_pipeline.readers.datasets import list_given
 from data_pipeline.readers.detect import fits, list_path
-from data_pipeline.readers.fetch import download, refuse_url
+from data_pipeline.readers.fetch import download
+from data_pipeline.readers.inventory import has_suffix
 from data_pipeline.readers.named import list_named, list_sample
 from data_pipeline.readers.scenes import list_scenes
+from data_pipeline.readers.streamed import PACKED, list_url
 from data_pipeline.segmentation.survey import with_masks
 from data_pipeline.splits.assign import assign, rows_to_score
 from data_pipeline.stores.store import Reading
+from data_pipeline.streaming.cache import ShardCache
+from data_pipeline.streaming.store import StreamedStore
+from data_pipeline.streaming.transfers import has_scheme, split_query
+from models.secrets import without_secrets
 from util import misc
 from util.errors import UsageError
 from util.given_data import Data, is_given
@@ -40,6 +46,8 @@ _NEEDED_BY = {
     "encoding": "is that of a table",
     "label_key": "names a key in tar shards",
     "blank": "is for the cells of --task multilabel",
+    "shuffle_shards": "is for shards at a URL, or compressed ones",
+    "index_first": "is for shards at a URL, or compressed ones",
 }
 
 
@@ -57,6 +65,9 @@ def open_splits(options: SourceOptions, purpose: Purpose) -> Splits:
     paths = [path for path in (options.data_path if options.dataset == "auto" else None, options.val_data) if path]
     is_on_disk = paths and not any(map(is_given, paths))  # listing a large tree is slow, and slower on every rank
     splits = misc.on_master(partial(open_here, options, purpose)) if is_on_disk else open_here(options, purpose)
+    for store in splits.train.manifest.stores:
+        if isinstance(store, StreamedStore):  # the master's cache may not be this host's
+            store.source.cache = ShardCache(options.cache_path, options.max_cache_gb)
     pa.default_memory_pool().release_unused()  # which nothing but Arrow could reuse
     return splits
 
@@ -124,18 +135,24 @@ def _described(options: SourceOptions, purpose: Purpose) -> str:
         return options.dataset
     if options.data_path is None:
         return "built-in scenes" if purpose.labels == "masks" else "built-in sample"
+    if has_scheme(options.data_path):
+        return without_secrets(str(options.data_path))
     return str(options.data_path if is_given(options.data_path) else Path(str(options.data_path)).expanduser())
 
 
 def _names_train(path: Data | None) -> bool:
+    if has_scheme(path):
+        name = split_query(str(path))[0].rstrip("/}").rpartition("/")[2]
+        return has_suffix(name, PACKED) or split_mentioned(name) == "train"
     folder = Path(str(path)).expanduser()
     return not folder.is_dir() or split_mentioned(folder.resolve().name) == "train"
 
 
 def _list(options: SourceOptions, purpose: Purpose, account: Account) -> list[Listing]:
-    refuse_url(path := options.data_path)
-    if path and is_given(path):
+    if (path := options.data_path) and is_given(path):
         return list_given(path, options, purpose, account)
+    if has_scheme(path) and options.dataset == "auto":
+        return list_url(str(path), options, purpose, account)
     if options.dataset != "auto":
         if purpose.labels == "masks":
             raise NoMasks(f"--dataset {options.dataset} has no masks: give images and masks as --data_path")
@@ -228,7 +245,7 @@ def _refuse_unlabelled(found: list[_Found], account: Account, purpose: Purpose) 
 
 def _refuse_unused(options: SourceOptions, account: Account, where: str) -> None:
     for name, needed_by in _NEEDED_BY.items():
-        if getattr(options, name) and name not in account.used_options | account.flags.keys():
+        if getattr(options, name, None) and name not in account.used_options | account.flags.keys():
             raise UsageError(f"--{name} {needed_by}, and nothing in {where} used it: leave it out")
 
 

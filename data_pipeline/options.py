@@ -25,6 +25,9 @@ class ReadingOptions:
         runtime=True,
     )
     pin_mem: bool = option(True, "pin batches, for faster copies to a GPU", runtime=True)
+    max_cache_gb: float | None = option(
+        None, "the most that a host keeps of shards that it fetches; unset: half the disk's room", above=0, runtime=True
+    )
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,9 @@ class SourceOptions(ReadingOptions):
     dataset: Literal["auto", "cifar10", "cifar100", "mnist", "fashion_mnist", "stl10"] = option(
         "auto", "a set to download into --data_path; auto is whatever is there, or else the built-in sample"
     )
-    data_path: Data | None = option(None, "a folder, table, array, Parquet file or tar shard", aliases=("data_root",))
+    data_path: Data | None = option(
+        None, "a folder, table, array, or Parquet or tar shards, which may be at a URL", aliases=("data_root",)
+    )
     masks: str | None = option(None, "which files are masks, as in 'labels/{id}_mask.png'; unset: they are found")
     table: str | None = option(None, "which tables list the images, as in 'meta/{split}.txt'; unset: they are found")
     mirror: str | None = option(None, "download from this URL of a folder, and from nowhere else", runtime=True)
@@ -64,6 +69,13 @@ class DataOptions(SourceOptions):
     cache: bool = option(False, "decode image files once, into a memory-mapped file that later runs reuse")
     cache_side: int = option(512, "with --cache: scale larger images down to this shorter side", low=1, high=16384)
     cache_dir: str | None = option(None, "where caches are kept; unset: ~/.cache/vision-recipes", runtime=True)
+    shuffle_shards: int | None = option(
+        None,
+        "how many fetched shards are mixed at a time; unset: up to 32, or all if sorted by class",
+        low=1,
+        high=2**15,
+    )
+    index_first: bool = option(False, "read all fetched shards before the first step, as a classifier does")
     device_augment: bool = option(False, "decode JPEGs and crop on the GPU, not in loader processes", runtime=True)
 
     @property

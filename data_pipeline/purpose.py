@@ -1,9 +1,11 @@
 """What a caller opens data for, and the account that it gets of how the data was read."""
 
+import math
 import shlex
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from models.card import ModelCard
 from util.errors import UsageError
@@ -11,6 +13,23 @@ from util.errors import UsageError
 # "sets" are any number of classes for an image, and "values" whatever else a task makes its targets of.
 # "optional" is classes if the data has sound ones. With "none", labels and splits are not looked for.
 LabelKind = Literal["classes", "sets", "values", "masks", "optional", "none"]
+
+
+@dataclass(frozen=True)
+class Deferral:
+    """Lets shards that must be fetched stay unread until they are trained on."""
+
+    val_share: float
+    val_limit: int | None
+    earlier: Mapping[str, list[Any]]  # the `shards` of the checkpoint that is resumed
+
+    def sample(self, images: int) -> int:
+        """How many of so many images a split is drawn from."""
+        return pool_size(images, self.val_share, self.val_limit)
+
+
+def pool_size(images: int, share: float, limit: int | None) -> int:
+    return 2 * math.ceil(share * images if limit is None else min(share * images, limit))
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,7 @@ class Purpose:
     is_resumed: bool = False  # its options and its data passed the checks when it began
     uses_unlabelled: bool = False  # though it needs labels
     keeps_made_split: bool = False  # so the data's own splits are pooled
+    deferral: Deferral | None = None
 
     @property
     def needs_labels(self) -> bool:

@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from PIL import Image
 from torch import Tensor
 
 from data_pipeline.draws import Draws
+from data_pipeline.resampling import KERNELS, resampled, resampled_each, spans
 from util.errors import UsageError
 
 Size = tuple[int, int]
@@ -55,14 +57,35 @@ class CentreView(View):
     def __call__(self, images: Tensor, draws: Draws | None = None) -> Tensor:
         resized = self._resized_size(*images.shape[2:])
         if resized != images.shape[2:]:
-            stays = not images.is_cpu and self.interpolation in ("bicubic", "bilinear")
-            images = (_resized_by_torch if stays else _resized_by_pillow)(images, resized, self.interpolation)
+            if self._stays_on_device(images):
+                return resampled(images, *self._spans([images.shape[2:]]), self.size, self.interpolation)
+            images = _resized_by_pillow(images, resized, self.interpolation)
         if self.crop_pct > 1:  # all three libraries then pad with black
             down, across = (max(0, want - have) for have, want in zip(resized, self.size, strict=True))
             images = F.pad(images, (across // 2, across - across // 2, down // 2, down - down // 2))
-        whole = math.floor if self.rounding in ("transformers", "floats") else round
-        top, left = (whole((have - want) / 2) for have, want in zip(images.shape[2:], self.size, strict=True))
+        top, left = map(self._margin, images.shape[2:], self.size)
         return images[:, :, top : top + self.size[0], left : left + self.size[1]]
+
+    def each(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
+        if not self._stays_on_device(images[0]):
+            return super().each(images, draws)
+        sizes = [image.shape[1:] for image in images]
+        return resampled_each(images, *self._spans(sizes), self.size, self.interpolation)
+
+    def _stays_on_device(self, images: Tensor) -> bool:
+        return not images.is_cpu and self.interpolation in KERNELS
+
+    def _margin(self, have: int, want: int) -> int:
+        if have < want:
+            return -((want - have) // 2)
+        return (math.floor if self.rounding in ("transformers", "floats") else round)((have - want) / 2)
+
+    def _spans(self, sizes: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        axes = zip(
+            zip(*sizes, strict=True), zip(*starmap(self._resized_size, sizes), strict=True), self.size, strict=True
+        )
+        down, across = (spans(0, own, new, [self._margin(side, want) for side in new]) for own, new, want in axes)
+        return down, across
 
     def _resized_size(self, height: int, width: int) -> Size:
         least_height, least_width = (int(side / self.crop_pct) for side in self.size)
@@ -83,14 +106,6 @@ def _resized_by_pillow(images: Tensor, size: Size, interpolation: str) -> Tensor
     return stacked.unflatten(0, images.shape[:2]).to(images.device)
 
 
-def _resized_by_torch(images: Tensor, size: Size, interpolation: str) -> Tensor:
-    """As Pillow does it: across and then down, with bytes rounded after each."""
-    for step in ((images.shape[2], size[1]), size):
-        resized = F.interpolate(images.float(), step, mode=interpolation, antialias=True)
-        images = resized if images.is_floating_point() else resized.add_(0.5).clamp_(0, 255).byte()
-    return images
-
-
 @dataclass(frozen=True)
 class ResizedCropView(View):
     """A random share of the area, in about the output's shape, resized bicubically and mirrored half of the time."""
@@ -105,33 +120,25 @@ class ResizedCropView(View):
             raise UsageError(f"--min_crop {self.min_area} is above --max_crop {self.max_area}")
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
-        is_high_bit_depth = images.is_floating_point()  # a GPU's matrix products may keep only 10 bits
-        if images[0, 0].numel() > MAX_BATCHED_PIXELS or (is_high_bit_depth and not images.is_cpu):
+        if images[0, 0].numel() > MAX_BATCHED_PIXELS:
             return self.each(images.unbind(), draws)
-        # Resizing is linear and separable, so a batch of different crops is two batched matrix products.
-        top, left, height, width = torch.stack(self.boxes(images.shape[2], images.shape[3], draws)).to(
-            images.device, non_blocking=True
-        )
-        rows = bicubic_weights(top, height, images.shape[2], self.size[0])
-        columns = bicubic_weights(left, width, images.shape[3], self.size[1])
-        columns = torch.where(
-            self._mirrored(draws).to(images.device, non_blocking=True)[:, None, None], columns.flip(1), columns
-        )
-        wide = (images.flatten(1, 2).float() @ columns.mT).unflatten(1, images.shape[1:3])
-        if is_high_bit_depth:
-            return rows[:, None] @ wide
-        return (rows[:, None] @ wide.clamp_(0, 255)).round_().clamp_(0, 255).byte()
+        return resampled(images, *self.spans(images.shape[2], images.shape[3], draws), self.size)
 
     def each(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
         heights, widths = torch.tensor([image.shape[1:] for image in images]).unbind(1)
+        if not images[0].is_cpu:
+            return resampled_each(images, *self.spans(heights, widths, draws), self.size)
         boxes = torch.stack([*self.boxes(heights, widths, draws), self._mirrored(draws)], dim=1).tolist()
-        on_cpu, crops = images[0].is_cpu, []  # only the CPU resizes uint8
-        for image, (top, left, height, width, mirrored) in zip(images, boxes, strict=True):
-            crop = image[None, :, top : top + height, left : left + width]
-            crop = F.interpolate(crop if on_cpu else crop.float(), self.size, mode="bicubic", antialias=True)
-            crops.append((crop.flip(3) if mirrored else crop).contiguous())
-        batch = torch.cat(crops)
-        return batch if batch.dtype == images[0].dtype else batch.round_().clamp_(0, 255).byte()
+        crops = images[0].new_empty(len(images), len(images[0]), *self.size)
+        for crop, image, (top, left, height, width, mirrored) in zip(crops, images, boxes, strict=True):
+            box = image[None, :, top : top + height, left : left + width]
+            resized = F.interpolate(box, self.size, mode="bicubic", antialias=True)[0]
+            crop.copy_(resized.flip(2) if mirrored else resized)
+        return crops
+
+    def spans(self, height: int | Tensor, width: int | Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        top, left, tall, wide = self.boxes(height, width, draws)
+        return spans(top, tall, self.size[0]), spans(left, wide, self.size[1], mirrored=self._mirrored(draws))
 
     def boxes(self, height: int | Tensor, width: int | Tensor, draws: Draws) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Top, left, height and width of each sample's crop."""
@@ -165,18 +172,6 @@ class ResizedCropView(View):
         return self.min_area + (self.max_area - self.min_area) * draws.uniform("area", CROP_ATTEMPTS)
 
 
-def bicubic_weights(start: Tensor, length: Tensor, source: int, output: int) -> Tensor:
-    """[samples, output, source]: cuts out `length` pixels from `start` and resizes them as Pillow does."""
-    start, scale = start.float()[:, None, None], (length / output).float()[:, None, None]
-    centres = start + (torch.arange(output, device=start.device)[:, None] + 0.5) * scale
-    pixels = torch.arange(source, device=start.device) + 0.5
-    distance = ((pixels - centres) / scale.clamp(min=1)).abs_().clamp_(max=2)  # a wider kernel when shrinking
-    near = (1.5 * distance - 2.5) * distance * distance + 1
-    far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
-    weights = torch.where(distance < 1, near, far) * ((pixels > start) & (pixels < start + length[:, None, None]))
-    return weights / weights.sum(dim=2, keepdim=True)
-
-
 @dataclass(frozen=True)
 class ShiftView(View):
     """CIFAR's augmentation: pad, crop back to size at a random place, and mirror."""
@@ -204,3 +199,6 @@ class ShiftView(View):
             mirrored = draws.uniform("flip")[:, 0] < 0.5
         chosen = mirrored.nonzero()[:, 0].to(images.device, non_blocking=True)
         return images.index_copy(0, chosen, images.index_select(0, chosen).flip(3))
+
+    def each(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
+        return self(CentreView(self.size).each(images, draws), draws)

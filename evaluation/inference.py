@@ -121,7 +121,11 @@ def _try(compute: Callable[[Any], Tensor], batch: Any, pieces: int) -> Tensor | 
 
 def features_of(model: Any, images: ImageSet, options: ReadingOptions, batch_size: int, precision: str) -> Outputs:
     """What a classifier's head sees, or an autoencoder's mean patch token with nothing masked."""
-    loader = EvalLoader(images, centre_view(model), options, batch_size=batch_size)
+    return features_from(model, EvalLoader(images, centre_view(model), options, batch_size=batch_size), precision)
+
+
+def features_from(model: Any, loader: EvalLoader, precision: str) -> Outputs:
+    """For images that are encoded again and again, by a loader that keeps its workers."""
     return collect(model, loader, lambda batch: features(model, normalised_for(model, batch[0])), precision)
 
 

@@ -19,13 +19,31 @@ def hog(imgs: Tensor, size: int) -> Tensor:
     down = F.pad(imgs[:, :, 2:] - imgs[:, :, :-2], (0, 0, 1, 1))
     right = F.pad(imgs[..., 2:] - imgs[..., :-2], (1, 1))
     strength = (down.square() + right.square()).sqrt()
-    # Unlike an angle, this is exact for level and upright edges, which are common and lie on the bins' borders.
-    cotangent = torch.where(down == 0, math.inf, right / down)
-    beyond = [_cell_sums(strength * (cotangent <= border), cell) for border in _BORDERS]
-    totals = torch.stack([_cell_sums(strength, cell), *beyond, torch.zeros_like(beyond[0])], dim=2)
-    histograms = (totals[:, :, :-1] - totals[:, :, 1:]) / cell**2  # [batch, channels, orientations, rows, columns]
+    # Unlike an angle, the cotangent is exact for level and upright edges, which are common and lie on bins' borders.
+    cotangent = (right / down).detach().nan_to_num(math.inf, math.inf, math.inf)
+    # [batch, channels, orientations, rows, columns]
+    histograms = (_scattered if imgs.is_cpu else _masked)(strength, cotangent, cell) / cell**2
     lengths = (histograms.square().sum(dim=2, keepdim=True) + 1e-10).sqrt()
     return patchify((histograms / lengths).flatten(1, 2), size // cell)
+
+
+def _scattered(strength: Tensor, cotangent: Tensor, cell: int) -> Tensor:
+    """Adds each pixel to its bin in one pass. An accelerator would add them in another order each time."""
+    batch, channels, height, width = strength.shape
+    rows, columns = height // cell, width // cell
+    bins, is_beyond = torch.zeros_like(strength), torch.empty_like(strength)
+    for border in _BORDERS:
+        bins += torch.le(cotangent, border, out=is_beyond)  # as floats, which is several times as fast
+    cells = (torch.arange(height) // cell * columns)[:, None] + torch.arange(width) // cell
+    places = torch.add(cells, bins.long(), alpha=rows * columns).flatten(2)
+    sums = strength.new_zeros(batch, channels, _ORIENTATIONS * rows * columns)
+    return sums.scatter_add_(2, places, strength.flatten(2)).unflatten(2, (_ORIENTATIONS, rows, columns))
+
+
+def _masked(strength: Tensor, cotangent: Tensor, cell: int) -> Tensor:
+    beyond = [_cell_sums(strength * (cotangent <= border), cell) for border in _BORDERS]
+    totals = torch.stack([_cell_sums(strength, cell), *beyond, torch.zeros_like(beyond[0])], dim=2)
+    return totals[:, :, :-1] - totals[:, :, 1:]
 
 
 def draw_hog(values: Tensor, size: int, image_size: Size) -> Tensor:

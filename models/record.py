@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,13 @@ class Record:
         held_out = np.setdiff1d(held_out, labelled, assume_unique=True)
         stages = {stage["id"]: stage for record in records for stage in record.stages}
         return cls(labelled, unlabelled, held_out, tuple(stages.values()))
+
+    def with_unlabelled(self, digests: np.ndarray) -> "Record":
+        """Once the weights have trained on these too."""
+        if not len(digests):
+            return self
+        unlabelled = np.union1d(self.unlabelled, np.setdiff1d(digests, self.labelled))
+        return replace(self, unlabelled=unlabelled, held_out=np.setdiff1d(self.held_out, digests))
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> "Record":

@@ -16,12 +16,17 @@ ALL = slice(None)
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     """Each is [batch, tokens, width], as is the result."""
-    q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (q, k, v))  # [batch, heads, tokens, d]
+    return _by_heads(*(part.unflatten(-1, (heads, -1)) for part in (q, k, v))).flatten(2)
+
+
+def _by_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Each is [batch, tokens, heads, d], as is the result."""
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if q.device.type == "xla":  # it has no fused kernel, and PyTorch's stand-in guards against masks we do not use
         mixed = (q * q.shape[-1] ** -0.5 @ k.transpose(-2, -1)).softmax(dim=-1) @ v
     else:
         mixed = F.scaled_dot_product_attention(q, k, v)
-    return mixed.transpose(1, 2).flatten(2)
+    return mixed.transpose(1, 2)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -56,7 +61,8 @@ class Attention(nn.Module):
             q, k, v = torch.cat([own, take(shared, ids)], dim=1).chunk(3, dim=-1)
             q = q if wanted == ALL else q[:, wanted]
         elif wanted == ALL:
-            q, k, v = F.linear(x, self.qkv.weight, self.qkv_bias()).chunk(3, dim=-1)
+            qkv = F.linear(x.flatten(0, 1), self.qkv.weight, self.qkv_bias()).view(*x.shape[:2], 3, self.heads, -1)
+            return self.proj(_by_heads(*qkv.unbind(2)).reshape(-1, width)).view(x.shape)
         else:
             q_weight, kv_weight = self.qkv.weight.split([width, 2 * width])
             q_bias, kv_bias = self.qkv_bias().split([width, 2 * width])
@@ -72,7 +78,8 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(x)))
+        rows = x.flatten(0, -2)  # or each layer would reshape its input and its output, forward and backward
+        return self.fc2(F.gelu(self.fc1(rows))).view(x.shape)
 
 
 class Recomputable(nn.Module):

@@ -9,12 +9,14 @@ import torch
 from data_pipeline.augmentation.patch_masks import WithMasks
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import Splits
+from engine_pretrain import reconstruction_loss
 from models import MAE_SIZES, MAEConfig, MaskedAutoencoder, build
 from models.architectures import AutoencoderConfig, EncoderConfig, default_decoder
 from models.build import MODELS, configure, field_names, kind_of
 from models.formats.weights import Weights
 from models.limits import MAX_DEPTH, MAX_HEADS, MAX_WIDTH
 from models.masking import MASKINGS
+from models.protocols import Losses
 from models.targets import TARGETS
 from models.transfer import summarise, transfer
 from recipes.convolutional import convolutional_architecture, convolutional_name
@@ -96,6 +98,12 @@ def build_autoencoder(
         if report.new and options.eval:
             raise UsageError(f"--eval would score random weights: {weights.source} lacks {summarise(report.new)}")
     return model
+
+
+def loss_on_blanks(model: MaskedAutoencoder, count: int) -> Losses:
+    images = torch.zeros(count, model.config.in_chans, *model.config.input_size)
+    batch = WithMasks(model.config)(images, images, Draws(0, 0, np.arange(count)))
+    return reconstruction_loss(model)(misc.backend().send(batch, misc.backend().device))
 
 
 def _architecture(options: AutoencoderOptions, splits: Splits, weights: Weights | None, resuming: bool) -> MAEConfig:

@@ -5,8 +5,9 @@ from typing import Any
 
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.labels.values import NO_CLASS
+from data_pipeline.loading.loaders import EvalLoader
 from data_pipeline.loading.ready import at_most
-from evaluation.inference import Outputs, features_of
+from evaluation.inference import Outputs, centre_view, features_from
 from evaluation.metric import Metric
 from evaluation.probes import labels_of, ridge_accuracy
 from training.plan import Plan
@@ -29,6 +30,7 @@ class QuickProbe:
         self._val, self._run, self._plan = val, run, plan
         self.count = 0 if val.labels is None else int((val.labels != NO_CLASS).sum())
         self.metrics: list[Metric] = []
+        self._loaders: list[EvalLoader] = []
         if plan.options.probe_interval:
             if not self.count:
                 raise UsageError(
@@ -45,8 +47,11 @@ class QuickProbe:
         return bool(interval) and (done % interval == 0 or done == options.epochs or options.eval)
 
     def accuracy_of(self, model: Any) -> float:
-        encoding = self._plan.options, self._plan.batches.per_rank, self._plan.precision
-        return self.accuracy(features_of(model, self.train, *encoding), features_of(model, self._val, *encoding))
+        plan = self._plan
+        self._loaders = self._loaders or [
+            plan.eval_loader(each, centre_view(model)) for each in (self.train, self._val)
+        ]
+        return self.accuracy(*(features_from(model, loader, plan.precision) for loader in self._loaders))
 
     def accuracy(self, train: Outputs, val: Outputs) -> float:
         """Top-1 percent, from the features of the two sets."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +10,10 @@ from data_pipeline.digests import image_digests
 from data_pipeline.image_set import Splits
 from data_pipeline.labels.columns import require_learnt_columns
 from data_pipeline.loading.ready import ready_splits
-from data_pipeline.names import HELD_OUT, split_mentioned
+from data_pipeline.names import HELD_OUT, some, split_mentioned
 from data_pipeline.opening import open_splits
 from data_pipeline.options import DataOptions, MaskOptions
-from data_pipeline.purpose import Account, LabelKind, Purpose
+from data_pipeline.purpose import Account, Deferral, LabelKind, Purpose
 from data_pipeline.splits.held_out import LIST, kept_split, lines_of, make_split
 from data_pipeline.splits.overlap import count_seen, without_copies, without_learnt
 from models.card import ModelCard
@@ -23,11 +24,12 @@ from training.history import Ancestry, has_its_path, resolved
 from training.identity import Identity, identify
 from training.labels import choose_task, with_targets
 from training.options import RunOptions
-from training.resuming import saved_options
+from training.resuming import another_run, saved_options
 from training.run import Run
 from training.statistics import precision_to_read, with_statistics
 from training.tasks import TASKS
 from util import misc
+from util.config import AUTOMATIC
 from util.errors import UsageError
 from util.options import specs
 from util.text import printable
@@ -79,7 +81,7 @@ def open_for_generator(run: Run) -> Splits:
     if classes == ():
         splits = replace(splits.map(lambda images: replace(images, labels=None)), class_names=())
     splits = _shown(_usable(splits, options, Purpose("classes")), only_labelled=True)
-    run.identify(misc.on_master(lambda: identify(options, splits, splits.has_classes)))
+    _identify(run, splits, splits.has_classes)
     record, trained = ancestry.record(splits, options), replace(splits, val=None)
     if options.hold_out:
         trained = (run.resumed and kept_split(trained, record)) or make_split(trained, options, record, None, False)
@@ -94,6 +96,8 @@ def identity_of(options: RunOptions, recipe: str) -> Identity:
     """That of a new run of one of our recipes, without starting it."""
     task = (options.task or "single") if hasattr(options, "task") else None
     purpose = Purpose(_label_kind(options, task), options.in_chans, None, is_task_named=True)
+    if recipe != "biggan":
+        purpose = replace(purpose, deferral=_deferral(options, purpose, 0, {}))
     splits = open_identified(options, purpose)
     if recipe == "biggan":
         return identify(options, splits.only_labelled(), splits.has_classes)
@@ -131,12 +135,40 @@ def show(account: Account) -> None:
 def _to_train(run: Run, purpose: Purpose, ancestry: Ancestry, limit: int | None) -> tuple[Splits, Record]:
     options = run.options
     keeps_made_split = ancestry.made_a_split and not (options.hold_out or options.val_data)
-    splits = open_identified(options, replace(purpose, keeps_made_split=keeps_made_split))
-    _shown(splits, purpose.needs_labels)
-    run.identify(misc.on_master(lambda: identify(options, splits, purpose.needs_labels)))
+    earlier = (run.resumed or {}).get("shards", {})
+    purpose = replace(purpose, keeps_made_split=keeps_made_split, deferral=_deferral(options, purpose, limit, earlier))
+    splits = _shown(open_identified(options, purpose), purpose.needs_labels)
+    _identify(run, splits, purpose.needs_labels)
     run.entries["data"] = {"path": resolved(options.data_path), "made_split": splits.val is None, "by_name": None}
     record = ancestry.record(splits, options)
-    return split_for_training(splits, options, ancestry.for_split(record, splits, options), purpose, limit), record
+    splits = split_for_training(splits, options, ancestry.for_split(record, splits, options), purpose, limit)
+    if (store := splits.train.streamed) and store.source.is_deferred:
+        store.source.withheld = np.unique(splits.digests_of(splits.held_out))
+        read = sum(shard.digests is not None for shard in store.source.shards)
+        misc.say(f"shards: {read:,} of {len(store.source.shards):,} are read first, for labels and held-out images")
+    return splits, record
+
+
+def _deferral(options: DataOptions, purpose: Purpose, limit: int | None, earlier: dict[str, Any]) -> Deferral | None:
+    """Each of these needs every image's label or digest before the first step."""
+    if purpose.needs_labels or options.index_first or options.cache or options.train_images:
+        return None
+    return None if options.score_training_images else Deferral(options.val_share, limit, earlier)
+
+
+def _identify(run: Run, splits: Splits, has_labels: bool) -> None:
+    identity = misc.on_master(lambda: identify(run.options, splits, has_labels))
+    if store := splits.train.streamed:
+        run.entries["shards"] = now = store.source.table()
+        if (
+            run.resumed
+            and (then := run.resumed.get("shards"))
+            and run.resumed["identity"]["images"] != identity["images"]
+        ):
+            changed = [name for name in then | now if then.get(name, [])[:2] != now.get(name, [])[:2]]
+            if changed and run.options.resume in AUTOMATIC:
+                raise another_run(run.resume_from, [f"these shards have changed, come or gone: {some(changed)}"])
+    run.identify(identity)
 
 
 def _to_score(run: Run, purpose: Purpose, ancestry: Ancestry, limit: int | None) -> tuple[Splits, Record]:

@@ -11,9 +11,11 @@ from data_pipeline.image_set import Splits
 from data_pipeline.options import DataOptions
 from data_pipeline.splits.by_name import held_out_by_name
 from data_pipeline.splits.held_out import LIST
+from data_pipeline.streaming.transfers import has_scheme
 from models.formats.weights import History, Weights
 from models.loading import history_in, read_history
 from models.record import Record
+from models.secrets import without_secrets
 from training.checkpoints import LAST
 from training.identity import WEIGHT_OPTIONS, Identity, experiment_of, public_name, short_digest
 from training.options import RunOptions
@@ -80,6 +82,7 @@ class Ancestry:
     ) -> tuple[Record, dict[str, str]]:
         """The record once the run has trained on `splits`, and what stands for each parent among other seeds' own."""
         trained = np.unique(splits.digests_of(splits.train))
+        trained = trained[trained != 0]  # the run adds the images of unread shards as it comes to them
         record = Record.merged([before, Record(labelled=trained) if has_labels else Record(unlabelled=trained)])
         held_out = np.setdiff1d(record.held_out, trained, assume_unique=True)
         if splits.is_made:  # a resumed run keeps those that are away for now
@@ -164,6 +167,8 @@ def has_its_path(history: History, options: DataOptions) -> bool:
 def resolved(path: Data | None) -> str | None:
     if not path:
         return None
+    if has_scheme(path):
+        return without_secrets(str(path)).rstrip("/")
     return str(path if is_given(path) else Path(str(path)).expanduser().resolve())
 
 

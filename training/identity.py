@@ -19,7 +19,7 @@ from training.options import RunOptions
 from util.options import plain_values
 
 WEIGHT_OPTIONS = ("finetune", "init", "teacher")
-BATCH_OPTIONS = {"batch_size", "effective_batch_size", "accum_iter"}
+BATCH_OPTIONS = {"batch_size", "effective_batch_size", "accum_iter", "largest_batch"}
 LIMITS = {"epochs", "patience", "eval_interval", "eval_steps", "best_metric", "probe_interval", "val_images", "cache"}
 # They say where something is, and the identity has what it holds.
 PLACES = {*WEIGHT_OPTIONS, "split_from", "dataset", "data_path", "val_data", "images", "masks", "table", "encoding"}
@@ -37,6 +37,9 @@ def identify(options: DataOptions, splits: Splits, has_labels: bool) -> Identity
     """`splits` are as they were opened, and have their digests. The order of their rows plays no part."""
     images, labels = [], []
     for side in filter(None, (splits.train, splits.val)):
+        if (store := side.streamed) and store.source.is_deferred:  # it has no labels that count
+            images.append(short_digest((name, *row[:2]) for name, row in store.source.table().items()))
+            continue
         images.append(mixed(digests := splits.digests_of(side), 0).sum())
         if splits.masks:
             rows, classes, pixels = splits.masks.tallies[np.isin(splits.masks.tallies[:, 0], side.entries)].T

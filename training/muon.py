@@ -17,16 +17,20 @@ from models.protocols import Classifier
 from util import misc
 from util.backends.eager import whole
 
-_MOMENTUM, _ITERATIONS = 0.95, 5
-_A, _B, _C = 3.4445, -4.7750, 2.0315  # a step takes each singular value s to As + Bs³ + Cs⁵
+Steps = Sequence[tuple[float, float, float]]  # each (a, b, c) takes a singular value s to as + bs³ + cs⁵
+PUBLISHED_STEPS: Steps = [(3.4445, -4.7750, 2.0315)] * 5
+# Each is the best fit to 1 on the range that the one before leaves (as in Amsel et al. 2025). Together they take all
+# from 0.01 to 1 to within 0.28 of 1. The published five do about that from 0.0015.
+QUICK_STEPS: Steps = [(8.0172, -22.941, 16.6113), (3.6326, -2.7032, 0.5294), (2.6663, -1.9716, 0.4479)]
+_MOMENTUM = 0.95
 _ADAMW_RMS = 0.2  # about that of AdamW's updates
 _STACK_ELEMENTS = 1 << 25  # bounds the memory of the matrices that are orthogonalised together
 
 
-def with_muon(adamw: Optimizer, model: nn.Module) -> Optimizer:
+def with_muon(adamw: Optimizer, model: nn.Module, steps: Steps = PUBLISHED_STEPS) -> Optimizer:
     """`adamw`, with Muon taking over the hidden matrices before each of its steps. Its groups stay as they are."""
     hidden = _hidden_matrices(model)
-    adamw.register_step_pre_hook(lambda optimizer, *_: _update_matrices(optimizer, hidden))
+    adamw.register_step_pre_hook(lambda optimizer, *_: _update_matrices(optimizer, hidden, steps))
     return adamw
 
 
@@ -40,29 +44,32 @@ def _hidden_matrices(model: nn.Module) -> set[Tensor]:
 
 
 @torch.no_grad()
-def _update_matrices(optimizer: Optimizer, hidden: set[Tensor]) -> None:
+def _update_matrices(optimizer: Optimizer, hidden: set[Tensor], steps: Steps) -> None:
     overflows = getattr(optimizer, "found_inf", None)  # the loss scaler's, on the device
-    by_shape: dict[torch.Size, list[tuple[Tensor, Tensor, Any]]] = defaultdict(list)
+    by_side: dict[int, list[tuple[Tensor, Tensor, Any]]] = defaultdict(list)
     for group in optimizer.param_groups:
-        for weight in group["params"]:
-            if weight not in hidden or weight.grad is None:
-                continue
-            scale = _ADAMW_RMS * max(len(weight), weight.numel() // len(weight)) ** 0.5
-            rate, decay = misc.backend().changing(
-                [group["lr"] * scale, group["lr"] * group["weight_decay"]], weight.device
-            )
-            if overflows is not None:
-                rate, decay = rate * (overflows == 0), decay * (overflows == 0)
-            weight.mul_(1 - decay)
-            by_shape[weight.shape].append((weight, _nesterov(optimizer, weight, overflows), rate))
+        if not (weights := [weight for weight in group["params"] if weight.grad is not None and weight in hidden]):
+            continue
+        sides = [sorted((weight.shape[0], weight.shape[1:].numel())) for weight in weights]
+        numbers = [group["lr"] * group["weight_decay"], *(group["lr"] * _ADAMW_RMS * long**0.5 for _, long in sides)]
+        decay, *rates = misc.backend().changing(numbers, weights[0].device)
+        if overflows is not None:
+            decay, *rates = (number * (overflows == 0) for number in (decay, *rates))
+        shrink = torch.as_tensor(1 - decay)  # a number would be made a tensor for each weight
+        for weight, (short, _), rate in zip(weights, sides, rates, strict=True):
+            weight.mul_(shrink)
+            by_side[short].append((weight, _nesterov(optimizer, weight, overflows), rate))
             weight.grad = None  # so that AdamW passes it over
 
-    for shape, alike in by_shape.items():
-        count = max(1, _STACK_ELEMENTS // shape.numel())
+    for alike in by_side.values():
+        count = max(1, _STACK_ELEMENTS // max(weight.numel() for weight, _, _ in alike))
         for start in range(0, len(alike), count):
-            weights, directions, rates = zip(*alike[start : start + count], strict=True)
-            for weight, update, rate in zip(weights, orthogonalised(directions, _ITERATIONS), rates, strict=True):
-                weight.sub_(update * rate)
+            weights, directions, rates = map(list, zip(*alike[start : start + count], strict=True))
+            for weight, update, rate in zip(weights, orthogonalised(directions, steps), rates, strict=True):
+                if isinstance(rate, Tensor):
+                    weight.sub_(update * rate)
+                else:
+                    weight.sub_(update, alpha=rate)
 
 
 def _nesterov(optimizer: Optimizer, weight: Tensor, overflows: Tensor | None) -> Tensor:
@@ -76,31 +83,49 @@ def _nesterov(optimizer: Optimizer, weight: Tensor, overflows: Tensor | None) ->
     return gradient.lerp_(mean.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
 
 
-def orthogonalised(directions: Sequence[Tensor], iterations: int) -> list[Tensor]:
-    """For tensors of one shape, each taken as a matrix with a row for each output. Sharded ones stay sharded."""
-    matrices = _newton_schulz(torch.stack([whole(direction).flatten(1) for direction in directions]), iterations)
-    updates = zip(matrices.reshape(-1, *directions[0].shape).unbind(), directions, strict=True)
-    return [misc.backend().like(update, old) if hasattr(old, "placements") else update for update, old in updates]
+def orthogonalised(directions: Sequence[Tensor], steps: Steps) -> list[Tensor]:
+    """Each is taken as a matrix with a row for each output, and all have one shorter side. Sharded ones stay sharded.
+
+    Newton-Schulz steps keep the singular vectors, and draw the singular values towards 1.
+    """
+    by_shape: dict[torch.Size, list[int]] = defaultdict(list)
+    for place, direction in enumerate(directions):
+        by_shape[direction.shape].append(place)
+    stacks = [torch.stack([whole(directions[place]) for place in places]).flatten(2) for places in by_shape.values()]
+    if stacks[0].is_cpu:  # half the work, but only true fp32 is precise enough for it
+        stacks = _by_gram_matrices(stacks, steps)
+    else:
+        stacks = [_newton_schulz(stack, steps) for stack in stacks]
+    updates = list(directions)
+    for (shape, places), stack in zip(by_shape.items(), stacks, strict=True):
+        for place, update in zip(places, stack.reshape(-1, *shape).unbind(), strict=True):
+            old = directions[place]
+            updates[place] = misc.backend().like(update, old) if hasattr(old, "placements") else update
+    return updates
 
 
-def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
-    """On [count, rows, columns]. It keeps the singular vectors, and draws the singular values towards 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return _newton_schulz(matrices.mT, iterations).mT
+def _newton_schulz(matrices: Tensor, steps: Steps) -> Tensor:
+    """On [count, rows, columns]."""
+    if _is_tall(matrices):
+        return _newton_schulz(matrices.mT, steps).mT
     x = matrices / matrices.square().sum(dim=(1, 2), keepdim=True).sqrt().clamp(min=1e-20)
-    if x.is_cpu and x.shape[2] >= 2 * x.shape[1]:  # half the work, but only true fp32 is precise enough for it
-        return _steps_on_the_gram_matrix(x @ x.mT, iterations) @ x
-    for _ in range(iterations):
+    for a, b, c in steps:
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 
-def _steps_on_the_gram_matrix(gram: Tensor, iterations: int) -> Tensor:
-    """Each step multiplies by a polynomial of the Gram matrix. This is the product of them all."""
-    factors: list[Tensor] = []
-    for _ in range(iterations):
-        gram = factors[-1] @ gram @ factors[-1] if factors else gram
-        factors.append(torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C))
-        factors[-1].diagonal(dim1=1, dim2=2).add_(_A)
-    return reduce(torch.matmul, reversed(factors))
+def _by_gram_matrices(stacks: list[Tensor], steps: Steps) -> list[Tensor]:
+    """Each step multiplies by a polynomial of the small Gram matrix, so one product can apply them all."""
+    gram = torch.cat([torch.bmm(x.mT, x) if _is_tall(x) else torch.bmm(x, x.mT) for x in stacks])
+    norms = gram.diagonal(dim1=1, dim2=2).sum(dim=1).clamp_(min=1e-30)[:, None, None]  # squared
+    gram, factors, identity = gram.div_(norms), list[Tensor](), torch.eye(gram.shape[1], dtype=gram.dtype)
+    for a, b, c in steps:
+        gram = torch.bmm(torch.bmm(factors[-1], gram), factors[-1]) if factors else gram
+        factors.append(torch.add(identity * a, gram, alpha=b).baddbmm_(gram, gram, alpha=c))
+    products = reduce(torch.bmm, reversed(factors)).mul_(norms.rsqrt_()).split([len(x) for x in stacks])
+    return [torch.bmm(x, p.mT) if _is_tall(x) else torch.bmm(p, x) for x, p in zip(stacks, products, strict=True)]
+
+
+def _is_tall(matrices: Tensor) -> bool:
+    return matrices.shape[1] > matrices.shape[2]

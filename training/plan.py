@@ -11,6 +11,7 @@ from torch import nn
 from data_pipeline.image_set import ImageSet
 from data_pipeline.loading.batches import Collate, images_and_labels
 from data_pipeline.loading.loaders import EvalLoader, TrainLoader
+from data_pipeline.streaming.read_ahead import ShardFailure
 from data_pipeline.views import View
 from engine_pretrain import train_steps
 from models.protocols import Losses
@@ -55,6 +56,7 @@ class Plan(Generic[Options]):
             seed=options.seed,
             max_unreadable=options.max_unreadable,
             device_augment=options.device_augment,
+            shuffle_shards=options.shuffle_shards,
         )
 
     def eval_loader(self, images: ImageSet, view: View | None, collate: Collate = images_and_labels) -> EvalLoader:
@@ -86,10 +88,13 @@ class Plan(Generic[Options]):
         for epoch in run.epochs(loader, evaluation):
             if before_epoch:
                 before_epoch(epoch)
-            means = train_steps(
-                phases, loader, run.device, epoch, run, run.scaler, self.precision, self.options.compile
-            )
-            run.end_epoch(means)
+            try:
+                means = train_steps(
+                    phases, loader, run.device, epoch, run, run.scaler, self.precision, self.options.compile
+                )
+                run.end_epoch(means)
+            except ShardFailure as failure:
+                raise run.saved_after(failure) from None
         return run.finish()
 
 

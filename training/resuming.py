@@ -83,7 +83,7 @@ def resume(
     progress = Progress(**checkpoint["progress"]) if is_ours and checkpoint["progress"] else None
     if progress:
         if options.resume in AUTOMATIC and batch_changes and progress.images_per_step != loader.images_per_step:
-            raise _another_run(source, batch_changes)
+            raise another_run(source, batch_changes)
         if progress.epoch_step is not None:
             done = progress.epoch_step * progress.images_per_step // loader.images_per_step
             epoch, epoch_step = checkpoint["epoch"], min(done, loader.steps_per_epoch)
@@ -127,11 +127,11 @@ def require_same_run(
     found = differences(saved_options(checkpoint, type(options)), checkpoint["identity"], options, now)
     found = {name: text for name, text in found.items() if name not in BATCH_OPTIONS}
     if options.resume in AUTOMATIC and (others := [text for name, text in found.items() if name not in LIMITS]):
-        raise _another_run(source, others)
+        raise another_run(source, others)
     return found
 
 
-def _another_run(source: Any, changes: list[str]) -> UsageError:
+def another_run(source: Any, changes: list[str]) -> UsageError:
     return UsageError(
         f"{source.parent} holds another run ({'; '.join(changes)}). For a new one, choose another --output_dir. "
         f"To go on with that one under these changes, give {as_flags(resume=source.parent)}"

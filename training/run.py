@@ -16,6 +16,7 @@ import models
 from data_pipeline.image_set import Splits
 from data_pipeline.loading.loaders import TrainLoader, check_unreadable
 from data_pipeline.splits.held_out import fingerprint
+from data_pipeline.workers import lasting_workers
 from engine_pretrain import Monitor
 from evaluation.metric import Metric
 from models.record import Record
@@ -70,6 +71,7 @@ class Run(Monitor):
         attempt = self._attempt = Attempt(self.options, self.recipe)
         self.folder, self.resume_from = attempt.folder.path, attempt.folder.resume_from
         self._saver, self.writer = attempt.saver, attempt.report
+        attempt.held.enter_context(lasting_workers())
         try:
             self.resumed = attempt.read_checkpoint()
         except BaseException as error:
@@ -181,7 +183,7 @@ class Run(Monitor):
         if self._is_over:  # results.json is of this start's devices and precision
             self._show_evaluation()
         while not self._is_over:
-            loader.set_epoch(self.epoch, self.epoch_step)
+            loader.set_epoch(self.epoch, self.epoch_step, is_last=self.epoch + 1 == options.epochs)
             self._epoch_is_closed = False
             yield self.epoch
             if self._epoch_is_closed:
@@ -234,6 +236,21 @@ class Run(Monitor):
         if vote.out_of_time:
             self.stopped_by = self.stopped_by or "max_hours"
         return vote.save
+
+    def saved_after(self, failure: RunError) -> RunError:
+        """For one that all ranks meet together, between two steps."""
+        self._check_clock()  # a run that was asked to stop waits for nothing
+        if self.step:
+            self._save()
+            said = (
+                f"Step {self.step} is saved. To continue, add --resume auto --output_dir {self._attempt.folder.place}"
+            )
+            try:
+                misc.on_master(self._saver.flush)
+            except RunError as error:  # the bucket may be away for both
+                said = str(error)
+            failure.args = (f"{failure}. {said}",)
+        return failure
 
     def end_epoch(self, means: dict[str, float]) -> None:
         """Evaluates if that is due, writes the epoch's line of log.txt, and saves."""
@@ -329,6 +346,7 @@ class Run(Monitor):
 
     def _save(self) -> None:
         loader, ranks = self._loader, misc.get_world_size()
+        self._record = self._record.with_unlabelled(loader.supply.newly_met())
         # One rank's average share, from which any number of ranks can resume.
         sums = {name: [meter.total / ranks, meter.count / ranks] for name, meter in self.synchronized_meters().items()}
         progress = Progress(

@@ -26,8 +26,12 @@ AUTOMATIC = ("auto", "automatic")  # values of --resume
 _PRINT_CONFIG = "--print_config"  # its key among the flags, which is no keyword's name
 
 # Two ways to say one thing: giving the key clears what an earlier layer said with the other.
-CLEARS = {"blr": "lr", "batch_size": "effective_batch_size", "effective_batch_size": "batch_size"}
-CLEARS |= {"data_path": "val_data"}  # and other data has other held-out images
+CLEARS = {
+    "blr": ["lr"],
+    "batch_size": ["effective_batch_size", "largest_batch"],
+    "effective_batch_size": ["batch_size"],
+}
+CLEARS |= {"data_path": ["val_data"]}  # and other data has other held-out images
 # What `--resume` never takes from the run: its limits, its job, its folders, its code and its devices.
 _FOR_ONE_START = {
     *(
@@ -98,7 +102,7 @@ def build_options(options_class: type[Options], given: dict[str, Any], family: s
     if config and family and issubclass(options_class, CommandOptions):
         values["config_files"] = tuple(str(file) for file, _ in read_with_bases(find_config(config, family=family)))
     for layer in (*layers, flags):
-        cleared = {CLEARS[name] for name in layer.keys() & CLEARS if layer[name] is not None}
+        cleared = {other for name in layer.keys() & CLEARS if layer[name] is not None for other in CLEARS[name]}
         values |= dict.fromkeys(cleared & declared.keys()) | layer
     options = options_class(**values)
     for name in sorted(saved_runtime_options.keys() - flags.keys()):

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from models.protocols import Losses
 from util import misc
-from util.backends.eager import whole
+from util.backends.eager import is_sharded, whole
 from util.batches import Window, batch_length, split_batch
 from util.errors import RunError, UsageError
 from util.sync_batch_norm import has_batch_norm
@@ -87,7 +87,10 @@ class Updater:
         users_own = isinstance(phase.module, DistributedDataParallel)
         self.replica = phase.module if users_own else misc.backend().replicate(self.objective)
         forward = self.objective if users_own else self.replica
-        self.forward = torch.compile(forward, dynamic=False) if compile else forward
+        # A CUDA graph launches a whole pass at once. FSDP's collectives cannot be part of one.
+        self.uses_graphs = compile and misc.backend().device.type == "cuda" and not is_sharded(phase.module)
+        mode = "reduce-overhead" if self.uses_graphs else None
+        self.forward = torch.compile(forward, dynamic=False, mode=mode) if compile else forward
         self.pieces = 1  # of each batch; doubled when memory runs out
         self.names: list[str] = []  # of the metrics that are only logged; known after the first batch
         _zero_missing_momentum(phase.optimizer)
@@ -152,7 +155,7 @@ class Updater:
                 inputs = phase.prepare(backend.send(batch, device))
                 for piece in [inputs] if self.pieces == 1 else split_batch(inputs, self.pieces):
                     share = batch_length(batch) / images * (batch_length(piece) / batch_length(inputs))
-                    with self._reducing(index == window.size):
+                    with self._reducing(index == window.size), self._replaying(index < window.size or self.pieces > 1):
                         with backend.autocast(device, precision):
                             loss, *others = (value.float() * share for value in self._unpacked(self.forward(piece)))
                         (scaler.scale(loss) if scaler else loss).backward()
@@ -184,6 +187,19 @@ class Updater:
         waits = not now and isinstance(self.replica, DistributedDataParallel)
         with self.replica.no_sync() if waits else nullcontext():  # type: ignore[operator]
             yield
+
+    @contextmanager
+    def _replaying(self, more_follow: bool) -> Iterator[None]:
+        """A new gradient lies in the graph's own memory, which its next replay overwrites (pytorch 169545)."""
+        if not self.uses_graphs:
+            yield
+            return
+        torch.compiler.cudagraph_mark_step_begin()
+        fresh = [each for each in self.objective.parameters() if each.grad is None] if more_follow else []
+        yield
+        for parameter in fresh:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
 
     def _halve_batches(self, phase: Phase, batch: int, device: torch.device) -> None:
         if self.pieces >= batch:

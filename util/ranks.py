@@ -26,6 +26,9 @@ from util.options import PythonCall
 from util.plugins import LOADED, load_plugins
 from util.signals import handling_stop_signals, requested_stop
 
+CAN_SIGNAL = sys.platform != "win32"  # where `os.kill` ends a process, whatever the signal
+_STOP = "stop"  # the file that holds the signal in its place
+
 
 def pickled(work: Callable[..., Any], file: Path) -> Callable[..., Any]:
     """`work`, for other processes. What a notebook's cells have defined or registered travels by value."""
@@ -65,7 +68,7 @@ def main_module_hidden() -> Iterator[None]:
 
 def run_as_child(index: int, work: Callable[[Callable[[Exception], None]], object], outcomes: Path) -> None:
     """`work` gets a function with which it may write its error early, before it cleans up."""
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(outcomes,), daemon=True).start()
     written: list[Exception] = []
 
     def write_error(error: Exception) -> None:
@@ -108,11 +111,25 @@ def _relay_epoch_lines(outcomes: Path, call: PythonCall | None) -> Exception | N
     return None
 
 
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
+def _follow_parent(outcomes: Path) -> None:
+    """Takes the signal that it passes on, and dies with it."""
+    parent, has_stopped = multiprocessing.parent_process(), False
     assert parent is not None
-    parent.join()
+    while parent.is_alive():
+        if not has_stopped and (outcomes / _STOP).exists():
+            has_stopped = True
+            if not requested_stop():  # a console's Ctrl-C reaches every process by itself
+                signal.raise_signal(pickle.loads((outcomes / _STOP).read_bytes()))
+        parent.join(0.1)
     os._exit(1)
+
+
+def _pass_on(number: int, process: BaseProcess, outcomes: Path) -> None:
+    if CAN_SIGNAL and process.pid:
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, number)
+    elif not (outcomes / _STOP).exists():
+        _write(outcomes / _STOP, number)
 
 
 def any_failed(outcomes: Path) -> bool:
@@ -142,9 +159,8 @@ def supervise(
                 raised = raised or _relay_epoch_lines(outcomes, call)
                 stop = requested_stop() or (signal.SIGTERM if raised else 0)
                 for process in current():
-                    if stop and not ranks.get(process) and process.pid and process.is_alive():
-                        with suppress(ProcessLookupError):
-                            os.kill(process.pid, stop)
+                    if stop and not ranks.get(process) and process.is_alive():
+                        _pass_on(stop, process, outcomes)
                     ranks[process] = bool(stop)
                 if finished() or deaths() or any_failed(outcomes):
                     break

@@ -65,6 +65,7 @@ class _Images(TypedDict, total=False):
     encoding: Text | None
     num_workers: int | None
     pin_mem: bool
+    max_cache_gb: float | None
 
 
 class _IgnoreExif(TypedDict, total=False):
@@ -98,6 +99,8 @@ class _ValShare(TypedDict, total=False):
     score_training_images: bool
     cache: bool
     cache_side: int
+    shuffle_shards: int | None
+    index_first: bool
     device_augment: bool
 
 
@@ -296,6 +299,7 @@ class Pretrain(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks
     stage_ends: float | Sequence[float] | None
     max_crop: float
     use_byol_crop: bool
+    largest_batch: bool | None
 
 
 class Finetune(_Config, _Plugin, _Device, _Images, _IgnoreExif, _Dataset, _Masks, _ValShare, _TrainImages, _MaxUnreadable, _CacheDir, _Seed, _OutputDir, _Overwrite, _Lr, _Mean, _FullPrecision, _InputSize, _NumHeads, _MinCrop, _Flip, _Smoothing, _Finetune, _GlobalPool, _DropPath, _Task, _LoraRank, _LayerDecay, total=False):

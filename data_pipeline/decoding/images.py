@@ -67,6 +67,9 @@ def decode_image(
         raise ValueError(f"an image has at least one channel, not {channels}")
     with reading_stream(file) as stream:
         if not (raster := read_raster(stream, channels, frame, as_shown=True)):
+            if plain := photographs.plain_jpeg(stream, channels, at_least):
+                seen(None)
+                return upright(plain[0], 1 if ignore_exif else plain[1])
             image, orientation = photographs.load(stream, at_least, ignore_exif, frame)
             if not (raster := photographs.high_bit_depth_raster(image, stream)):
                 seen(None)

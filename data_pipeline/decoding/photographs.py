@@ -41,6 +41,34 @@ def open_header(stream: IO[bytes]) -> ImageFile.ImageFile:
     raise OSError("it is truncated, or in no supported image format" if start else "the file is empty")
 
 
+def plain_jpeg(stream: IO[bytes], channels: int, at_least: tuple[int, int] | None) -> tuple[np.ndarray, int] | None:
+    """The pixels that `load` would give and their orientation, without its two copies. None for any other file."""
+    stream.seek(0)
+    if stream.read(2) != b"\xff\xd8":
+        return None
+    image = open_header(stream)
+    is_reduced = at_least and min(image.size) >= 2 * max(1, min(at_least))
+    is_unusual = image.info.get("progressive") or image.info.get("adobe_transform", 1) != 1
+    scan = stream.tell()
+    if is_reduced or is_unusual or (image.mode, channels) not in (("RGB", 3), ("L", 1)):
+        return None
+    stream.seek(0)
+    if not _ends_well(content := stream.read(), scan):  # libjpeg would fill in what a cut file lacks
+        return None
+    try:
+        pixels = imagecodecs.jpeg8_decode(content)
+    except (imagecodecs.Jpeg8Error, ValueError):
+        return None
+    return (pixels, orientation_of(image)) if pixels.dtype == np.uint8 else None
+
+
+def _ends_well(jpeg: bytes, scan: int) -> bool:
+    """Whether the first marker in its coded data, but for restarts, is the image's end."""
+    coded = np.frombuffer(jpeg, np.uint8)[scan:]
+    following = coded[1:][coded[:-1] == 0xFF]
+    return following[(following != 0) & (following & 0xF8 != 0xD0)][:1].tolist() == [0xD9]
+
+
 def load(
     stream: IO[bytes], at_least: tuple[int, int] | None, ignore_exif: bool, frame: int | None = None
 ) -> tuple[Image.Image, int]:

@@ -13,6 +13,7 @@ from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.draws import Draws
 from data_pipeline.image_set import ImageSet
 from data_pipeline.views import Size, View
+from util.errors import UsageError
 from util.misc import derive_seed
 
 # What a recipe's step takes, made from images (uint8, or normalised floats),
@@ -85,5 +86,7 @@ class BatchMaker(Dataset):
                 except UnreadableImage as error:
                     unreadable[index] = str(error)
             else:
+                if self.substitute and self.images.streamed:  # a whole shard may be a held-out one's copy
+                    raise UsageError(f"{SUBSTITUTES} images in a row cannot be trained on: {unreadable[wanted]}")
                 image, index = torch.zeros(self.images.channels, *self.view.size, dtype=self.images.dtype), wanted
             yield image, index

@@ -1,10 +1,12 @@
 """The last steps before a loader: fewer or more images, the cache, and memory."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.labels.values import NO_CLASS
 from data_pipeline.loading.decoded_cache import cached
@@ -25,7 +27,7 @@ def ready_splits(splits: Splits, options: DataOptions, seed: int) -> Splits:
         train = few_training_images(splits, options.train_images, seed)
     if options.cache and not getattr(options, "eval", False):
         train = cached(train, options.cache_path, options.cache_side)
-    train, unreadable = in_memory(train, options.num_workers)
+    train, unreadable = (train, []) if train.streamed else in_memory(train, options.num_workers)
     check_unreadable(unreadable, len(train) + len(unreadable), options.max_unreadable)
     for message in unreadable:
         misc.warn(f"{message}. Training leaves it out")
@@ -50,9 +52,12 @@ def native_size(images: ImageSet) -> tuple[int, int] | None:
     """The size of a set of small images that all have one size."""
     if images.is_batched and (size := images.store.mapped_size) and max(size) <= SMALL_SIDE:
         return size
-    if images.store.is_random:  # and so not in memory
-        sizes = {images.read(index).shape[1:] for index in sample_indices(len(images), 16).tolist()}
-        (height, width), *others = sizes
+    if images.store.is_random or images.streamed:  # and so not in memory
+        sample, sizes = at_most(images, 16), set[tuple[int, ...]]()
+        for index in range(len(sample)):
+            with suppress(UnreadableImage):  # the loader reports it
+                sizes.add(sample.read(index).shape[1:])
+        (height, width), *others = sizes or {(SMALL_SIDE + 1, 0)}
         return None if others or max(height, width) > SMALL_SIDE else (height, width)
     return None
 
@@ -65,4 +70,5 @@ def repeated(images: ImageSet, least: int) -> ImageSet:
 
 def at_most(images: ImageSet, count: int) -> ImageSet:
     """A fixed sample, in file order."""
+    images = images.for_sampling(count)
     return images if len(images) <= count else images.subset(sample_indices(len(images), count))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from data_pipeline import arrow
 from data_pipeline.decoding.images import SUFFIXES
 from data_pipeline.manifest import Listing, Manifest
-from data_pipeline.names import some, split_mentioned
+from data_pipeline.names import some
 from data_pipeline.options import SourceOptions
 from data_pipeline.purpose import Account, Purpose
 from data_pipeline.readers.annotations import holds_shapes, list_annotations
@@ -20,6 +20,7 @@ from data_pipeline.readers.folder_tables import FolderTables
 from data_pipeline.readers.inventory import (
     ARCHIVES,
     ARRAYS,
+    COMPRESSED_SHARDS,
     PARQUET,
     SHARDS,
     SPREADSHEETS,
@@ -30,16 +31,16 @@ from data_pipeline.readers.inventory import (
 from data_pipeline.readers.layouts import Layout
 from data_pipeline.readers.mask_layouts import known_layout, mask_folders
 from data_pipeline.readers.named import list_named, sets_in
-from data_pipeline.readers.packed import split_of
+from data_pipeline.readers.packed import one_of_each, used_names
 from data_pipeline.readers.parquet import holds_images, list_parquet
 from data_pipeline.readers.patterns import Pattern, expand_braces
 from data_pipeline.readers.shards import list_shards
 from data_pipeline.readers.sheets import open_sheet
+from data_pipeline.readers.streamed import PACKED, list_compressed
 from data_pipeline.readers.table import Table
 from data_pipeline.readers.table_search import finder_in, home_of
 from data_pipeline.readers.tables import list_tables
 from data_pipeline.segmentation.legend import legend_files
-from data_pipeline.splits.assign import splits_to_use
 from data_pipeline.stores.encoded import FileStore
 from util.errors import UsageError, did_you_mean
 
@@ -58,7 +59,7 @@ def list_path(path: Path, options: SourceOptions, purpose: Purpose, account: Acc
         return [list_annotations([home / os.path.relpath(file, home) for file in files], Inventory(home), account)]
     if has_suffix(files[0], TABLES) or (has_suffix(files[0], PARQUET) and not holds_images(files[0])):
         return _list_table_files(files, root, options, purpose, account)
-    if has_suffix(files[0], PARQUET + SHARDS + ARRAYS):
+    if has_suffix(files[0], PACKED + ARRAYS):
         return _list_packed(with_label_file(path) if path.is_file() else files, root, options, purpose, account)
     if purpose.labels == "none":
         names = arrow.paths(map(str, files))
@@ -74,20 +75,21 @@ def _files_at(path: Path) -> list[Path]:
     if not files:
         beside = [other.name for other in path.parent.glob("*")]
         raise UsageError(f"{path} does not exist.{did_you_mean(path.name, beside, str(path).removesuffix(path.name))}")
-    if files[0].is_file() and has_suffix(files[0], ARCHIVES):
+    if files[0].is_file() and has_suffix(files[0], ARCHIVES) and not _may_be_a_shard(files[0]):
         raise _compressed(files[0])
     if files[0].is_file() and has_suffix(files[0], SPREADSHEETS):
         raise UsageError(f"{path} is a spreadsheet. Save it as CSV.")
     return files
 
 
+def _may_be_a_shard(file: Path) -> bool:
+    return has_suffix(file, SHARDS + COMPRESSED_SHARDS) and file.name.partition(".")[0] not in _PUBLISHED
+
+
 def _compressed(file: Path) -> UsageError:
     if name := _PUBLISHED.get(file.name.partition(".")[0]):
         return UsageError(f"{file} is not unpacked yet. Use --dataset {name} --data_path {file.parent}")
-    return UsageError(
-        f"{file} is compressed, so its images cannot be read in any order."
-        " Unpack it into a folder or, if it is a WebDataset shard, decompress it to a plain .tar."
-    )
+    return UsageError(f"{file} is compressed, so its images cannot be read in any order. Unpack it into a folder.")
 
 
 def _list_folder(path: Path, options: SourceOptions, purpose: Purpose, account: Account) -> list[Listing]:
@@ -149,13 +151,10 @@ def _packed_files(inventory: Inventory) -> list[Path]:
     """The shards, Parquet files or arrays that are a folder's data, or nothing where image files are."""
     shards, arrays, images = inventory.find(SHARDS), inventory.find(ARRAYS), int(inventory.is_image.sum())
     parquet = list(filter(holds_images, inventory.find(PARQUET))) if images <= _MAX_PREVIEWS and not shards else []
-    if images and images >= len(shards) and not parquet:
-        return []
-    unpacked = {shard.name.partition(".")[0] for shard in shards}
-    left = [file for file in inventory.find(ARCHIVES[:-1]) if file.name.partition(".")[0] not in unpacked]
-    if left and not arrays and not parquet:
-        raise _compressed(left[0])
-    return shards or parquet or arrays
+    if not (arrays or parquet):
+        tars = filter(_may_be_a_shard, inventory.find(SHARDS + COMPRESSED_SHARDS))
+        shards = list(map(Path, one_of_each([file.as_posix() for file in tars])))
+    return [] if images and images >= len(shards) and not parquet else shards or parquet or arrays
 
 
 def _no_images(inventory: Inventory, account: Account) -> UsageError:
@@ -199,20 +198,8 @@ def _list_packed(
 ) -> list[Listing]:
     if has_suffix(files[0], ARRAYS):
         return list_arrays(files, root, options, purpose.labels != "none", account)
-    is_parquet = has_suffix(files[0], PARQUET)
-    if purpose.labels != "none":
-        folders = {file.relative_to(root).parts[0] for file in files if is_parquet and file.parent != root}
-        if len(sets := sorted(name for name in folders if not split_mentioned(name) and "=" not in name)) > 1:
-            raise UsageError(
-                f"{root} holds several data sets: {some(sets)}. Choose one, as in --data_path {root / sets[0]}"
-            )
-        # Indexing a split that is not used could take an hour.
-        splits = {file: split_of(file, root) for file in files}
-        found = set(splits.values()) - ({None} if is_parquet and "train" in splits.values() else set())
-        used = splits_to_use(found, root, purpose.scoring)
-        for split in {*splits.values()} - {*used}:
-            account.leave_out(
-                f"files of the {split or 'unnamed'} split", sum(each == split for each in splits.values())
-            )
-        files = [file for split in used for file in files if splits[file] == split]
-    return (list_parquet if is_parquet else list_shards)(files, root, options, account)
+    by_name = {file.relative_to(root).as_posix(): file for file in files}
+    files = [by_name[name] for name in used_names(list(by_name), str(root), purpose, account)]
+    if any(has_suffix(file, COMPRESSED_SHARDS) for file in files):
+        return list_compressed(files, root, options, purpose, account)
+    return (list_parquet if has_suffix(files[0], PARQUET) else list_shards)(files, root, options, account)

@@ -1,7 +1,6 @@
 """Downloads torchvision's data sets. Nothing incomplete or unchecked ever gets its final name."""
 
 import http.client
-import re
 import socket
 import tarfile
 import tempfile
@@ -13,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from data_pipeline.readers.named import LAYOUTS, identify_idx, idx_file, locate, read_idx
+from data_pipeline.streaming.transfers import has_scheme
 from util.errors import UsageError
 
 TIMEOUT_SECONDS = 30  # of silence, not for the whole download
@@ -27,7 +27,8 @@ _CLASSES = {
 
 def download(name: str, root: str | Path, mirror: str | None = None) -> None:
     """Makes sure that the set is in `root`. `mirror`, the URL of the folder with its files, replaces the address."""
-    refuse_url(root)
+    if has_scheme(root):
+        raise UsageError(f"{root} is a URL, and --dataset {name} is kept on a disk: give a folder as --data_path")
     root = Path(root).expanduser()
     if locate(name, root):
         return
@@ -46,15 +47,6 @@ def download(name: str, root: str | Path, mirror: str | None = None) -> None:
             fetch(name, getattr(datasets, _CLASSES[name]), root, Path(scratch), mirror)
     except OSError as error:
         raise UsageError(f"cannot write {name} into {root}: {error}. Choose another --data_path.") from error
-
-
-def refuse_url(path: object) -> None:
-    """Also one that lost a slash to pathlib, which would otherwise name a local folder such as `gs:`."""
-    if re.match(r"(\w+::)*[A-Za-z][\w+.-]+:/", str(path)):
-        raise UsageError(
-            f"{path} is a URL, and images are read from a disk. Mount it (with gcsfuse, mount-s3 or rclone mount)"
-            " or copy it to a disk, and give that folder."
-        )
 
 
 def _fetch_idx_files(name: str, published: Any, root: Path, scratch: Path, mirror: str | None) -> None:

@@ -20,7 +20,8 @@ TABLES = (".csv", ".tsv", ".jsonl", ".txt")
 PARQUET = (".parquet",)
 ARRAYS = (".npy", ".npz")
 SHARDS = (".tar",)
-ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
+COMPRESSED_SHARDS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+ARCHIVES = (*COMPRESSED_SHARDS, ".zip")
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
 _NAMED_SUFFIXES = 5  # in the count of files that are not images
 

@@ -4,7 +4,8 @@ Parquet is read in order, a page of many images at a time, and training reads at
 copied once, as they are encoded, into a plain file in the cache.
 """
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,24 +15,29 @@ import pyarrow as pa
 from filelock import FileLock
 
 from data_pipeline import arrow
+from data_pipeline.digests import digest
 from data_pipeline.index_cache import Arrays, entry_for, remembered, version_of
 from data_pipeline.labels.columns import column_named, split_column, splits_in
 from data_pipeline.labels.values import as_text, distinct_names, with_names
-from data_pipeline.manifest import Column, Listing
+from data_pipeline.manifest import Column, Listing, Manifest
 from data_pipeline.names import some
 from data_pipeline.options import SourceOptions
 from data_pipeline.purpose import Account
-from data_pipeline.readers.packed import manifests_of
+from data_pipeline.readers.packed import SHARD_THEM, manifests_of
 from data_pipeline.readers.parquet_files import (
+    File,
+    NamedFile,
     column_values,
     columns_of,
     content_of,
     parquet_records,
     row_count,
     stored_class_names,
+    without_files,
 )
 from data_pipeline.readers.sheets import PROBED_ROWS
 from data_pipeline.stores.store import Note
+from data_pipeline.streaming.transfers import RemoteFile
 from util.errors import UsageError
 from util.files import replacing
 
@@ -39,7 +45,7 @@ _IMAGES_AT_ONCE = 32
 _A_FILE = "mask.png"  # stands for the content of a second column of files, which is not read
 
 
-def holds_images(file: Path) -> bool:
+def holds_images(file: File) -> bool:
     """As against a table of paths, or of something else."""
     if not (binary := columns_of(file)[1]):
         return False
@@ -50,13 +56,17 @@ def holds_images(file: Path) -> bool:
 def list_parquet(files: list[Path], root: Path, options: SourceOptions, account: Account) -> list[Listing]:
     if not (files := list(filter(row_count, files))):
         raise UsageError(f"the Parquet files of {root} have no rows")
-    columns = [_columns(file, options.path_column) for file in files]
-    copies = [
-        _Copy(file, images, options.cache_path, account.note) for file, (images, _) in zip(files, columns, strict=True)
-    ]
-    listings, manifests = [], manifests_of(copies, root)
+    copies = [_Copy(file, _image_column(file, options.path_column), options.cache_path, account.note) for file in files]
+    return listings_of(files, manifests_of(copies, root), options, account)
+
+
+def listings_of(
+    files: Sequence[File], manifests: list[Manifest], options: SourceOptions, account: Account
+) -> list[Listing]:
+    listings = []
     has_named_splits = any(manifest.splits != [None] for manifest in manifests)
-    for file, (_, others), manifest in zip(files, columns, manifests, strict=True):
+    for file, manifest in zip(files, manifests, strict=True):
+        _, others = columns_in(file, options.path_column)
         if (splits := split_column(others, options.label_column)) and not has_named_splits:
             manifest = manifest.with_columns(split=splits_in(splits, manifest.describe))
         listings.append(Listing(manifest, str(file), [column for column in others if column is not splits]))
@@ -64,7 +74,15 @@ def list_parquet(files: list[Path], root: Path, options: SourceOptions, account:
     return listings
 
 
-def _columns(file: Path, asked: str | None) -> tuple[str, list[Column]]:
+def row_names(count: int) -> pa.Array:
+    return arrow.joined("row ", arrow.numerals(1, count + 1))
+
+
+def _image_column(file: File, asked: str | None) -> str:
+    return columns_in(file, asked)[0]
+
+
+def columns_in(file: File, asked: str | None) -> tuple[str, list[Column]]:
     """The heading of the images, and the other columns."""
     (header, binary), classes = columns_of(file), stored_class_names(file)
     records = list(
@@ -89,9 +107,28 @@ def _columns(file: Path, asked: str | None) -> tuple[str, list[Column]]:
     return found[0], [column for column in columns if column.heading != found[0]]
 
 
-def _cells(file: Path, heading: str, names: tuple[str, ...]) -> pa.Array:
+def _cells(file: File, heading: str, names: tuple[str, ...]) -> pa.Array:
     values = column_values(file, heading)
     return arrow.texts(as_text(with_names(value, names) if isinstance(value, list) else value) for value in values)
+
+
+@dataclass(frozen=True)
+class Unpacker:
+    """For a file that is fetched. Its other columns are kept in its index."""
+
+    settings: str | None  # --path_column
+
+    def is_plain(self, file: RemoteFile) -> bool:
+        return False
+
+    def __call__(self, download: Path, file: RemoteFile, write: Callable[[bytes], int] | None) -> Arrays:
+        assert write
+        if not holds_images(named := NamedFile(str(file), download)):
+            raise UsageError(f"{file} holds no images, and a table of paths is read only from a disk. {SHARD_THEM}")
+        column = _image_column(named, self.settings)
+        images = (content_of(record[column]) for record in parquet_records(named, [column], _IMAGES_AT_ONCE))
+        rows = np.array([(write(image), len(image), digest(image)) for image in images], np.int64).reshape(-1, 3)
+        return {"places": rows[:, :2], "digests": rows[:, 2], "table": np.frombuffer(without_files(named), np.uint8)}
 
 
 class _Copy:
@@ -103,7 +140,7 @@ class _Copy:
         self.path = entry.with_suffix(f".{'-'.join(map(str, self.version))}.images")
         sizes = remembered(file, entry, self._write, note)["sizes"]
         self.places = np.column_stack([sizes.cumsum() - sizes, sizes])
-        self.members = arrow.joined("row ", arrow.numerals(1, len(sizes) + 1))
+        self.members = row_names(len(sizes))
         self.ready()
 
     def ready(self) -> Path:

@@ -1,7 +1,9 @@
 """Patterns for the paths below a folder, such as `{split}/{label}/*.jpg`."""
 
+import os
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -125,19 +127,24 @@ def any_of(alternatives: list[str]) -> str:
 
 
 def expand_braces(pattern: Path) -> list[Path]:
-    """WebDataset's way to name files: train-{000..127}.tar, or {train,val}-{0..3}.tar. Nothing if it is no pattern."""
-    try:
-        names = _expanded(str(pattern), _MAX_FILES)
-    except UnbalancedBracesError:
+    """Nothing if it is no pattern."""
+    if (names := expand_names(str(pattern))) == [str(pattern)]:
         return []
-    files: dict[Path, None] = {}
-    for file in map(Path, names if names != [str(pattern)] else []):
+    for file in (files := list(map(Path, names))):
         if not file.is_file():
             raise UsageError(f"{pattern} includes {file}, which does not exist or is not a file")
-        if file in files:
-            raise UsageError(f"{pattern} includes {file} twice")
-        files[file] = None
-    return list(files)
+    return files
+
+
+def expand_names(pattern: str) -> list[str]:
+    """WebDataset's way to name files: train-{000..127}.tar, or {train,val}-{0..3}.tar."""
+    try:
+        names = _expanded(pattern, _MAX_FILES)
+    except UnbalancedBracesError:
+        return [pattern]
+    if repeated := [name for name, count in Counter(map(os.path.normpath, names)).items() if count > 1]:
+        raise UsageError(f"{pattern} includes {os.path.basename(repeated[0])} twice")  # noqa: PTH119
+    return names
 
 
 def _expanded(text: str, limit: int) -> list[str]:

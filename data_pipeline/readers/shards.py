@@ -1,29 +1,39 @@
 """WebDataset shards. Their members are indexed once, and each image is then read from its place in the tar file."""
 
+import bz2
+import gzip
+import lzma
 import os
 import tarfile
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 import numpy as np
 import pyarrow as pa
 
 from data_pipeline import arrow
 from data_pipeline.decoding.images import SUFFIXES
+from data_pipeline.digests import digest
 from data_pipeline.index_cache import Arrays, entry_for, remembered
 from data_pipeline.labels.columns import group_name
-from data_pipeline.manifest import Column, Listing
+from data_pipeline.manifest import Column, Listing, Manifest
 from data_pipeline.names import LABEL_WORDS, is_litter, some
 from data_pipeline.options import SourceOptions
 from data_pipeline.purpose import Account
+from data_pipeline.readers.inventory import SHARDS, has_suffix
 from data_pipeline.readers.packed import manifests_of
 from data_pipeline.readers.sheets import parse_json
-from util.errors import UsageError
+from data_pipeline.streaming.transfers import RemoteFile, split_query
+from util.errors import UsageError, explained_if_disk_full
 
 _MAX_LABEL_BYTES = 8 << 20  # of a member that is read for a label
-_FORMAT = 2  # raise it when the same shard would get another index
+_FORMAT = 3  # raise it when the same shard would get another index
+_OPENERS: dict[str, Callable[[Path], Any] | None] = {"tar": None, "gz": gzip.open, "tgz": gzip.open, "bz2": bz2.open}
+_OPENERS |= {"xz": lzma.open, "zst": lambda file: pa.input_stream(str(file), "zstd")}
 
 
 @dataclass(frozen=True)
@@ -36,44 +46,99 @@ class _Shard:
         return self.file
 
 
-def list_shards(files: list[Path], root: Path, options: SourceOptions, account: Account) -> list[Listing]:
+def label_keys(options: SourceOptions) -> tuple[str | None, ...]:
+    """None stands for the usual ones."""
     asked = [key.strip() for key in (options.label_key or options.label_column or "").split(",") if key.strip()]
-    keys: list[str | None] = [*asked] or [None]  # which stands for the usual ones
+    return tuple(asked) or (None,)
 
+
+def list_shards(files: list[Path], root: Path, options: SourceOptions, account: Account) -> list[Listing]:
     @cache
-    def index(file: Path, key: str | None) -> Arrays:
+    def index(place: int, key: str | None) -> Arrays:
+        file = files[place]
         entry = entry_for(file, (_FORMAT, SUFFIXES, key), options.cache_path)
-        return remembered(file, entry, _Indexer(file, key).index, account.note)
+        return remembered(file, entry, partial(_Indexer(str(file), key).index, file), account.note)
 
-    def values(file: Path, key: str | None) -> pa.Array:
-        if faults := _unpacked(index(file, key)["faults"]):
+    indexes = [index(place, label_keys(options)[0]) for place in range(len(files))]
+    shards = [_Shard(file, each["places"], members_of(each)) for file, each in zip(files, indexes, strict=True)]
+    return listings_of(files, index, manifests_of(shards, root), group_key(indexes[0], options), root, options, account)
+
+
+def listings_of(
+    files: Sequence[object],
+    index: Callable[[int, str | None], Arrays],
+    manifests: list[Manifest],
+    group: str | None,
+    root: object,
+    options: SourceOptions,
+    account: Account,
+) -> list[Listing]:
+    """`index` takes a file's place and a key."""
+    keys = label_keys(options)
+
+    def values(place: int, key: str | None) -> pa.Array:
+        if faults := _unpacked(index(place, key)["faults"]):
             raise UsageError(faults[0])
-        if key and file == files[0] and not index(file, key)["labels"].any():
-            raise UsageError(f'{file} has nothing under "{key}": {choice}')
-        return arrow.texts(text or None for text in _unpacked(index(file, key)["labels"]))
+        if key and not place and not index(place, key)["labels"].any():
+            raise UsageError(f'{files[0]} has nothing under "{key}": {choice}')
+        return arrow.texts(text or None for text in _unpacked(index(place, key)["labels"]))
 
-    known = some((f'"{name}"' for name in _unpacked(index(files[0], keys[0])["keys"])), limit=20)
+    known = some((f'"{name}"' for name in _unpacked(index(0, keys[0])["keys"])), limit=20)
     choice = f"--label_key can be {known}" if known else "its samples hold only an image"
-    if known and not (asked or index(files[0], None)["labels"].any()):
+    if known and not (keys[0] or index(0, None)["labels"].any()):
         account.note(f"{files[0]} is read as unlabelled: {choice}")
-    group = group_name(_unpacked(index(files[0], keys[0])["keys"]), options)
-    indexes = [index(file, keys[0]) for file in files]
-    shards = [
-        _Shard(file, each["places"], arrow.unpacked(each["names"].tobytes()))
-        for file, each in zip(files, indexes, strict=True)
-    ]
-    source = f"{', '.join(asked) or 'the .cls or .json members'} in the shards of {root}"
+    source = f"{', '.join(filter(None, keys)) or 'the .cls or .json members'} in the shards of {root}"
     account.used_options |= {"label_key", "label_column"}
     return [
         Listing(
             manifest,
-            str(file),
-            [Column(key, partial(values, file, key)) for key in [group] if key],
-            [Column(key or "", partial(values, file, key)) for key in keys],
+            str(files[place]),
+            [Column(key, partial(values, place, key)) for key in [group] if key],
+            [Column(key or "", partial(values, place, key)) for key in keys],
             source,
         )
-        for file, manifest in zip(files, manifests_of(shards, root), strict=True)
+        for place, manifest in enumerate(manifests)
     ]
+
+
+def members_of(index: Arrays) -> pa.Array:
+    return arrow.unpacked(index["names"].tobytes())
+
+
+def group_key(index: Arrays, options: SourceOptions) -> str | None:
+    return group_name(_unpacked(index["keys"]), options)
+
+
+@dataclass(frozen=True)
+class Unpacker:
+    """For a shard that is fetched. Its index is that of the first key, with the others' labels by their places."""
+
+    keys: tuple[str | None, ...]
+
+    @property
+    def settings(self) -> object:
+        return _FORMAT, SUFFIXES, self.keys
+
+    def is_plain(self, file: RemoteFile) -> bool:
+        return has_suffix(split_query(file.url)[0], SHARDS)
+
+    def __call__(self, download: Path, file: RemoteFile, write: Callable[[bytes], int] | None) -> Arrays:
+        kept: dict[int, tuple[int, int]] = {}  # by an image's offset in the tar file
+
+        def take(member: tarfile.TarInfo, content: bytes) -> None:
+            kept[member.offset_data] = write(content) if write else member.offset_data, digest(content)
+
+        opener = _OPENERS[split_query(file.url)[0].lower().rpartition(".")[2]]
+        index = _Indexer(str(file), self.keys[0], take).index(download, opener)
+        index["places"][:, 0], index["digests"] = np.array([kept[at] for at in index["places"][:, 0].tolist()]).T
+        for place, key in enumerate(self.keys[1:], 1):
+            other = _Indexer(str(file), key).index(download, opener)
+            index |= {f"{name} {place}": other[name] for name in ("labels", "faults")}
+        return index
+
+
+def of_key(index: Arrays, place: int) -> Arrays:
+    return index | {name: index[f"{name} {place}"] for name in ("labels", "faults") if place}
 
 
 def _packed(texts: list[str]) -> np.ndarray:
@@ -91,24 +156,36 @@ class _Sample:
 
 
 class _Indexer:
-    def __init__(self, shard: Path, key: str | None) -> None:
-        self.shard, self.key = shard, key
+    def __init__(
+        self, shard: str, key: str | None, take: Callable[[tarfile.TarInfo, bytes], None] | None = None
+    ) -> None:
+        """`take` gets each image."""
+        self.shard, self.key, self.take = shard, key, take
         self.samples: dict[str, _Sample] = {}  # a sample is the members whose names agree up to the first dot
         self.keys: dict[str, None] = {}  # what --label_key could be, by the first sample
         self.faults: list[str] = []
 
-    def index(self) -> Arrays:
+    def index(self, file: Path, opener: Callable[[Path], Any] | None = None) -> Arrays:
+        """It only ever reads on, so `opener` may give a stream that decompresses."""
         try:
-            with self.shard.open("rb") as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+            with (
+                opener(file) if opener else file.open("rb") as source,
+                tarfile.open(fileobj=source, mode="r|" if opener else "r:", bufsize=1 << 16) as tar,
+            ):
                 for member in tar:
-                    self._add(member, stream)
+                    self._add(member, cast(IO[bytes], tar.fileobj))
                 # tarfile takes a cut between members, or a damaged header, for the end.
-                stream.seek(tar.offset)
-                if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                if tar.fileobj.tell() != tar.offset + tarfile.BLOCKSIZE:
                     raise tarfile.ReadError("no end-of-archive mark")
-        except (OSError, tarfile.TarError) as error:
+                while rest := tar.fileobj.read(1 << 16):
+                    if rest.strip(b"\0"):
+                        raise tarfile.ReadError("it goes on after a damaged header or an end-of-archive mark")
+        except (OSError, EOFError, tarfile.TarError, lzma.LZMAError, zlib.error) as error:
+            if explained_if_disk_full(error) is not error:
+                raise
             raise UsageError(
-                f"{self.shard} is truncated, compressed or not a tar file ({error}). Copy it again, or decompress it."
+                f"{self.shard} is truncated, or is not the kind of tar file that its name says ({error}). "
+                "Copy it again. A compressed one has a name such as .tar.gz."
             ) from error
         if not (found := [(sample.image, sample.label) for sample in self.samples.values() if sample.image]):
             raise UsageError(f"{self.shard} holds no images. A sample needs a member such as 0001.jpg or 0001.png.")
@@ -135,6 +212,9 @@ class _Indexer:
                     " Keep one image for each name up to the first dot, or unpack the file into a folder."
                 )
             sample.image = member
+            if self.take:
+                stream.seek(member.offset_data)
+                self.take(member, stream.read(member.size))
         else:
             is_json = name.endswith(".json")
             if len(self.samples) == 1 and not is_json:

@@ -11,8 +11,10 @@ from data_pipeline.decoding.images import UnreadableImage
 from data_pipeline.digests import digest, mixed
 from data_pipeline.image_set import ImageSet, Splits
 from data_pipeline.labels.rows import groups_of
+from data_pipeline.labels.skew import is_sorted_by_class
 from data_pipeline.labels.values import NO_CLASS
 from data_pipeline.options import DataOptions
+from data_pipeline.purpose import pool_size
 from data_pipeline.splits.selection import held_out_groups, held_out_indices, sample_indices
 from models.record import Record
 from util import misc
@@ -60,16 +62,22 @@ def make_split(splits: Splits, options: DataOptions, record: Record, limit: int 
     units = Units(splits)
     if (units.digests == units.digests[:1]).all():
         raise UsageError(f"{splits.description} holds only one picture, which is too few to train on")
-    drawn = _draw(splits, units, np.arange(len(splits.train)), options.val_share, options.split_seed, limit)
+    # Each evaluation fetches the shards that its images lie in, so those are few. Groups may lie in any.
+    is_near = splits.train.in_few_shards(pool_size(len(splits.train), options.val_share, limit))
+    is_near |= units.groups is not None
+    share = options.val_share if is_near.all() else min(options.val_share / is_near.mean(), 0.5)
+    drawn = _draw(splits, units, np.flatnonzero(is_near), share, options.split_seed, limit)
     is_learnt, was_held = units.whole(units.among(record.labelled)), units.whole(units.among(record.held_out))
     if not (is_learnt.any() or (was_held.any() and not _asks_for_another(options, record))):
         misc.say(f"held out: {drawn.sum():,} of the training images (--val_share {options.val_share})")
         return _divided(splits, drawn)
 
     is_held = ~is_learnt & (was_held | (drawn & ~units.whole(units.among(record.unlabelled))))
+    if needs_labels and not is_learnt.any() and is_sorted_by_class(splits.train.labels, is_held - 1):
+        is_held = drawn  # as after pretraining on shards of a class each
     if 2 * is_held.sum() < drawn.sum():  # so images that were seen without their labels must do
         is_held |= drawn & ~is_learnt
-    if 2 * is_held.sum() < drawn.sum() and len(np.unique(units.numbers[pool := ~is_learnt & ~is_held])) > 1:
+    if 2 * is_held.sum() < drawn.sum() and len(np.unique(units.numbers[pool := is_near & ~is_learnt & ~is_held])) > 1:
         share = min((drawn.sum() - is_held.sum()) / pool.sum(), 0.5)
         with suppress(UsageError):  # no group can be spared
             is_held |= _draw(splits, units, np.flatnonzero(pool), share, options.split_seed, None)

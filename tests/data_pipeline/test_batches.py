@@ -7,7 +7,6 @@ from PIL import Image
 from scipy import stats
 from torchvision import transforms
 
-from data_pipeline import views
 from data_pipeline.augmentation.colour import ColourView
 from data_pipeline.augmentation.mixing import Mixer, MixingOptions
 from data_pipeline.draws import Draws
@@ -164,14 +163,3 @@ def test_evaluation_pads_its_last_batch_and_marks_the_padding():
     images = ImageSet.from_tensor(smooth(5, 1, 4, 4), None, "x")
     batches = list(EvalLoader(images, None, ReadingOptions(), batch_size=3))
     assert [indices.tolist() for _, indices in batches] == [[0, 1, 2], [3, 4, -1]]
-
-
-@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
-@pytest.mark.parametrize("size", [(32, 48), (10, 7)])
-def test_the_resizing_that_a_device_does_is_pillows(size, interpolation):
-    pixels = torch.randint(256, (2, 3, 28, 20), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    for images, tolerance in ((pixels, 1), (pixels / 255, 1e-5)):
-        expected = views._resized_by_pillow(images, size, interpolation)
-        torch.testing.assert_close(
-            views._resized_by_torch(images, size, interpolation), expected, rtol=0, atol=tolerance
-        )

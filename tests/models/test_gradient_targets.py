@@ -4,6 +4,7 @@ import torch
 from skimage import feature
 from skimage.measure import block_reduce
 
+from models import hog as hog_module
 from models.hog import draw_hog, hog
 from models.texture import draw_texture, texture
 
@@ -62,3 +63,10 @@ def test_the_drawing_of_texture_is_red_where_bright_green_where_rough_and_blue_w
     imgs[..., 32:] = torch.arange(16.0)[:, None] / 16 - 0.5
     imgs = torch.cat(imgs.chunk(3, dim=3))
     assert draw_texture(texture(imgs, 16), 16, (16, 16)).mean(dim=(2, 3)).argmax(dim=0).tolist() == [0, 1, 2]
+
+
+def test_an_accelerators_way_to_hog_gives_the_cpus_histograms(monkeypatch):
+    images = torch.randint(4, (2, 3, 16, 24), generator=torch.Generator().manual_seed(0)).float()
+    expected = hog(images, 8)
+    monkeypatch.setattr(hog_module, "_scattered", hog_module._masked)
+    torch.testing.assert_close(hog(images, 8), expected)

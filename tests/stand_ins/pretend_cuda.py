@@ -194,6 +194,7 @@ def _patches(device):
 
     answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_name": "pretend GPU"}
     answers |= {"is_bf16_supported": True, "is_current_stream_capturing": False, "max_memory_allocated": 0}
+    answers |= {"mem_get_info": (80 * 10**9,) * 2, "memory_reserved": 0, "memory_allocated": 0}
     answers |= {"set_device": None, "manual_seed": None}  # the device draws from the CPU's generator
     return [
         # One GPU is here.

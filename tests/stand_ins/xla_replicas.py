@@ -41,7 +41,8 @@ def on_replicas(function, *arguments):
     meeting = threading.Barrier(REPLICAS, action=_restart_watchdog)
     for name in ("xla_rendezvous", "all_reduce", "all_gather"):
         setattr(xm, name, partial(_together, meeting, getattr(xm, name)))
-    xm.get_memory_info = lambda device=None: {"peak_bytes_used": 0}  # a CPU device keeps no such metrics
+    memory = {"peak_bytes_used": 0, "bytes_used": 0, "bytes_limit": int(os.environ.get("STAND_IN_BYTES", 16e9))}
+    xm.get_memory_info = lambda device=None: memory  # a CPU device keeps no such metrics
     return function(*arguments)
 
 

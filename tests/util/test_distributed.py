@@ -26,7 +26,7 @@ from support import (
 from torch import nn
 
 from models.biggan.layers import ConditionalBatchNorm
-from util import misc
+from util import misc, ranks
 from util.cluster import first_slurm_host
 from util.errors import RunError, UsageError
 from util.launch import DeviceOptions, launch
@@ -232,6 +232,7 @@ def failing_job(options):
         "death": lambda _: os.kill(os.getpid(), signal.SIGKILL),
         "exception": lambda _: 1 / 0,
         "sigterm": lambda _: (os.kill(multiprocessing.parent_process().pid, signal.SIGTERM), time.sleep(1)),
+        "ctrl-c": lambda _: (os.kill(multiprocessing.parent_process().pid, signal.SIGINT), time.sleep(1)),
     }
     at_step(2, faults[os.environ["FAULT"]], rank=1)
     return main_pretrain.pretrain(options)
@@ -242,6 +243,9 @@ def with_nproc(photos):
     from util.config import parse_options
 
     multiprocessing.get_context = lambda _, get=multiprocessing.get_context: get("fork")  # skips the slow imports
+    if os.environ["FAULT"] == "ctrl-c":  # a stand-in for Windows, where `os.kill` ends a process
+        parent, kill, ranks.CAN_SIGNAL = os.getpid(), os.kill, False
+        os.kill = lambda pid, number: kill(pid, number if pid == parent else signal.SIGKILL)
     return launch(failing_job, parse_options(PretrainOptions, arguments("pretrain", photos, "run", "--nproc 2"), "mae"))
 
 
@@ -251,6 +255,7 @@ def with_nproc(photos):
         ("death", 1, "rank 1 was killed by SIGKILL"),
         ("exception", 1, "rank 1 failed: ZeroDivisionError"),
         ("sigterm", 143, "SIGTERM after step 2, which is saved"),
+        ("ctrl-c", 130, "SIGINT after step 2, which is saved"),
     ],
 )
 def test_what_happens_to_one_rank_ends_all_within_a_minute_with_the_cause(fault, status, cause, photos):

@@ -73,3 +73,9 @@ def test_batches_decoded_and_cropped_on_a_gpu_are_the_hosts(view, size, monkeypa
     monkeypatch.setattr(misc.backend(), "device", torch.device("cuda", 0))
     (found, same_labels), _ = epoch(images, view, workers=2, device_augment=True)
     assert torch.equal(labels, same_labels) and (found.float() - expected).abs().mean() < 2
+
+
+def test_cuda_graphs_accumulate_eagers_gradients_when_it_compiles(photos):
+    for name, flags in (("eager", ""), ("compiled", "--compile")):
+        train("pretrain", photos, name, f"--device cuda --batch_size 4 --accum_iter 3 {flags}")
+    assert_same_moments("compiled", "eager", 1e-2)

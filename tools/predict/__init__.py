@@ -113,7 +113,7 @@ def _label(model: Any, images: ImageSet, task: Task, options: PredictOptions, ta
             table.add(step_outputs, step_indices)
         return torch.where(condensed[:, None].flatten(1).isfinite().all(dim=1), 0.0, torch.nan)
 
-    loader = EvalLoader(images, centre_view(model), options, batch_size=options.batch_size)
+    loader = EvalLoader(images, centre_view(model), options, batch_size=options.batch_size, in_turns=True)
     precision = options.resolved_precision()
     found = collect(model, loader, lambda batch: model(normalised_for(model, batch[0])), precision, pass_on)
     options.check_unreadable(found.left_out, len(images), options.input)

@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from util.backends.processes import Processes
 from util.errors import UsageError
 
+_HOST_ROOM = 4 << 30  # a CPU gains nothing from more, and a job's limit may be far below what the host has free
+
 
 class EagerBackend(Processes):
     def __init__(self) -> None:
@@ -180,6 +182,13 @@ class EagerBackend(Processes):
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def free_bytes(self) -> int | None:
+        """What a step may take on one device, if that can be told."""
+        if self.device.type != "cuda":
+            return _HOST_ROOM
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return int(0.95 * (torch.cuda.mem_get_info(self.device)[0] + cached))  # NCCL and cuBLAS take some too
 
     def compilations(self) -> int:
         return 0

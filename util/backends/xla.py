@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from models.lora import FROZEN
 from util.backends.eager import EagerBackend
 from util.backends.messages import exchange
+from util.backends.xla_builds import why_no_xla
 from util.cache import cache_folder
 from util.errors import UsageError
 
@@ -39,10 +40,7 @@ try:
     import torch_xla.distributed.spmd as xs
     import torch_xla.runtime as xr
 except ImportError as error:
-    raise UsageError(
-        f"--xla needs torch_xla ({error}). Install it with `pip install torch==2.9.0 torchvision==0.24.0 "
-        "torch_xla==2.9.0` (Linux only; on a TPU, `torch_xla[tpu]==2.9.0`), or run without --xla"
-    ) from None
+    raise UsageError(why_no_xla(error)) from None
 
 
 def on_cpu() -> bool:
@@ -279,6 +277,14 @@ class XlaBackend(EagerBackend):
         if on_cpu() or self._mesh is not None:
             return super().memory_bytes()
         return xm.get_memory_info(self.device)["peak_bytes_used"]
+
+    def free_bytes(self) -> int | None:
+        if on_cpu():
+            return super().free_bytes()
+        if self._mesh is not None:  # its one device is virtual
+            return None
+        memory = xm.get_memory_info(self.device)
+        return memory["bytes_limit"] - memory["bytes_used"]
 
     def compilations(self) -> int:
         return (metrics.metric_data("CompileTime") or [0])[0]

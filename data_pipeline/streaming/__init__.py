@@ -1,0 +1,1 @@
+"""Shards that are fetched whole, into a cache of a bounded size."""
