@@ -54,6 +54,9 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
 
+    def send_header(self, name, value):
+        super().send_header("ETag" if name == "Last-Modified" else name, value)  # which every fsspec passes on
+
     def do_GET(self):
         if ".tar" not in (name := self.path.partition("?")[0].rpartition("/")[2]):
             return super().do_GET()

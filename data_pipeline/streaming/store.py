@@ -145,11 +145,17 @@ class Shards:
         self.cache.publish(key, copy)
         return index
 
-    def opened(self, shard: Shard) -> IO[bytes]:
-        """Its cached copy. It is open for one image, so that deleting it frees its room."""
+    def read(self, shard: Shard, inner: int) -> tuple[bytes, int]:
+        """An image, and its digest. The copy is open only for this, so that deleting it frees its room."""
+        assert shard.count
         while True:
-            with suppress(FileNotFoundError):
-                return (self.cache.folder / self.key(shard)).open("rb", buffering=0)
+            with suppress(FileNotFoundError), (self.cache.folder / self.key(shard)).open("rb", buffering=0) as stream:
+                end = stream.seek(max(0, os.fstat(stream.fileno()).st_size - 8))
+                if int.from_bytes(stream.read(8), "little") == shard.count:
+                    stream.seek(end - _ROW * (shard.count - inner))
+                    offset, size, digest = np.frombuffer(stream.read(_ROW), np.int64).tolist()
+                    stream.seek(offset)
+                    return stream.read(size), digest
             leave_to_the_parent()  # a forked process must not use the network's clients
             self.fetch(shard, threading.Event(), lambda function, *arguments: function(*arguments))
 
@@ -194,12 +200,8 @@ class StreamedStore(EncodedStore):
 
     def file(self, row: int) -> io.BytesIO:
         shard, inner = self._locate(row)
-        assert shard.count
-        with self.source.opened(shard) as stream:
-            stream.seek(-8 - _ROW * (shard.count - inner), os.SEEK_END)
-            offset, size, digest = np.frombuffer(stream.read(_ROW), np.int64).tolist()
-            stream.seek(offset)
-            member = io.BytesIO(stream.read(size))
+        content, digest = self.source.read(shard, inner)
+        member = io.BytesIO(content)
         member.name, withheld = self.name(row), self.source.withheld
         if shard.digests is None and digest in withheld[np.searchsorted(withheld, digest) :][:1]:
             raise UnreadableImage(f"{member.name} is a copy of a held-out image, which --index_first would leave out")

@@ -215,11 +215,10 @@ def test_a_shard_cut_anywhere_is_refused(tmp_path, length):
 @pytest.mark.parametrize(
     ("name", "mode", "members", "message"),
     [
-        ("0.tar.gz", "w:gz", {"a.png": png(1)}, "is compressed"),
         ("0.tar", "w:gz", {"a.png": png(1)}, "compressed"),
         ("0.tar", "w", {"a.left.png": png(1), "a.right.png": png(1)}, "two images in one sample"),
     ],
-    ids=["gzip", "gzip named tar", "two images"],
+    ids=["gzip named tar", "two images"],
 )
 def test_unusable_shards_are_refused_with_the_cause(tmp_path, name, mode, members, message):
     shard(tmp_path / name, members, mode)

@@ -129,6 +129,10 @@ def test_a_tiff_is_turned_as_a_photograph_is(orientation):
 def test_other_kinds_of_tiff_are_read_as_pillow_shows_them(mode):
     file = io.BytesIO()
     Image.fromarray(BYTES[..., :3]).convert(mode).save(file, "TIFF")
+    if mode == "YCbCr" and int(Image.__version__.partition(".")[0]) < 13:  # which cannot read it unless compressed
+        with pytest.raises(UnreadableImage):
+            shown(file, 4)
+        Image.fromarray(BYTES[..., :3]).convert(mode).save(file := io.BytesIO(), "TIFF", compression="tiff_lzw")
     assert np.array_equal(shown(file, 4), Image.open(file).convert("RGBA"))
 
 

@@ -121,7 +121,7 @@ def test_what_a_killed_fetch_left_is_removed_and_a_cut_copy_is_fetched_again(web
     expected, cache = epochs(web.url, cache_dir="cache"), ShardCache(Path("cache"), 1.0)
     for name in ("download", "claim"):
         cache.scratch("killed", name).write_text("999999999")
-    for copy in sorted(cache.folder.iterdir())[:3]:
+    for copy in cache.folder.glob("?" * 32):
         copy.write_bytes(copy.read_bytes()[:-100])
     with cache.fetching("other", stop := threading.Event()):
         cache.claim("other", 100, "other", stop)

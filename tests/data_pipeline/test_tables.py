@@ -12,6 +12,7 @@ from layouts import contents, greys, inputs, make, notes, opened, png, shard, wr
 from support import train
 
 from data_pipeline.readers.fetch import download
+from models.errors import ModelError
 from util.errors import UsageError
 from util.text import decode
 
@@ -365,16 +366,19 @@ def test_keys_are_the_same_wherever_the_data_is_and_differ_between_splits(tmp_pa
 
 
 @pytest.mark.parametrize(
-    "url", ["memory://bucket/photos", "memory:/bucket/photos", "simplecache::memory://a/{0..1}.tar"]
+    ("url", "cause"),
+    [
+        ("memory://bucket/photos", "does not exist"),
+        ("memory:/bucket/photos", "lacks a slash"),
+        ("simplecache::memory://a/{0..1}.tar", "0.tar does not exist"),
+    ],
 )
-def test_a_url_is_refused_with_advice_to_mount_it(tmp_path, url):
-    for opening in (
-        opened,
-        lambda path: inputs(path, channels=3),
-        lambda path: download("mnist", path, "file:///"),
-    ):
-        with pytest.raises(UsageError, match=r"is a URL.*Mount it"):
+def test_a_url_is_never_taken_for_a_local_folder(tmp_path, url, cause):
+    for opening in (opened, lambda path: inputs(path, channels=3)):
+        with pytest.raises((UsageError, ModelError), match=cause):
             opening(url)
+    with pytest.raises(UsageError, match="is a URL, and --dataset mnist is kept on a disk"):
+        download("mnist", url, "file:///")
     assert not list(tmp_path.iterdir())
 
 

@@ -52,9 +52,11 @@ def _launch(real_launch, worker, arguments, **_):
 
 
 def _replica(index, worker, *arguments):
+    import fsspec.asyn
     import torch
     import torch_xla
 
+    fsspec.asyn.reset_lock()  # a spawned process would have no dead event loop, which an old fsspec keeps
     _restart_watchdog()
     for number in (signal.SIGINT, signal.SIGTERM):  # libtpu, as it starts, sets handlers that end the process
         ctypes.CDLL(None).signal(number, None)

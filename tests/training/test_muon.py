@@ -23,6 +23,7 @@ def groups_of(model):
     return [{"params": early, "lr": 0.01, "weight_decay": 0.5}, {"params": late, "lr": 0.03, "weight_decay": 0.0}]
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="PyTorch has had it since 2.9")
 def test_hidden_matrices_move_as_under_pytorchs_muon_and_the_rest_as_under_its_adamw():
     model = network()
     matrices = {model[index].weight for index in (2, 4, 5, 6)}

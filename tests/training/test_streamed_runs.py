@@ -172,7 +172,8 @@ def test_two_xla_replicas_train_from_a_bucket_with_half_a_cache_are_killed_and_f
     data, flags = f"{s3.url}/data", f"--xla --depth 1 --max_cache_gb {half} --ckpt_steps 3 --resume auto"
     assert in_processes(on_replicas, train, "pretrain", data, "unbroken", flags)[0].value["steps"] == 16
     [killed] = in_processes(on_replicas, killed_at, 12, "pretrain", data, f"{s3.url}/run", f"{flags} --cache_dir a")
-    assert killed.status != 0 and sum(file.stat().st_size for file in Path("a/shards").iterdir()) <= half * 1e9
+    assert "was killed by SIGKILL" in killed.output, killed.output
+    assert sum(file.stat().st_size for file in Path("a/shards").iterdir()) <= half * 1e9
     shutil.rmtree("a")
     [ended] = in_processes(on_replicas, train, "pretrain", data, f"{s3.url}/run", f"{flags} --cache_dir b")
     assert ended.value["steps"] == 16 and "after step 9" in ended.output

@@ -17,6 +17,8 @@ from util.errors import RunError
 
 _LONG_WAIT = timedelta(hours=6)  # for a master that downloads, lists or uploads while the others wait
 _USUAL_WAIT = timedelta(minutes=30)  # only a deadlock takes this long: `util.heartbeat` notices a rank that fails
+if not hasattr(getattr(dist, "ProcessGroup", None), "set_timeout"):  # torch 2.8 keeps a group's first time-out
+    _USUAL_WAIT = _LONG_WAIT
 
 
 class Processes:
@@ -64,7 +66,7 @@ class Processes:
     @contextmanager
     def long_timeout(self) -> Iterator[None]:
         """Collectives on the host may wait for hours in this block. A user's own group keeps its time-out."""
-        if not self._owns_group:
+        if not self._owns_group or _USUAL_WAIT == _LONG_WAIT:
             yield
             return
         group: Any = self._host_group or dist.group.WORLD
