@@ -1,4 +1,4 @@
-"""Prints the lowest version that pyproject.toml allows of each dependency, torch_xla and s3fs, as pip's requirements."""
+"""Prints pip's requirements: the lowest version that pyproject.toml allows of each dependency, torch_xla and s3fs."""
 
 import re
 import tomllib

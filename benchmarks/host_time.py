@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,6 +17,8 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import main_pretrain
@@ -32,7 +35,7 @@ from util.options import option
 # ViT-B's twelve blocks and its decoder's eight, so narrow and short that little but their launches is left.
 TRIVIAL = "--config imagenet_base --embed_dim 8 --num_heads 1 --decoder_embed_dim 8 --decoder_num_heads 1"
 TRIVIAL += " --input_size 8 --patch_size 4 --val_images 16 --device cpu --precision fp32"
-BATCHES = (64, 512, 1024)
+CASES = list(product((64, 512, 1024), (True, False)))
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,14 @@ def _pretrain(flags: str) -> dict[str, Any]:
         return main_pretrain.main([*flags.split(), "--output_dir", folder])
 
 
-def ms_an_image(batch: int, steps: int = 4, effective: int = 4096) -> float:
-    """Of the real recipe, with its loading and its optimizer."""
-    results = _pretrain(f"{TRIVIAL} --batch_size {batch} --effective_batch_size {effective} --max_steps {steps}")
+def _summed(query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object) -> Tensor:
+    return query + (key + value)[..., : query.shape[-2], :]
+
+
+def ms_an_image(batch: int, attends: bool, steps: int = 4, effective: int = 4096) -> float:
+    """Of the real recipe, with its loading and its optimizer. A CPU's attention kernel is slow at any width."""
+    with nullcontext() if attends else patch.object(F, "scaled_dot_product_attention", _summed):
+        results = _pretrain(f"{TRIVIAL} --batch_size {batch} --effective_batch_size {effective} --max_steps {steps}")
     return 1000 / results["images_per_second"]
 
 
@@ -88,16 +96,20 @@ def compare_crops(photos: Path, side: int, count: int = 64) -> str:
     down, across = view.spans(heights, widths, draws)
     with _Counter() as counter:
         device = resampled_each(whole, down, across, view.size)
-    levels = (device.float() - view.each(reduced, draws)).abs()
-    return f"{counter.count} operators; {levels.mean():.2f} levels apart, at most {levels.max():.0f}"
+    words = [f"{counter.count} operators"]
+    for name, images in {"decoded whole": whole, "as the host decodes": reduced}.items():
+        levels = (device.float() - view.each(images, draws)).abs()
+        words.append(f"{name}, {levels.mean():.2f} levels apart and at most {levels.max():.0f}")
+    return "; ".join(words)
 
 
 def main(argv: Sequence[object] | None = None) -> None:
     options = parse_options(HostOptions, argv)
     torch.set_num_threads(1)
-    rounds = np.array([[ms_an_image(batch) for batch in BATCHES] for _ in range(options.rounds)])
-    for batch, times in zip(BATCHES, rounds.T, strict=True):
-        print(f"batch {batch}: {median(times):.3f} ms an image ({times.min():.3f} to {times.max():.3f})", flush=True)
+    rounds = np.array([[ms_an_image(*case) for case in CASES] for _ in range(options.rounds)])
+    for (batch, attends), times in zip(CASES, rounds.T, strict=True):
+        name = f"batch {batch}{'' if attends else ', with a sum for attention'}"
+        print(f"{name}: {median(times):.3f} ms an image ({times.min():.3f} to {times.max():.3f})", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         photos = (
             Path(options.photos) if options.photos else made_up.write_jpegs(Path(scratch, "photos"), 300, (240, 320))

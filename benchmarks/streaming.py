@@ -54,7 +54,7 @@ class StreamingOptions:
     shards: int = option(24, "in the data", low=4)
     shard_images: int = option(256, "in each", low=1)
     epochs: int = option(2, "in a run", low=1)
-    rounds: int = option(3, "runs of each contender, in turns", low=1)
+    rounds: int = option(5, "runs of each contender, in turns", low=1)
     num_workers: int = option(1, "loader processes of each", low=0)
     latency: float = option(0.05, "seconds that the server waits before each answer", low=0)
     memory: bool = option(False, "compare only the peak memory with that at ten times the shards")
@@ -83,7 +83,9 @@ def _ours(path: str, options: StreamingOptions, cache_gb: float, cache: str) -> 
     with lasting_workers():
         for epoch in range(options.epochs):
             loader.set_epoch(epoch, is_last=epoch + 1 == options.epochs)
-            yield from (normalise(pixels, IMAGENET_MEAN, IMAGENET_STD) for pixels, _ in loader)
+            for pixels, _ in loader:
+                # Before 2.38, glibc is slow to reuse a freed batch of floats, and that would hide the loader's memory.
+                yield pixels if options.memory else normalise(pixels, IMAGENET_MEAN, IMAGENET_STD)
 
 
 def _webdataset(urls: list[str], options: StreamingOptions) -> Iterator[torch.Tensor]:
@@ -155,7 +157,8 @@ def main(argv: Sequence[object] | None = None) -> dict[str, dict[str, float]]:
         results[name] = row = {key: median(run[key] for run in own) for key in own[0]} | {"ratio": median(ratios)}
         print(
             f"{name}: {row['rate']:,.0f} images/s, ratio {row['ratio']:.2f} ({min(ratios):.2f} to {max(ratios):.2f}), "
-            f"first batch after {row['first_batch']:.1f} s, {row['memory_mb']:,.0f} MB"
+            f"first batch after {row['first_batch']:.1f} s"
+            + (f", {row['memory_mb']:,.0f} MB" if options.memory else "")
         )
     return results
 

@@ -1,6 +1,9 @@
 """What is learnt by reading a large file through is kept, for as long as the file stays as it is."""
 
 import hashlib
+import os
+import sys
+import threading
 import time
 import zipfile
 from collections.abc import Callable
@@ -13,6 +16,10 @@ from util.errors import UsageError
 from util.files import write_arrays
 
 Arrays = dict[str, np.ndarray]
+# numpy parses headers with `ast`, which fails in two threads at once under some releases of Python 3.11 and 3.12.
+_PARSING = threading.Lock()
+if sys.platform != "win32":
+    os.register_at_fork(before=_PARSING.acquire, after_in_parent=_PARSING.release, after_in_child=_PARSING.release)
 
 
 def entry_for(file: Path, settings: object, cache: Path) -> Path:
@@ -45,7 +52,7 @@ def remembered(file: Path, entry: Path, read: Callable[[], Arrays], note: Callab
 
 def kept(entry: Path) -> Arrays | None:
     unusable = (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile)
-    with suppress(*unusable), entry.with_suffix(".npz").open("rb") as stream, np.load(stream) as arrays:
+    with _PARSING, suppress(*unusable), entry.with_suffix(".npz").open("rb") as stream, np.load(stream) as arrays:
         return dict(arrays)
     return None
 

@@ -86,8 +86,10 @@ class Supply:
         for number in range(len(keys)):
             for shard, digests in ahead.before(number).items():
                 self._met.setdefault(shard, digests)
-            yield next(made)
-        ahead.finish()
+            batch = next(made)
+            if number == len(keys) - 1:  # the loop does not come back after its last batch
+                ahead.finish()
+            yield batch
 
     def newly_met(self) -> np.ndarray:
         """The digests of the images that any rank has come to since the last call, in shards that had been unread."""

@@ -137,8 +137,8 @@ class ReadAhead:
 
     def _secure(self, until: int) -> None:
         for number, (first, last, fetched) in reversed(list(self._held.items())):  # the soonest is then deleted last
-            is_lost = fetched.done() and not fetched.exception() and not self._source.cache.hold(self._key(number))
-            if is_lost and first < until:
+            is_lost = fetched.done() and (fetched.exception() or not self._source.cache.hold(self._key(number)))
+            if is_lost and first < until:  # the server may be back by now
                 self._held[number] = first, last, self._fetch(number)
         for number, (first, _, fetched) in self._held.items():
             if first < until and self._wait(number) and (error := fetched.exception()):

@@ -1,11 +1,15 @@
 """Shards that are fetched: their order, their cache and their formats. test_streamed_runs.py trains on them."""
 
 import bz2
+import gc
 import gzip
 import json
 import lzma
 import os
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +21,7 @@ from layouts import contents, make, opened, png, shard
 from shard_server import numbered, numbers_in, serving_shards, write_shards
 
 from data_pipeline.digests import image_digests
+from data_pipeline.index_cache import keep, kept
 from data_pipeline.labels.skew import is_sorted_by_class
 from data_pipeline.loading.batches import images_and_labels
 from data_pipeline.loading.loaders import TrainLoader
@@ -257,3 +262,20 @@ def test_loose_files_at_a_url_are_refused_with_the_advice_to_shard_them(web):
     for url in (*urls, Path("list.parquet").absolute().as_uri()):
         with pytest.raises(UsageError, match="Pack the images into tar shards"):
             opened(url)
+
+
+def test_threads_read_kept_indexes_while_the_collector_lets_others_run():
+    keep(Path("index"), {"digests": np.arange(3)}, pytest.fail)
+
+    def read(depth):
+        return read(depth - 1) if depth else kept(Path("index"))["digests"].tolist()
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda *_: sys._getframe(1).f_code.co_name == "parse" and time.sleep(1e-4))
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert list(threads.map(read, [0, 1, 2, 3] * 25)) == [[0, 1, 2]] * 100
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
