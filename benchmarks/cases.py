@@ -141,6 +141,8 @@ def batches_224(setting: Setting) -> Case:
         Variant("ours, --cache", partial(own, cache=True, cache_dir=str(setting.scratch))),
         *[Variant("ours, --device_augment", partial(own, device_augment=True))] * setting.is_cuda,
     ]
+    if not setting.trial:  # with no model to fill the gaps, glibc before 2.38 takes that long to reuse a freed batch
+        variants = [replace(variant, warm_up=100) for variant in variants]
     title = f"Batches at 224 pixels from JPEGs of 500×375 and 100 KB, with {workers} workers each"
     return Case(title, variants, batch, 2 if setting.trial else 10 * workers, rounds=9, lead_in=setting.queued)
 

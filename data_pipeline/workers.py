@@ -1,5 +1,6 @@
 """Loader processes."""
 
+import atexit
 import multiprocessing
 import os
 import signal
@@ -94,6 +95,7 @@ class Workers:
         )
         with _FORKING, GLOBAL_GENERATORS:  # nor a lock that another thread holds
             self._processes = iter(self._loader)
+        _STARTED.add(self)
 
     def in_order(self, keys: Iterable[Any]) -> Iterator[Any]:
         self._keys.current = keys
@@ -103,7 +105,17 @@ class Workers:
             yield self.items[item.key] if isinstance(item, _ForTheParent) else item
 
     def close(self) -> None:
-        getattr(self._processes, "_shutdown_workers", lambda: None)()  # they ignore the signal that ends them at exit
+        getattr(self._processes, "_shutdown_workers", lambda: None)()
+
+
+_STARTED = WeakSet[Workers]()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Workers ignore the signal by which Python ends them at exit, so it would wait for ever after a pass was left."""
+    for workers in list(_STARTED):
+        workers.close()
 
 
 class _Keys:

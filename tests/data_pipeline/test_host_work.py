@@ -2,6 +2,8 @@
 
 import io
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from stand_ins.pretend_cuda import pretend_cuda
-from support import assert_same_run, train
+from support import ROOT, assert_same_run, train
 
 from data_pipeline import read_image, resampling, workers
 from data_pipeline.decoding import photographs
@@ -74,6 +76,12 @@ def test_workers_last_until_the_view_changes_and_end_with_the_run():
     for process, _ in makers:
         with pytest.raises(ProcessLookupError):
             os.kill(process, 0)
+
+
+@pytest.mark.processes
+def test_a_script_that_leaves_a_pass_unfinished_still_exits():
+    script = "from data_pipeline.workers import in_order; left = in_order(range(9), range(9), 1); print(next(left))"
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=60).stdout == b"0\n"
 
 
 def test_a_run_starts_its_workers_once(photos, monkeypatch):
