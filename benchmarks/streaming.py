@@ -148,7 +148,7 @@ def main(argv: Sequence[object] | None = None) -> dict[str, dict[str, float]]:
         runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
         for number in range(options.rounds):
             for name in list(contenders)[:: -1 if number % 2 else 1]:
-                child = Child(name, _run, contenders[name], options, half)
+                child = Child(name, _run, contenders[name], options, half * (10 if name.startswith("ten") else 1))
                 stack.callback(child.end)
                 runs[name].append(child.answer())
     first, results = next(iter(runs.values())), {}

@@ -9,9 +9,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
-from statistics import fmean, mean, median
+from statistics import mean, median
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -34,7 +33,6 @@ class Arm:
     # Each point of a curve is a run with a whole schedule: a checkpoint from halfway would be at a disadvantage.
     epochs: tuple[int, ...]
     stages: tuple[int, ...] = ()
-    lengths: tuple[int, ...] = ()  # of the stages and of the rest, in proportion; none stands for equal ones
 
 
 ARMS = {
@@ -49,11 +47,10 @@ ARMS = {
         (16, 20),
     ),
     "quick": Arm(
-        "The same, with quick Muon",
-        "--decoder_depth 1 --lr 4e-3 --optimizer quick_muon --target hog",
+        "Quick Muon, standardised HOG",
+        "--decoder_depth 1 --lr 3e-3 --optimizer quick_muon --target hog --norm_pix_loss --min_crop 1",
         (12,),
         (16, 20),
-        (5, 4, 3),
     ),
 }
 POINTS = {f"{name}-{epochs}": (arm, epochs) for name, arm in ARMS.items() for epochs in arm.epochs}
@@ -80,10 +77,7 @@ def accuracy_and_steps(folder: Path, point: str, seed: int) -> tuple[float, int]
 
 
 def flags_of(arm: Arm, stages: Sequence[int]) -> list[object]:
-    flags = ["--config", "sample_exact", *arm.flags.split(), *(["--stage_sizes", *stages] if stages else [])]
-    if arm.lengths and stages == arm.stages:
-        return [*flags, "--stage_ends", *(round(end / sum(arm.lengths), 2) for end in accumulate(arm.lengths[:-1]))]
-    return [*flags]
+    return ["--config", "sample_exact", *arm.flags.split(), *(["--stage_sizes", *stages] if stages else [])]
 
 
 def _finished(recipe: Any, flags: list[object], folder: Path) -> dict[str, Any]:
@@ -98,7 +92,7 @@ def seconds_a_step(arms: Sequence[Arm] = tuple(ARMS.values())) -> dict[Arm, floa
     variants = [Variant(arm.label, partial(ours.pretrain, flags=flags_of(arm, stage))) for arm, stage in timed]
     timings = time_in_turns(variants, Device("cpu", False, "fp32"), TIMED_STEPS, ROUNDS)
     seconds = [(arm, median(timing.rounds) / TIMED_STEPS) for (arm, _), timing in zip(timed, timings, strict=True)]
-    return {arm: fmean([taken for owner, taken in seconds if owner is arm], arm.lengths or None) for arm in arms}
+    return {arm: mean(taken for owner, taken in seconds if owner is arm) for arm in arms}
 
 
 def _timed(points: Sequence[str]) -> list[dict[str, Any]]:
