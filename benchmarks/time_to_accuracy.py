@@ -1,4 +1,4 @@
-"""Fine-tuned accuracy against pretraining time, for six recipes, on the built-in sample. See docs/performance.md.
+"""Fine-tuned accuracy against pretraining time, for five recipes, on the built-in sample. See docs/performance.md.
 
     python -m benchmarks.time_to_accuracy --output_dir study
 
@@ -46,12 +46,6 @@ ARMS = {
         (12,),
         (16, 20),
     ),
-    "quick": Arm(
-        "Quick Muon, standardised HOG",
-        "--decoder_depth 1 --lr 3e-3 --optimizer quick_muon --target hog --norm_pix_loss --min_crop 1",
-        (12,),
-        (16, 20),
-    ),
 }
 POINTS = {f"{name}-{epochs}": (arm, epochs) for name, arm in ARMS.items() for epochs in arm.epochs}
 LABELS, TIMED_STEPS, ROUNDS = 1000, 10, 15
@@ -87,7 +81,7 @@ def _finished(recipe: Any, flags: list[object], folder: Path) -> dict[str, Any]:
 
 
 def seconds_a_step(arms: Sequence[Arm] = tuple(ARMS.values())) -> dict[Arm, float]:
-    """An arm's step is the mean of its stages'. A timed run stays in its first stage."""
+    """An arm's stages are equally long, so its step is the mean of theirs. A timed run stays in its first stage."""
     timed = [(arm, stage) for arm in arms for stage in (*((size,) for size in arm.stages), ())]
     variants = [Variant(arm.label, partial(ours.pretrain, flags=flags_of(arm, stage))) for arm, stage in timed]
     timings = time_in_turns(variants, Device("cpu", False, "fp32"), TIMED_STEPS, ROUNDS)

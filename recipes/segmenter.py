@@ -158,5 +158,5 @@ def segmenter_optimizer(model: Any, options: SegmenterOptions, lr: float, is_pre
     for group in layer_decay_groups(model.backbone, options.weight_decay, decay):
         if trained := [parameter for parameter in group["params"] if parameter.requires_grad]:
             groups.append(group | {"params": trained, "lr_scale": scale * group["lr_scale"]})
-    is_for_head = options.optimizer in ("muon", "quick_muon") and is_pretrained and not options.backbone_muon
+    is_for_head = options.optimizer == "muon" and is_pretrained and not options.backbone_muon
     return build_optimizer(options.optimizer, model.head if is_for_head else model, groups, lr)

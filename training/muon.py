@@ -17,20 +17,16 @@ from models.protocols import Classifier
 from util import misc
 from util.backends.eager import whole
 
-Steps = Sequence[tuple[float, float, float]]  # each (a, b, c) takes a singular value s to as + bs³ + cs⁵
-PUBLISHED_STEPS: Steps = [(3.4445, -4.7750, 2.0315)] * 5
-# Each is the best fit to 1 on the range that the one before leaves (as in Amsel et al. 2025). Together they take all
-# from 0.01 to 1 to within 0.28 of 1. The published five do about that from 0.0015.
-QUICK_STEPS: Steps = [(8.0172, -22.941, 16.6113), (3.6326, -2.7032, 0.5294), (2.6663, -1.9716, 0.4479)]
-_MOMENTUM = 0.95
+_MOMENTUM, _ITERATIONS = 0.95, 5
+_A, _B, _C = 3.4445, -4.7750, 2.0315  # a step takes each singular value s to As + Bs³ + Cs⁵
 _ADAMW_RMS = 0.2  # about that of AdamW's updates
 _STACK_ELEMENTS = 1 << 25  # bounds the memory of the matrices that are orthogonalised together
 
 
-def with_muon(adamw: Optimizer, model: nn.Module, steps: Steps = PUBLISHED_STEPS) -> Optimizer:
+def with_muon(adamw: Optimizer, model: nn.Module) -> Optimizer:
     """`adamw`, with Muon taking over the hidden matrices before each of its steps. Its groups stay as they are."""
     hidden = _hidden_matrices(model)
-    adamw.register_step_pre_hook(lambda optimizer, *_: _update_matrices(optimizer, hidden, steps))
+    adamw.register_step_pre_hook(lambda optimizer, *_: _update_matrices(optimizer, hidden))
     return adamw
 
 
@@ -44,7 +40,7 @@ def _hidden_matrices(model: nn.Module) -> set[Tensor]:
 
 
 @torch.no_grad()
-def _update_matrices(optimizer: Optimizer, hidden: set[Tensor], steps: Steps) -> None:
+def _update_matrices(optimizer: Optimizer, hidden: set[Tensor]) -> None:
     overflows = getattr(optimizer, "found_inf", None)  # the loss scaler's, on the device
     by_side: dict[int, list[tuple[Tensor, Tensor, Any]]] = defaultdict(list)
     for group in optimizer.param_groups:
@@ -65,7 +61,7 @@ def _update_matrices(optimizer: Optimizer, hidden: set[Tensor], steps: Steps) ->
         count = max(1, _STACK_ELEMENTS // max(weight.numel() for weight, _, _ in alike))
         for start in range(0, len(alike), count):
             weights, directions, rates = map(list, zip(*alike[start : start + count], strict=True))
-            for weight, update, rate in zip(weights, orthogonalised(directions, steps), rates, strict=True):
+            for weight, update, rate in zip(weights, orthogonalised(directions, _ITERATIONS), rates, strict=True):
                 if isinstance(rate, Tensor):
                     weight.sub_(update * rate)
                 else:
@@ -83,7 +79,7 @@ def _nesterov(optimizer: Optimizer, weight: Tensor, overflows: Tensor | None) ->
     return gradient.lerp_(mean.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
 
 
-def orthogonalised(directions: Sequence[Tensor], steps: Steps) -> list[Tensor]:
+def orthogonalised(directions: Sequence[Tensor], iterations: int) -> list[Tensor]:
     """Each is taken as a matrix with a row for each output, and all have one shorter side. Sharded ones stay sharded.
 
     Newton-Schulz steps keep the singular vectors, and draw the singular values towards 1.
@@ -93,9 +89,9 @@ def orthogonalised(directions: Sequence[Tensor], steps: Steps) -> list[Tensor]:
         by_shape[direction.shape].append(place)
     stacks = [torch.stack([whole(directions[place]) for place in places]).flatten(2) for places in by_shape.values()]
     if stacks[0].is_cpu:  # half the work, but only true fp32 is precise enough for it
-        stacks = _by_gram_matrices(stacks, steps)
+        stacks = _by_gram_matrices(stacks, iterations)
     else:
-        stacks = [_newton_schulz(stack, steps) for stack in stacks]
+        stacks = [_newton_schulz(stack, iterations) for stack in stacks]
     updates = list(directions)
     for (shape, places), stack in zip(by_shape.items(), stacks, strict=True):
         for place, update in zip(places, stack.reshape(-1, *shape).unbind(), strict=True):
@@ -104,25 +100,25 @@ def orthogonalised(directions: Sequence[Tensor], steps: Steps) -> list[Tensor]:
     return updates
 
 
-def _newton_schulz(matrices: Tensor, steps: Steps) -> Tensor:
+def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
     """On [count, rows, columns]."""
     if _is_tall(matrices):
-        return _newton_schulz(matrices.mT, steps).mT
+        return _newton_schulz(matrices.mT, iterations).mT
     x = matrices / matrices.square().sum(dim=(1, 2), keepdim=True).sqrt().clamp(min=1e-20)
-    for a, b, c in steps:
+    for _ in range(iterations):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return x
 
 
-def _by_gram_matrices(stacks: list[Tensor], steps: Steps) -> list[Tensor]:
+def _by_gram_matrices(stacks: list[Tensor], iterations: int) -> list[Tensor]:
     """Each step multiplies by a polynomial of the small Gram matrix, so one product can apply them all."""
     gram = torch.cat([torch.bmm(x.mT, x) if _is_tall(x) else torch.bmm(x, x.mT) for x in stacks])
     norms = gram.diagonal(dim1=1, dim2=2).sum(dim=1).clamp_(min=1e-30)[:, None, None]  # squared
     gram, factors, identity = gram.div_(norms), list[Tensor](), torch.eye(gram.shape[1], dtype=gram.dtype)
-    for a, b, c in steps:
+    for _ in range(iterations):
         gram = torch.bmm(torch.bmm(factors[-1], gram), factors[-1]) if factors else gram
-        factors.append(torch.add(identity * a, gram, alpha=b).baddbmm_(gram, gram, alpha=c))
+        factors.append(torch.add(identity * _A, gram, alpha=_B).baddbmm_(gram, gram, alpha=_C))
     products = reduce(torch.bmm, reversed(factors)).mul_(norms.rsqrt_()).split([len(x) for x in stacks])
     return [torch.bmm(x, p.mT) if _is_tall(x) else torch.bmm(p, x) for x, p in zip(stacks, products, strict=True)]
 

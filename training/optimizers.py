@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from models.registry import Registry
 from models.transfer import summarise
-from training.muon import PUBLISHED_STEPS, QUICK_STEPS, orthogonalised, with_muon
+from training.muon import orthogonalised, with_muon
 from util import misc
 from util.backends.eager import whole
 from util.errors import UsageError
@@ -30,7 +30,6 @@ OPTIMIZERS: Registry[Callable[[Groups, OptimizerSetting], torch.optim.Optimizer]
     "optimizer",
     adamw=lambda groups, setting: adamw(groups, setting.betas),
     muon=lambda groups, setting: with_muon(adamw(groups, setting.betas), setting.model),
-    quick_muon=lambda groups, setting: with_muon(adamw(groups, setting.betas), setting.model, QUICK_STEPS),
     sgd=lambda groups, setting: torch.optim.SGD(groups, setting.lr, momentum=0.9, nesterov=True),
     lars=lambda groups, setting: LARS(groups),
 )
@@ -195,7 +194,7 @@ class Muon(_WithVelocity):
         update = gradient + group["momentum"] * velocity
         if group["orthogonal"]:
             parameter.mul_(len(parameter) ** 0.5 / whole(parameter.norm()))
-            [update] = orthogonalised([update], PUBLISHED_STEPS[:3])
+            [update] = orthogonalised([update], iterations=3)
         parameter.sub_(update * lr)
 
 

@@ -7,7 +7,7 @@ import torch
 from support import assert_same_run, checkpoint, in_processes, log_lines, train
 from torch import nn
 
-from training.muon import PUBLISHED_STEPS, QUICK_STEPS, _newton_schulz, orthogonalised
+from training.muon import _newton_schulz, orthogonalised
 from training.optimizers import build_optimizer
 
 
@@ -81,15 +81,14 @@ def test_every_backend_gives_one_answer_and_xla_does_not_recompile(parts, ranks,
         assert results["xla_compiles"] == log_lines("run")[0]["xla_compiles"] > 0 and not results["xla_fallbacks"]
 
 
-@pytest.mark.parametrize(("steps", "least"), [(PUBLISHED_STEPS, 0.0015), (QUICK_STEPS, 0.011)])
-def test_both_ways_of_orthogonalising_keep_the_singular_vectors_and_draw_the_values_towards_one(steps, least):
+def test_both_ways_of_orthogonalising_keep_the_singular_vectors_and_draw_the_values_towards_one():
     torch.manual_seed(0)
-    values = torch.logspace(0, torch.tensor(least).log10(), 6)
+    values = torch.logspace(0, torch.tensor(0.0015).log10(), 6)
     bases = [
         (torch.linalg.qr(torch.randn(rows, 6)).Q, torch.linalg.qr(torch.randn(columns, 6)).Q)
         for rows, columns in ((6, 20), (20, 6), (6, 6))
     ]
     matrices = [left * values @ right.T for left, right in bases]
-    for (left, right), matrix, found in zip(bases, matrices, orthogonalised(matrices, steps), strict=True):
-        torch.testing.assert_close(found, _newton_schulz(matrix[None], steps)[0], rtol=0, atol=0.02)  # a device's
+    for (left, right), matrix, found in zip(bases, matrices, orthogonalised(matrices, 5), strict=True):
+        torch.testing.assert_close(found, _newton_schulz(matrix[None], 5)[0], rtol=0, atol=0.02)  # a device's
         assert (left.T @ found @ right - torch.eye(6)).abs().max() < 0.35
