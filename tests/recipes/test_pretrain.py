@@ -30,6 +30,7 @@ from data_pipeline.augmentation.patch_masks import WithMasks
 from data_pipeline.draws import Draws
 from evaluation.pictures import reconstruct, reconstruction_sheet
 from util import misc
+from util.backends.xla_builds import lack_of_a_build
 from util.errors import RunError, UsageError
 
 
@@ -229,4 +230,5 @@ def without_torch_xla():
 @pytest.mark.processes
 def test_without_torch_xla_it_says_what_to_install():
     [ended] = in_processes(without_torch_xla)
-    assert ended.status == 2 and "pip install" in ended.output and "torch_xla==2.9.0" in ended.output
+    advice = lack_of_a_build() or "pip install torch==2.9.0 torchvision==0.24.0 torch_xla==2.9.0"
+    assert ended.status == 2 and advice in ended.output

@@ -171,6 +171,9 @@ def _patches(device):
         def wait_stream(self, other):
             """The device waits, and the host goes on."""
 
+        def is_capturing(self):
+            return False
+
         def synchronize(self):
             if not self.is_side:  # the JPEG decoder's own stream has none of a step's work queued
                 device.wait("synchronize")
@@ -202,6 +205,7 @@ def _patches(device):
         # Work is done at once, so streams order nothing. They only tell whose work a wait is for.
         (torch.cuda, "Stream", Stream),
         (torch.cuda, "current_stream", Stream),
+        (torch.accelerator, "current_stream", Stream),
         (torch.cuda, "stream", on_stream),
         (torch.cuda, "synchronize", lambda *_: device.wait("synchronize")),
         (Tensor, "record_stream", record_stream),
