@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -141,8 +142,9 @@ def optional_picture(name: str) -> Iterator[None]:
         misc.warn(f"{name}.png could not be drawn, and the run goes on: {str(error) or type(error).__name__}")
 
 
-def provenance() -> dict[str, Any]:
-    """What a run's metrics were computed on."""
+@cache
+def _code() -> tuple[dict[str, str], str | None]:
+    """The versions and the commit. A process goes on with the code that it has loaded."""
     versions = {"python": platform.python_version()}
     for package in ("vision-recipes", "torch", "torchvision", "torch_xla", "timm"):
         with suppress(metadata.PackageNotFoundError):
@@ -152,12 +154,17 @@ def provenance() -> dict[str, Any]:
         with suppress(OSError, subprocess.SubprocessError):
             command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
             commit = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
-    backend = misc.backend()
+    return versions, commit
+
+
+def provenance() -> dict[str, Any]:
+    """What a run's metrics were computed on."""
+    backend, (versions, commit) = misc.backend(), _code()
     return {
         "devices": backend.device_count,
         "hardware": backend.describe(),
         "xla_compiles": backend.compilations(),
         "xla_fallbacks": backend.fallbacks(),
-        "versions": versions,
+        "versions": dict(versions),
         "git_commit": commit,
     }
