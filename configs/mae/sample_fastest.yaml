@@ -1,4 +1,4 @@
-# For a quarter of sample_exact.yaml's time: sample_fast.yaml with Muon and HOG.
+# For about a fifth of sample_exact.yaml's time: sample_fast.yaml with Muon and HOG.
 # The values are ours, chosen on held-out training images. Measured: see docs/performance.md.
 base: sample_fast.yaml
 optimizer: muon
