@@ -18,7 +18,7 @@ from engine_pretrain import train_one_epoch
 from models import MAEConfig, MaskedAutoencoder, VisionTransformer, ViTConfig
 from models.patches import masks_from_noise
 from training.averaging import WeightAverage
-from training.muon import PUBLISHED_STEPS, orthogonalised
+from training.muon import orthogonalised
 from training.optimizers import LARS, layer_decay_groups
 from training.plan import Plan
 from util import misc
@@ -153,7 +153,7 @@ def test_lars_matches_the_original():
 def test_muons_update_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     u, _, v = torch.linalg.svd(matrix, full_matrices=False)
-    inner = u.T @ orthogonalised([matrix], PUBLISHED_STEPS[:3])[0] @ v.T
+    inner = u.T @ orthogonalised([matrix], iterations=3)[0] @ v.T
     torch.testing.assert_close(inner, inner.diagonal().diag(), rtol=0, atol=1e-4)
     assert ((inner.diagonal() - 1).abs() < 0.35).all()
 
