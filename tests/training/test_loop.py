@@ -114,6 +114,7 @@ def test_the_device_is_read_only_at_log_steps(monkeypatch):
 
 
 def test_a_terminal_gets_a_bar_and_a_file_plain_lines(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # tqdm cuts its line to that, and pytest's workers may inherit 80
     shown = {}
     for is_terminal in (True, False):
         stream = io.StringIO()
