@@ -152,7 +152,7 @@ class _Refusing(Dataset):
 
 
 class Helpers:
-    """Processes for work that would hold Python's lock. Where none can be forked, the caller does it."""
+    """Processes for work that would hold the GIL. Where none can be forked, the caller does it."""
 
     def __init__(self, count: int) -> None:
         self._pool = None

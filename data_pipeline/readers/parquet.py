@@ -56,17 +56,22 @@ def holds_images(file: File) -> bool:
 def list_parquet(files: list[Path], root: Path, options: SourceOptions, account: Account) -> list[Listing]:
     if not (files := list(filter(row_count, files))):
         raise UsageError(f"the Parquet files of {root} have no rows")
-    copies = [_Copy(file, _image_column(file, options.path_column), options.cache_path, account.note) for file in files]
-    return listings_of(files, manifests_of(copies, root), options, account)
+    images, others = zip(*(columns_in(file, options.path_column) for file in files), strict=True)
+    copies = [_Copy(file, column, options.cache_path, account.note) for file, column in zip(files, images, strict=True)]
+    return listings_of(files, others, manifests_of(copies, root), options, account)
 
 
 def listings_of(
-    files: Sequence[File], manifests: list[Manifest], options: SourceOptions, account: Account
+    files: Sequence[File],
+    columns: Sequence[list[Column]],
+    manifests: list[Manifest],
+    options: SourceOptions,
+    account: Account,
 ) -> list[Listing]:
+    """`columns` are each file's, without that of the images."""
     listings = []
     has_named_splits = any(manifest.splits != [None] for manifest in manifests)
-    for file, manifest in zip(files, manifests, strict=True):
-        _, others = columns_in(file, options.path_column)
+    for file, others, manifest in zip(files, columns, manifests, strict=True):
         if (splits := split_column(others, options.label_column)) and not has_named_splits:
             manifest = manifest.with_columns(split=splits_in(splits, manifest.describe))
         listings.append(Listing(manifest, str(file), [column for column in others if column is not splits]))
@@ -76,10 +81,6 @@ def listings_of(
 
 def row_names(count: int) -> pa.Array:
     return arrow.joined("row ", arrow.numerals(1, count + 1))
-
-
-def _image_column(file: File, asked: str | None) -> str:
-    return columns_in(file, asked)[0]
 
 
 def columns_in(file: File, asked: str | None) -> tuple[str, list[Column]]:
@@ -125,7 +126,7 @@ class Unpacker:
         assert write
         if not holds_images(named := NamedFile(str(file), download)):
             raise UsageError(f"{file} holds no images, and a table of paths is read only from a disk. {SHARD_THEM}")
-        column = _image_column(named, self.settings)
+        column, _ = columns_in(named, self.settings)
         images = (content_of(record[column]) for record in parquet_records(named, [column], _IMAGES_AT_ONCE))
         rows = np.array([(write(image), len(image), digest(image)) for image in images], np.int64).reshape(-1, 3)
         return {"places": rows[:, :2], "digests": rows[:, 2], "table": np.frombuffer(without_files(named), np.uint8)}

@@ -3,8 +3,7 @@
 import json
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,13 +13,12 @@ from data_pipeline.streaming import transfers
 from data_pipeline.streaming.store import Shard
 from util.errors import UsageError
 
-QUESTIONS_AT_ONCE = 16
 _LISTS = ("sizes.json", "_info.json", "info.json", "wids-meta.json")  # open_clip's, timm's two, and wids'
 _LIKELY_FOOTER = 1 << 16  # bytes
 
 
 def count_parquet(shards: Sequence[Shard]) -> None:
-    _each(_count_by_footer, shards)
+    transfers.in_parallel(_count_by_footer, shards)
 
 
 def count_tars(shards: Sequence[Shard]) -> None:
@@ -28,20 +26,14 @@ def count_tars(shards: Sequence[Shard]) -> None:
     for shard in shards:
         by_folder[posixpath.dirname(transfers.split_query(shard.file.url)[0])].append(shard)
     for own in by_folder.values():
-        with ThreadPoolExecutor(QUESTIONS_AT_ONCE) as pool:
-            contents = list(pool.map(partial(_beside, own[0]), _LISTS))
+        contents = transfers.in_parallel(partial(_beside, own[0]), _LISTS)
         for name, content in zip(_LISTS, contents, strict=True):
             counts = dict(_listed(content))
             for shard in own:
                 _take(shard, counts.get(posixpath.basename(shard.name)), name)
         if left := [shard for shard in own if shard.count is None]:
             _count_by_statistics(left[0])
-            _each(_count_by_statistics, left[1:] if left[0].count else [])
-
-
-def _each(count: Callable[[Shard], None], shards: Sequence[Shard]) -> None:
-    with ThreadPoolExecutor(QUESTIONS_AT_ONCE) as pool:
-        list(pool.map(count, shards))
+            transfers.in_parallel(_count_by_statistics, left[1:] if left[0].count else [])
 
 
 def _take(shard: Shard, count: object, source: str) -> None:

@@ -2,10 +2,10 @@
 
 import posixpath
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ from data_pipeline.readers.inventory import ARRAYS, COMPRESSED_SHARDS, PARQUET, 
 from data_pipeline.readers.packed import SHARD_THEM, one_of_each, used_names
 from data_pipeline.readers.parquet_files import NamedFile
 from data_pipeline.readers.patterns import expand_names
-from data_pipeline.readers.published_counts import QUESTIONS_AT_ONCE, count_parquet, count_tars
+from data_pipeline.readers.published_counts import count_parquet, count_tars
 from data_pipeline.streaming import transfers
 from data_pipeline.streaming.cache import ShardCache
 from data_pipeline.streaming.read_ahead import Fetcher
@@ -35,9 +35,10 @@ from models.secrets import without_secrets
 from util import misc
 from util.errors import UsageError
 
+T = TypeVar("T")
 PACKED = SHARDS + COMPRESSED_SHARDS + PARQUET
 _MANY_LOOSE = 100  # images, after which a listing that has met no shard ends
-_FEW_QUESTIONS = 64  # above it, one listing is quicker
+_FEW_FILES = 64  # above it, one listing is quicker than a request for each
 Found = dict[str, RemoteFile | None]  # by name. None has not been looked up yet
 
 
@@ -55,8 +56,7 @@ def list_url(url: str, options: SourceOptions, purpose: Purpose, account: Accoun
     else:
         root, found = path.rstrip("/"), _in_folder(path.rstrip("/") + query, account)
     names = used_names(list(found), without_secrets(root), purpose, account)
-    with ThreadPoolExecutor(QUESTIONS_AT_ONCE) as pool:
-        files = list(pool.map(lambda name: found[name] or transfers.look_up(f"{root}/{name}{query}"), names))
+    files = transfers.in_parallel(lambda name: found[name] or transfers.look_up(f"{root}/{name}{query}"), names)
     return _listed(list(map(Shard, files, names)), without_secrets(root), options, purpose, account)
 
 
@@ -78,7 +78,7 @@ def _named(pattern: str, query: str) -> tuple[str, Found]:
     urls = expand_names(pattern)
     root = posixpath.dirname(posixpath.commonprefix(urls))
     found: Found = dict.fromkeys(url.removeprefix(f"{root}/") for url in urls)
-    if len(found) > _FEW_QUESTIONS and not any("/" in name for name in found):
+    if len(found) > _FEW_FILES and not any("/" in name for name in found):
         with suppress(UsageError):  # a user may have the right to read, and not to list
             listed = next(transfers.walk(root + query))
             found = {name: listed.get(name) for name in found}
@@ -164,7 +164,7 @@ class _Reader:
     def indexes(self, some: Sequence[Shard]) -> list[Arrays]:
         return self._each(some, lambda index: index)
 
-    def _each(self, some: Sequence[Shard], take: Callable[[Arrays], Arrays]) -> list[Arrays]:
+    def _each(self, some: Sequence[Shard], take: Callable[[Arrays], T]) -> list[T]:
         fetches = [self._fetcher.submit(lambda *more: take(self.source.index(*more)), shard) for shard in some]
         shown = tqdm(fetches, "reading shards", leave=False, unit=" shards", delay=2, mininterval=2)
         return [fetch.result() for fetch in shown]
@@ -185,10 +185,8 @@ class _Reader:
                 shard.count, shard.counted_by = count, "the checkpoint"
         if left := uncounted():
             misc.say(f"counting the images of {len(left):,} shard(s), once. A sizes.json beside them would spare that")
-            for shard, index in zip(
-                left, self._each(left, lambda index: {"count": np.array(len(index["digests"]))}), strict=True
-            ):
-                shard.count, shard.counted_by = int(index["count"]), "its index"
+            for shard, count in zip(left, self._each(left, lambda index: len(index["digests"])), strict=True):
+                shard.count, shard.counted_by = count, "its index"
 
 
 def _training(found: list[Shard]) -> list[Shard]:
@@ -229,7 +227,9 @@ def _parquet(reader: _Reader, where: str, options: SourceOptions, account: Accou
         return NamedFile(str(shard.file), index["table"].tobytes())
 
     def listings(known: list[Shard], indexes: list[Arrays], manifests: list[Manifest]) -> list[Listing]:
-        return parquet.listings_of(list(map(table, known, indexes)), manifests, options, account)
+        files = list(map(table, known, indexes))
+        others = [parquet.columns_in(file, options.path_column)[1] for file in files]
+        return parquet.listings_of(files, others, manifests, options, account)
 
     _, columns = parquet.columns_in(table(reader.first, *reader.indexes([reader.first])), options.path_column)
     spans_shards = bool(group_columns(columns, options) or split_column(columns, options.label_column))

@@ -5,8 +5,8 @@ import posixpath
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, wait
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from util.errors import RunError, UsageError, explained_if_disk_full
 T = TypeVar("T")
 PAUSES = (1.0, 2.0, 4.0, 8.0)  # seconds before each further attempt
 SILENT_SECONDS = 60.0
+_REQUESTS_AT_ONCE = 16
 # What tells one content of a file from another. Those that a copy in another bucket keeps come first.
 _VERSIONS = ("md5Hash", "crc32c", "ETag", "etag", "blob_id", "Content-MD5", "Digest", "Last-Modified", "mtime")
 
@@ -89,6 +90,12 @@ def _entries(folder: str) -> dict[str, dict[str, Any]]:
 def read(url: str, action: Callable[[Any, str], T]) -> T:
     """`action(filesystem, path)`, for a small file or a small part of one."""
     return _retried(url, lambda: action(*_system(url)))
+
+
+def in_parallel(request: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """For small requests, whose time is all latency."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, items))
 
 
 def download(file: RemoteFile, target: Path, stop: threading.Event) -> None:
