@@ -47,7 +47,7 @@ def plain_jpeg(stream: IO[bytes], channels: int, at_least: tuple[int, int] | Non
     if stream.read(2) != b"\xff\xd8":
         return None
     image = open_header(stream)
-    is_reduced = at_least and min(image.size) >= 2 * max(1, min(at_least))
+    is_reduced = at_least and _may_reduce(image, at_least)
     is_unusual = image.info.get("progressive") or image.info.get("adobe_transform", 1) != 1
     scan = stream.tell()
     if is_reduced or is_unusual or (image.mode, channels) not in (("RGB", 3), ("L", 1)):
@@ -60,6 +60,11 @@ def plain_jpeg(stream: IO[bytes], channels: int, at_least: tuple[int, int] | Non
     except (imagecodecs.Jpeg8Error, ValueError):
         return None
     return (pixels, orientation_of(image)) if pixels.dtype == np.uint8 else None
+
+
+def _may_reduce(jpeg: Image.Image, at_least: tuple[int, int]) -> bool:
+    """Whether half its size could be enough, whichever way it is turned."""
+    return min(jpeg.size) >= 2 * max(1, min(at_least))
 
 
 def _ends_well(jpeg: bytes, scan: int) -> bool:
@@ -81,11 +86,10 @@ def load(
         if frame and image.format == "TIFF" and frame < getattr(image, "n_frames", 1):
             image.seek(frame)
             check_size(image.height, image.width)
-        if at_least and image.format in ("JPEG", "MPO"):
+        if at_least and image.format in ("JPEG", "MPO") and _may_reduce(image, at_least):
             height, width = max(at_least[0], 1), max(at_least[1], 1)
-            if min(image.size) >= 2 * min(height, width):
-                sideways = not ignore_exif and orientation_of(image) >= 5
-                image.draft(None, (height, width) if sideways else (width, height))
+            sideways = not ignore_exif and orientation_of(image) >= 5
+            image.draft(None, (height, width) if sideways else (width, height))
         image.load()
     except ValueError as error:
         if "MAX_TEXT" not in str(error):
