@@ -1,6 +1,6 @@
 """Checkpoints and configs of released format versions. The files under compatibility/ are never rewritten.
 
-Those under v1_folders/, v2/ and later are whole run folders, made by compatibility/make.py.
+Those under v1_folders/, v2/ and later, adapt/ and streamed/ are whole run folders, made by compatibility/make.py.
 Each under v1/ was made by `train(recipe, photos, folder, "--max_steps 3")`, and outputs.safetensors by `outputs_of`.
 Those under tasks/ are fine-tunings on the fixture `table`, with their runs' own predictions.csv.
 Those under distill/, convolutional/ and segment/ were made like the first ones, and have their outputs beside them.
@@ -15,6 +15,7 @@ import torch
 from compatibility import make
 from compatibility.make import outputs_of
 from safetensors.torch import load_file
+from shard_server import serving_shards
 from support import ROOT, TEACHER, TINY, checkpoint, main
 from upath import UPath
 
@@ -44,6 +45,19 @@ def test_a_stopped_run_goes_on_with_its_options_optimizer_and_held_out_images(ve
     assert results["scored_on"] == before.results["scored_on"]
     if recipe != "biggan":  # which holds nothing out
         assert (run / "held_out.txt").read_text() == (cases / recipe / "held_out.txt").read_text()
+
+
+def test_a_stopped_run_from_a_url_goes_on_in_its_order_from_an_empty_cache():
+    cases = ROOT / "tests/compatibility/streamed"
+    expected, run = load_file(cases / "outputs.safetensors"), Path(shutil.copytree(cases / "pretrain", "run"))
+    torch.testing.assert_close(outputs_of(run), expected["stopped"], rtol=0, atol=1e-4)
+    assert not all(was_read for *_, was_read in checkpoint(run)["shards"].values())
+
+    shutil.unpack_archive(cases / "shards.tar.xz", filter="data")
+    with serving_shards("set") as server:
+        main("pretrain", f"--resume auto --output_dir run --device cpu --data_path {server.url}")
+    torch.testing.assert_close(outputs_of(run), expected["ended"], rtol=0, atol=2e-3)
+    assert (run / "held_out.txt").read_text() == (cases / "pretrain/held_out.txt").read_text()
 
 
 @pytest.mark.parametrize("version", FOLDERS)

@@ -2,19 +2,21 @@
 
     PYTHONPATH=.:tests python tests/compatibility/make.py tests/compatibility/v3
 
-A folder whose name begins with `fit` or `adapt` gets that case alone instead. It refuses a folder that exists,
-since a released version's cases are never made again.
+A folder whose name begins with `fit`, `adapt` or `streamed` gets that case alone instead. It refuses a folder that
+exists, since a released version's cases are never made again.
 """
 
 import json
 import os
 import shutil
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from shard_server import serving_shards, write_shards
 from support import OF_THE_WEIGHTS, TEACHER, TINY, main, scenes_of, train, write_photos, write_scenes
 
 import models
@@ -88,11 +90,22 @@ def make_adapt(cases):
     save_file({"adapt": outputs_of("adapt"), "adapt resumed": outputs_of("on")}, cases / "outputs.safetensors")
 
 
+def make_streamed(cases):
+    """A run from a URL that stopped with shards unread. The archive keeps their times, which are their versions."""
+    flags = f"--max_cache_gb {write_shards('set', 24, 4) / 2e9} {_SMALLER} --seed 3"
+    with serving_shards("set") as server:
+        train("pretrain", server.url, "run", f"{flags} --max_steps {STOP}")
+        train("pretrain", server.url, "on", flags)
+    shutil.copytree("run", cases / "pretrain", ignore=lambda _, names: set(names) - set(_KEPT))
+    with tarfile.open(cases / "shards.tar.xz", "w:xz") as archive:
+        archive.add("set", filter=lambda member: member.replace(uid=0, gid=0, uname="", gname="", deep=False))
+    save_file({"stopped": outputs_of("run"), "ended": outputs_of("on")}, cases / "outputs.safetensors")
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["XDG_CACHE_HOME"] = scratch
-        next(
-            (own for name, own in {"fit": make_fit, "adapt": make_adapt}.items() if folder.name.startswith(name)), make
-        )(folder)
+        makers = {"fit": make_fit, "adapt": make_adapt, "streamed": make_streamed}
+        next((own for name, own in makers.items() if folder.name.startswith(name)), make)(folder)
