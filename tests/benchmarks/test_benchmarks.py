@@ -1,4 +1,5 @@
 import json
+import re
 import time
 from functools import partial
 from itertools import count
@@ -10,7 +11,7 @@ from support import fork_server
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import lean_step, long_sequence, peers, speed, time_to_accuracy
+from benchmarks import decoding, lean_step, long_sequence, peers, speed, time_to_accuracy
 from benchmarks.cases import CASES, Case
 from benchmarks.peak import training_flops
 from benchmarks.timing import Device, Timing, Variant, time_in_turns
@@ -102,6 +103,12 @@ def test_the_autoencoders_shortcuts_can_be_timed():
     fork_server()
     shares = lean_step.main(["--input_size", 16, "--batch_size", 2, "--steps", 1, "--rounds", 1, "--device", "cpu"])
     assert list(shares) == list(lean_step.PATHS) and min(shares.values()) > 0
+
+
+def test_decoding_is_timed_as_a_part_of_torchvisions_work(capsys):
+    decoding.main(["--images", "4", "--rounds", "5"])
+    shares = dict(re.findall(r"(.+): .* ([\d.]+) of the first", capsys.readouterr().out))
+    assert shares.pop("torchvision, in all") == "1.00" and len(shares) == 3 and min(map(float, shares.values())) > 0
 
 
 def test_the_long_sequence_study_fine_tunes_all_its_arms_at_one_length(scenes):
