@@ -5,10 +5,12 @@ python -m benchmarks.decoding --photos flowers
 
 import io
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
 from pathlib import Path
+from statistics import median
 
 import imagecodecs
 import numpy as np
@@ -16,6 +18,7 @@ import torch
 from PIL import Image
 
 from benchmarks import made_up, peers
+from benchmarks.timing import Device, Pace, Variant, time_in_turns
 from data_pipeline import read_image
 from data_pipeline.draws import Draws
 from data_pipeline.views import ResizedCropView
@@ -24,6 +27,7 @@ from util.config import parse_options
 from util.options import option
 
 SIDE = 224
+PARTS = ("torchvision, in all", "libjpeg-turbo", "libjpeg-turbo, at an eighth of the size", "our crop")
 
 
 @dataclass(frozen=True)
@@ -41,33 +45,31 @@ def _at_an_eighth(jpeg: bytes) -> None:
     image.load()
 
 
-def _passes(files: list[Path]) -> dict[str, Callable[[], object]]:
+def _time_part(files: list[Path], part: str, pace: Pace) -> None:
+    torch.set_num_threads(1)
     jpegs, decoded = [file.read_bytes() for file in files], [read_image(file) for file in files]
     theirs, view = peers.crop_and_normalise(SIDE), ResizedCropView((SIDE, SIDE))
-    return {
-        "torchvision, in all": lambda: [theirs(Image.open(io.BytesIO(jpeg)).convert("RGB")).shape for jpeg in jpegs],
-        "libjpeg-turbo": lambda: [imagecodecs.jpeg8_decode(jpeg).shape for jpeg in jpegs],
-        "libjpeg-turbo, at an eighth of the size": lambda: list(map(_at_an_eighth, jpegs)),
-        "our crop": lambda: view.each(decoded, Draws(0, 0, np.arange(len(files)))),
-    }
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    works: list[Callable[[], object]] = [
+        lambda: [theirs(Image.open(io.BytesIO(jpeg)).convert("RGB")).shape for jpeg in jpegs],
+        lambda: [imagecodecs.jpeg8_decode(jpeg).shape for jpeg in jpegs],
+        lambda: list(map(_at_an_eighth, jpegs)),
+        lambda: view.each(decoded, Draws(0, 0, np.arange(len(files)))),
+    ]
+    for work in pace.over(repeat(works[PARTS.index(part)])):
+        work()
 
 
 def main(argv: Sequence[object] | None = None) -> None:
     options = parse_options(DecodingOptions, argv)
-    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         photos = options.photos or made_up.write_jpegs(Path(scratch, "photos"), options.images, (240, 320))
         large = made_up.at_imagenets_size(Path(photos), Path(scratch, "large"))
-        passes = _passes(files := sorted(large.glob("*/*/*"))[: options.images])
-    rounds = np.array([list(map(_seconds, passes.values())) for _ in range(options.rounds)])
-    for name, seconds, shares in zip(passes, rounds.T, (rounds / rounds[:, :1]).T, strict=True):
-        print(f"{name}: {np.median(seconds) * 1000 / len(files):.2f} ms an image, {np.median(shares):.2f} of the first")
+        files = sorted(large.glob("*/*/*"))[: options.images]
+        variants = [Variant(part, partial(_time_part, files, part)) for part in PARTS]
+        timings = time_in_turns(variants, Device("cpu", False, "fp32"), 1, options.rounds)
+    for part, timing in zip(PARTS, timings, strict=True):
+        ms = 1000 * median(timing.rounds) / len(files)
+        print(f"{part}: {ms:.2f} ms an image, {timing.share_of(timings[0]):.2f} of the first")
 
 
 if __name__ == "__main__":

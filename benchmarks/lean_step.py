@@ -53,7 +53,7 @@ def main(argv: Sequence[object] | None = None) -> dict[str, float]:
     variants = [Variant(path, partial(_steps, options, path)) for path in PATHS]
     timings = time_in_turns(variants, Device(options.device, False, "fp32"), options.steps, options.rounds)
     for path, timing in zip(PATHS, timings, strict=True):
-        shares[path] = statistics.median(a / b for a, b in zip(timing.rounds, timings[0].rounds, strict=True))
+        shares[path] = timing.share_of(timings[0])
         print(
             f"{path}: {1000 * statistics.median(timing.rounds) / options.steps:.1f} ms, {shares[path]:.3f} of the first"
         )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from statistics import median
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -65,6 +66,10 @@ class Timing:
     waited: list[float] = field(default_factory=list)  # for data, in each round
     graphs: int = 0  # that XLA executed in all rounds
     memory: int = 0  # the peak on a GPU, and otherwise the process's peak beyond its imports
+
+    def share_of(self, other: "Timing") -> float:
+        """The median of the rounds' ratios."""
+        return median(own / theirs for own, theirs in zip(self.rounds, other.rounds, strict=True))
 
 
 class _Finished(BaseException):

@@ -40,6 +40,10 @@ def test_a_classifier_does_the_operations_that_it_is_credited_with():
     assert training_flops(config) == counter.get_total_flops()
 
 
+def test_a_share_is_the_median_of_the_rounds_ratios():
+    assert Timing(0, 0, [1, 8, 3]).share_of(Timing(0, 0, [4, 4, 6])) == 0.5
+
+
 def test_ratios_pair_the_rounds_and_charge_the_set_up():
     case = Case("", [Variant("peer", print), Variant("ours", print)], batch=10, batches=2, flops=5, epoch=100)
     peer, own = Timing(0, 0, [8, 16, 12], [4, 4, 1]), Timing(10, 0, [2, 6, 4], [0, 0, 0])
@@ -105,7 +109,9 @@ def test_the_autoencoders_shortcuts_can_be_timed():
     assert list(shares) == list(lean_step.PATHS) and min(shares.values()) > 0
 
 
-def test_decoding_is_timed_as_a_part_of_torchvisions_work(capsys):
+@pytest.mark.processes
+def test_the_parts_of_loading_a_jpeg_can_be_timed(capsys):
+    fork_server()
     decoding.main(["--images", "4", "--rounds", "5"])
     shares = dict(re.findall(r"(.+): .* ([\d.]+) of the first", capsys.readouterr().out))
     assert shares.pop("torchvision, in all") == "1.00" and len(shares) == 3 and min(map(float, shares.values())) > 0
